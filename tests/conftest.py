@@ -1,0 +1,23 @@
+import os
+
+os.environ["MPLBACKEND"] = "agg"
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("cuda"):
+        needed = marker.kwargs.get("gpus", 1)
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} GPU(s)")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
