@@ -175,10 +175,19 @@ class LoopCallback(Callback):
 
     def until_run_ends(
         self,
-        context: AbstractContextManager[Any],  # Entered now
-    ) -> None:
+        context: AbstractContextManager[_C],  # Entered now
+    ) -> _C:
         "Leave `context` when the run ends, however it ends."
-        self.learn._run.cleanup.enter_context(context)
+        run: Run = self.learn._run
+        return run.cleanup.enter_context(context)
+
+    def say(
+        self,
+        message: str,  # The same on all ranks
+    ) -> None:
+        "Print `message` once, on rank 0."
+        if self.ranks.rank == 0:
+            print(message)
 
     def before_run(self) -> None:
         "Follows `before_fit`, and so leaves that event to subclasses."

@@ -61,7 +61,7 @@ class MergeableMetric(Metric):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         "A deep copy keeps it."
         twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
         return twin
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["MPLBACKEND"] = "agg"
@@ -16,6 +17,10 @@ def pytest_runtest_setup(item):
         needed = marker.kwargs.get("gpus", 1)
         if torch.cuda.device_count() < needed:
             pytest.skip(f"needs {needed} GPU(s)")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a full collection takes 0.2 s once fastai is imported, and the profilers ask for one each fit
 
 
 @pytest.fixture(autouse=True)

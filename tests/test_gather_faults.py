@@ -13,7 +13,7 @@ from harness import distributed, run_ranks
 from learners import On, Trail, assert_same, classifier, raising
 from test_gather_loaders import seeded
 
-from fastai_distmetrics.all import GatherMetrics, MergeableMetric
+from fastai_distmetrics.all import GatherMetrics, MergeableMetric, StreamRocAuc
 from fastai_distmetrics.comm import Ranks
 
 
@@ -105,7 +105,7 @@ def test_a_cancelled_validation_is_cancelled_on_every_rank():
 def test_an_export_holds_no_gathered_data(tmp_path):
     def run(rank):
         learn = seeded("tabular").add_cb(GatherMetrics())
-        learn.metrics, learn.path = [F1Score()], tmp_path
+        learn.metrics, learn.path = [F1Score(), StreamRocAuc()], tmp_path
         with distributed(learn):
             learn.fit(1)
         learn.export()

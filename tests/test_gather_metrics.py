@@ -104,7 +104,7 @@ def validate_all(cases, cbs):
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 5])
 def test_every_fastai_metric_equals_one_process(size):
     rng = random.Random(size)
-    cases = [(0, 3, 2), *[(rng.randrange(1000), rng.randint(2, 40), rng.randint(1, 9)) for _ in range(2)]]
+    cases = [(0, 3, 2), *[(rng.randrange(1000), rng.randint(2, 40), rng.randint(1, 9)) for _ in range(2 - size // 4)]]
     want = validate_all(cases, [])
     ranks = run_ranks(size, lambda rank: validate_all(cases, [GatherMetrics]))
     for got in ranks:

@@ -1,0 +1,58 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+# torch warns of deprecations when fastai is imported, and the local paths in that would get into saved outputs.
+export PYTHONWARNINGS := ignore::FutureWarning
+
+# Quarto from PATH, or else from the conda environment that `make quarto` makes.
+QUARTO_ENV ?= $(CURDIR)/.quarto-env
+WITH_QUARTO = $(if $(wildcard $(QUARTO_ENV)/bin/quarto),micromamba run -p $(QUARTO_ENV))
+
+.PHONY: demo test bench export outputs docs readme quarto has-quarto release-check
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/python tools/check_exported.py
+	$(BIN)/mypy
+	$(BIN)/nbdev-test
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# For example: make bench ARGS="speed --device cuda"
+bench: .venv/installed
+	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
+
+export: .venv/installed
+	$(BIN)/ruff format nbs
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+outputs: export
+	$(BIN)/nbdev-test --save $(ARGS)
+	$(BIN)/nbdev-clean
+
+docs: .venv/installed has-quarto
+	$(WITH_QUARTO) $(BIN)/nbdev-docs
+	$(BIN)/python tools/check_links.py
+
+readme: .venv/installed has-quarto
+	$(WITH_QUARTO) $(BIN)/nbdev-readme
+
+quarto:
+	micromamba create -y -q -p $(QUARTO_ENV) -c conda-forge quarto
+
+# Without this check, nbdev would try to install Quarto with sudo.
+has-quarto:
+	@$(WITH_QUARTO) quarto --version >/dev/null 2>&1 || { \
+	  echo "Quarto is missing. Install it from https://quarto.org, or with micromamba by: make quarto"; exit 1; }
+
+release-check: .venv/installed
+	$(BIN)/python tools/check_release.py $(ARGS)
+
+.venv/installed: setup.cfg pyproject.toml settings.ini
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@

@@ -1,0 +1,42 @@
+"""Run the benchmarks, on one thread, and print their tables. Nothing else should be running."""
+
+import argparse
+import logging
+import os
+import subprocess
+import sys
+import warnings
+from statistics import median
+
+import overhead
+import streaming
+import torch
+from common import show, verdict
+
+
+def importing(device: str) -> None:
+    table = []
+    for first in ("fastai.vision.all", "fastai.vision.all, fastai.distributed"):
+        code = f"import time, {first}; t = time.perf_counter(); import fastai_distmetrics.all; print(time.perf_counter() - t)"
+        taken = median(float(subprocess.check_output([sys.executable, "-W", "ignore", "-c", code])) for _ in range(5))
+        table.append([first, f"{taken:.3f}", f"0.2: {verdict(taken < 0.2)}"])
+    show("Importing the package", ["after", "seconds", "under"], table)
+
+
+PARTS = [overhead.gather, streaming.speed, streaming.accuracy, streaming.memory, overhead.cache]
+PARTS += [overhead.profilers, overhead.steps, overhead.history, importing]
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in PARTS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=f"some of: {', '.join(parts)}")
+    parser.add_argument("--device", default="cpu", help="for speed, accuracy and cache; the others use the CPU")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"there is no part named {', '.join(unknown)}")
+    os.environ["PYTHONWARNINGS"] = "ignore"  # the peers have much to say about absent classes
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    for name in args.parts:
+        parts[name](args.device)

@@ -1,0 +1,153 @@
+"""Other tools' files, files as people save them, and plots."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from fastai.callback.progress import CSVLogger
+from fastai.callback.training import ShortEpochCallback
+from fastai.metrics import accuracy
+from learners import classifier, table
+
+from fastai_distmetrics.all import HistoryError, HistoryLogger, plot_history, read_history
+
+CLEAN = "epoch,train_loss,valid_loss,note,time\n0,1234.5,1.5e-05,café,00:07\n1,0.25,-0.125,b,1:02:03\n"
+NAN = float("nan")
+
+
+def read(content, **kwargs):
+    Path("h.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_history("h.csv", **kwargs)
+
+
+def test_the_clean_file():
+    df = read(CLEAN)
+    assert df.to_dict("list") == {
+        **{"epoch": [0, 1], "train_loss": [1234.5, 0.25], "valid_loss": [1.5e-5, -0.125], "note": ["café", "b"]},
+        **{"time": ["00:07", "1:02:03"], "epoch_s": [7, 3723], "fit": [0, 0]},
+    }
+    assert [dtype.kind for dtype in df.dtypes] == list("iffOOfi")
+
+
+SAVED = {
+    "semicolons": CLEAN.replace(",", ";").replace(".", ","),
+    "thousands": CLEAN.replace(",", ";").replace(".", ",").replace("1234", "1.234"),
+    "quoted decimal commas": "\n".join(
+        ",".join(f'"{c.replace(".", ",")}"' for c in r.split(",")) for r in CLEAN.split()
+    ),
+    "tabs": CLEAN.replace(",", "\t"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 without a bom": CLEAN.encode("utf-16-be"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "empty rows": CLEAN.replace("\n", "\n\n,,,,\n"),
+    "title": 'Loss per epoch, "run 3,,,\n\n' + CLEAN,
+    "padded": CLEAN.replace("\n", ",,\n"),
+    "spaces": CLEAN.replace(",", " , "),
+    "no last line ending": CLEAN.rstrip(),
+    "minus sign": CLEAN.replace("-0.125", "\u22120.125"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them(name, recwarn):
+    pd.testing.assert_frame_equal(read(SAVED[name]), read(CLEAN))
+    assert not recwarn
+
+
+def test_fastai_v1():
+    df = read(
+        "epoch,train_loss,valid_loss,auc\n1,4.5,#na#\n"
+        "epoch,train_loss,valid_loss,auc,time\n0,0.5,#na#,00:03\n1,0.4,0.3,0.9,00:04\n"
+    )
+    np.testing.assert_array_equal(
+        df[["valid_loss", "auc", "epoch_s", "fit"]], [[NAN, NAN, NAN, 0], [NAN, NAN, 3, 1], [0.3, 0.9, 4, 1]]
+    )
+
+
+def test_fastai_v2_with_every_kind_of_short_row():
+    learn = classifier(metrics=accuracy, cbs=CSVLogger(append=True))
+    learn.fit(2, start_epoch=1)
+    first = learn.final_record
+    learn.validate()
+    learn.fit(1, cbs=ShortEpochCallback(short_valid=False))
+    want = [[NAN] * 3, list(first), [NAN, *first[1:]], [NAN, *learn.final_record]]
+    df = read_history("history.csv")
+    np.testing.assert_array_equal(df[["train_loss", "valid_loss", "accuracy"]], want)
+    assert list(df.fit) == [0, 0, 1, 2] and df.epoch_s.notna().all()
+
+
+def test_a_vector_that_csvlogger_left_unquoted():
+    df = read("epoch,train_loss,each,time\n0,0.5,tensor([0.1, 0.2]),00:01\n1,0.4,[1, 2],00:01\n")
+    assert list(df.each) == ["tensor([0.1, 0.2])", [1, 2]]
+
+
+def test_keras():
+    df = read("epoch,loss,val_loss\r\n0,7.5e-05,NA\r\n1,2,3.5\r\n")
+    np.testing.assert_array_equal(df, [[0, 7.5e-5, NAN, 0], [1, 2, 3.5, 0]])
+
+
+def test_a_row_that_could_be_either_phase_gives_a_warning():
+    with pytest.warns(UserWarning, match="line 2.*either"):
+        assert read("epoch,train_loss,valid_loss,time\n0,0.5,00:01\n").train_loss[0] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("item,price\ntea,3\n", "line 1: this is not a history"),
+        (b"\x89PNG\r\n\x1a\n\x81\x8d", "line 1: this is not utf-8"),
+        ("epoch,loss\n0,1\n1,2,3\n", "line 3: there are 3 cells under 2 headings"),
+        ('epoch,note\n0,"open\n1,b\n', "line 2: a quotation mark"),
+        ("epoch,loss\n0,1\nTotal,1\n", "line 3: the epoch is 'Total'"),
+        ("epoch;loss\n0;1,234\n", "line 2: '1,234' may have a decimal mark"),
+        ("epoch;loss\n0;0,5\n1;0.5\n", "line 3: '0.5' has another decimal mark than '0,5' on line 2"),
+        ("epoch,v\n0," + "[" * 100_000 + "]" * 100_000 + "\n", "line 2: a cell is nested more than 32"),
+        ("epoch,v\n0," + "x" * (2**24 + 1) + "\n", "line 2: a cell is longer"),
+        ("epoch" + ",v" * 20_001 + "\n", "line 1: there are more than 20,000 columns"),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_errors_name_the_line_and_the_cause(content, cause):
+    with pytest.raises(HistoryError, match=cause):
+        read(content)
+
+
+def test_decimal_settles_a_doubt():
+    assert [read("epoch;loss\n0;1,234\n", decimal=mark).loss[0] for mark in ",."] == [1.234, 1234]
+
+
+def test_a_huge_file_is_refused_unread():
+    with open("huge.csv", "wb") as file:
+        file.truncate(2**33)
+    with pytest.raises(HistoryError, match="8,192 MiB"):
+        read_history("huge.csv")
+
+
+def test_nothing_is_evaluated():
+    code = "[__import__('pathlib').Path('ran').touch()]"
+    assert read(f"epoch,v\n0,{code}\n").v[0] == code and not Path("ran").exists()
+
+
+def test_plots_from_every_source():
+    learn = classifier(metrics=accuracy, cbs=HistoryLogger())
+    learn.fine_tune(2)
+    df = read_history("history.csv")
+    for source in ("history.csv", df, learn):
+        loss, metric, seconds = plot_history(source).axes
+        assert [ax.get_title() for ax in (loss, metric, seconds)] == ["loss", "accuracy", "epoch_s"]
+        assert [line.get_xydata().tolist() for line in loss.lines[:2]] == [
+            [[i, value] for i, value in enumerate(df[name])] for name in ("train_loss", "valid_loss")
+        ]
+    plain = classifier(metrics=accuracy)
+    plain.fit(2)
+    figure = plot_history({"_a $b^$": learn, "plain": plain}, columns=["accuracy"])
+    figure.savefig("plot.png")
+    (ax,) = figure.axes
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_a $b^$", "plain"]
+    assert list(ax.lines[1].get_ydata()) == [row["accuracy"] for row in table(plain)]
+    with pytest.raises(ValueError, match=r"\['acc'\]; there are.*accuracy"):
+        plot_history(df, columns=["acc"])

@@ -1,0 +1,172 @@
+"""Stopping in the middle of an epoch, and the learning-rate sweep."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+from fastai.callback import fp16
+from fastai.callback.fp16 import MixedPrecision
+from fastai.callback.mixup import MixUp
+from fastai.callback.schedule import slide, valley
+from fastai.callback.training import GradientAccumulation
+from fastai.optimizer import Adam
+from harness import distributed, run_ranks
+from learners import On, classifier, raising, scripted, weights
+
+from fastai_distmetrics.all import (
+    DistSaveModel,
+    DistStop,
+    DistTerminateOnNaN,
+    GatherMetrics,
+    HistoryLogger,
+    dist_lr_find,
+)
+
+
+def poison(when, value=float("nan")):
+    def event(learn):
+        if when(learn):
+            learn.xb = (learn.xb[0] * value,)
+
+    return On(before_batch=event)
+
+
+def stopped_by_nan(rank, extra, device="cpu"):
+    before = []
+    cbs = [On(-20, before_batch=lambda learn: before.append(weights(learn))), DistTerminateOnNaN(), *extra]
+    cbs.append(poison(lambda learn: rank == 1 and learn.training and learn.train_iter == 3))
+    with distributed(classifier(n_train=96, norm=True, cbs=cbs, device=device)) as learn:
+        learn.fit(2)
+        steps, after = len(before), weights(learn)
+        learn.remove_cb(cbs[-1]).fit(1)
+    assert np.isfinite(after).all() and np.isfinite(weights(learn)).all()
+    assert (after[:48] == before[3][:48]).all()  # the first layer, as it was before that step
+    return steps
+
+
+def half_precision_with_accumulation():
+    """fastai asks for CUDA's autocast and scaler, which do nothing without a GPU. The CPU's are real."""
+    fp16.autocast = lambda device, dtype: torch.autocast("cpu", dtype)
+    fp16.GradScaler = lambda device, **options: torch.GradScaler("cpu", init_scale=2.0**20, **options)  # it overflows
+    return [GradientAccumulation(8), MixedPrecision()]
+
+
+@pytest.mark.parametrize("extra", [list, half_precision_with_accumulation])
+def test_nan_on_one_rank_stops_all_before_the_step(extra):
+    assert run_ranks(3, lambda rank: stopped_by_nan(rank, extra())) == [4] * 3
+
+
+@pytest.mark.cuda(gpus=2)
+def test_nan_with_mixed_precision_on_gpus():
+    assert run_ranks(2, lambda rank: stopped_by_nan(rank, [MixedPrecision()], f"cuda:{rank}"), backend="nccl") == [4, 4]
+
+
+def test_the_rank_is_named_and_validation_counts():
+    def run(rank):
+        reasons = []
+        for training in (True, False):
+            bad = On(
+                after_loss=lambda learn, t=training: rank == 1 and learn.training == t and learn.loss.mul_(torch.inf)
+            )
+            with distributed(classifier(cbs=[DistTerminateOnNaN(), GatherMetrics()])) as learn:
+                bad.order = -20
+                learn.fit(3, cbs=bad)
+                learn.validate(cbs=bad)
+            reasons.append(learn.dist_terminate_on_nan.reason)
+        return reasons
+
+    said = "the loss is NaN or infinite on rank 1 at epoch 0, "
+    assert run_ranks(2, run) == [[said + "step 0", said + "in validation"]] * 2
+
+
+def signalled(number):
+    return lambda learn: os.kill(os.getpid(), number)
+
+
+@pytest.mark.parametrize(
+    ("ask", "reason"),
+    [
+        (lambda learn: learn.dist_stop.request("by hand"), "by hand"),
+        (signalled(signal.SIGTERM), "SIGTERM was received"),
+        (signalled(signal.SIGUSR1), "SIGUSR1 was received"),
+    ],
+)
+def test_one_rank_stops_all_and_later_fits(ask, reason):
+    def run(rank):
+        handlers = [signal.signal(signal.SIGUSR1, print), signal.getsignal(signal.SIGTERM)]
+        best = []
+        cbs = [
+            DistStop(every=4),
+            DistSaveModel("score"),
+            HistoryLogger(),
+            On(after_validate=lambda learn: best.append(weights(learn))),
+        ]
+        learn = scripted(classifier(n_train=80, cbs=cbs), [1, 0, 0])
+        with distributed(learn):
+            learn.fit(3, cbs=On(after_batch=lambda learn: rank == 1 and learn.train_iter == 13 and ask(learn)))
+            steps = [learn.train_iter]
+            assert (weights(learn) == best[0]).all()
+            learn.fine_tune(2, cbs=MixUp())
+            steps.append(learn.train_iter)
+            said = learn.dist_stop.reason
+            learn.dist_stop.reset()
+            learn.fit(1)
+        assert [signal.getsignal(signal.SIGUSR1), signal.getsignal(signal.SIGTERM)] == [print, handlers[1]]
+        return [*steps, learn.train_iter], said, len(learn.history_logger.df)
+
+    assert run_ranks(2, run) == [([16, 0, 10], reason, 2)] * 2
+
+
+def test_it_stops_at_the_end_of_the_epoch_at_the_latest():
+    learn = classifier(cbs=[DistStop(every=1000), On(before_validate=lambda learn: learn.dist_stop.request())])
+    learn.fit(3)
+    assert len(learn.recorder.values) == 1 and learn.validate()
+
+
+def test_the_time_budget_spans_fits(monkeypatch, capsys):
+    now = [time.monotonic()]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    learn = classifier(cbs=[DistStop(max_seconds=9.5, every=1), On(after_step=lambda learn: now.append(now.pop() + 1))])
+    learn.fit(2)  # 8 steps
+    learn.fit(2)
+    assert learn.train_iter == 2 and "time budget of 9.5 s" in capsys.readouterr().out
+
+
+def test_handlers_are_put_back_after_an_exception():
+    before = signal.getsignal(signal.SIGTERM)
+    for event in ("before_fit", "after_batch", "after_fit"):
+        with pytest.raises(OSError):
+            classifier(cbs=[DistStop(), On(101, **{event: raising(OSError("x"))})]).fit(1)
+        assert signal.getsignal(signal.SIGTERM) is before
+
+
+def test_dist_lr_find_is_lr_find_in_one_process():
+    options = {"num_it": 60, "show_plot": False, "suggest_funcs": (valley, slide)}
+    assert dist_lr_find(classifier(), **options) == classifier().lr_find(**options)
+
+
+def test_dist_lr_find_on_ranks(tmp_path):
+    def run(rank):
+        cbs = [GatherMetrics(), HistoryLogger()]
+        with distributed(classifier(n_train=48, norm=True, opt_func=Adam, path=tmp_path / str(rank), cbs=cbs)) as learn:
+            learn.fit(1)
+
+            def state():
+                return weights(learn).tolist(), [s["grad_avg"].tolist() for s in learn.opt.state_dict()["state"]]
+
+            before = state()
+            dist_lr_find(learn, num_it=40, stop_div=False, show_plot=False)
+            assert len(learn.recorder.lrs) == 40
+            suggestion = dist_lr_find(learn, end_lr=1e4, num_it=60)
+            assert len(learn.recorder.lrs) < 60 and state() == before
+            with learn.added_cbs(On(after_step=raising(OSError("x")))), pytest.raises(OSError):
+                dist_lr_find(learn)
+            assert state() == before and len(learn.history_logger.df) == 1
+            learn.fit(1)
+        return suggestion.valley
+
+    first, second = run_ranks(2, run)
+    assert first == second and not list(tmp_path.rglob("models"))
