@@ -32,6 +32,7 @@ export: .venv/installed
 
 outputs: export
 	$(BIN)/nbdev-test --save $(ARGS)
+	$(BIN)/python tools/tidy_outputs.py
 	$(BIN)/nbdev-clean
 
 docs: .venv/installed has-quarto

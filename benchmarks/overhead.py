@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -85,7 +86,7 @@ def gather(device: str) -> None:
                 "merged": learner(2, n, metrics=four(), cbs=dm.GatherMetrics()),
                 "replayed": learner(2, n, metrics=[*four()[:3], Trail()], cbs=dm.GatherMetrics()),
             }
-            times = alternating({k: lambda learn=learn: lap(learn, 3, True) for k, learn in learners.items()}, 5)
+            times = alternating({k: partial(lap, learn, max(1, 40 // n), True) for k, learn in learners.items()}, 5)
             row: list[Any] = [n]
             for name, learn in learners.items():
                 with distributed(learn), counted_collectives() as calls:
@@ -142,7 +143,7 @@ def steps(device: str) -> None:
         dm.DistSaveModel.say = dm.DistReduceLROnPlateau.say = lambda self, message: None  # type: ignore[method-assign]
         table = []
         for name, make, limit in (("DistStop", lambda: [dm.DistStop()], 2), ("all ten but TraceMalloc", everything, 3)):
-            ours, empty = compared(make, 60, 10, 0.05, 2, 5)
+            ours, empty = compared(make, 60, 10, 0.05, 2, 3)
             extra = 100 * (ours / empty - 1)
             table.append(
                 [name, f"{ours:.3f}", f"{empty:.3f}", f"{extra:+.1f}%", f"{limit}%: {verdict(extra <= limit)}"]

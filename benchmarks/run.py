@@ -1,6 +1,7 @@
 """Run the benchmarks, on one thread, and print their tables. Nothing else should be running."""
 
 import argparse
+import compileall
 import logging
 import os
 import subprocess
@@ -15,9 +16,11 @@ from common import show, verdict
 
 
 def importing(device: str) -> None:
+    compileall.compile_dir("fastai_distmetrics", quiet=1)  # as pip does when it installs
     table = []
     for first in ("fastai.vision.all", "fastai.vision.all, fastai.distributed"):
-        code = f"import time, {first}; t = time.perf_counter(); import fastai_distmetrics.all; print(time.perf_counter() - t)"
+        code = f"import {first}; from time import perf_counter as now; "
+        code += "start = now(); import fastai_distmetrics.all; print(now() - start)"
         taken = median(float(subprocess.check_output([sys.executable, "-W", "ignore", "-c", code])) for _ in range(5))
         table.append([first, f"{taken:.3f}", f"0.2: {verdict(taken < 0.2)}"])
     show("Importing the package", ["after", "seconds", "under"], table)

@@ -644,6 +644,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'fastai_distmetrics/sheets.py'),
                                            'fastai_distmetrics.sheets._delimiter': ( 'api/sheets.html#_delimiter',
                                                                                      'fastai_distmetrics/sheets.py'),
+                                           'fastai_distmetrics.sheets._marks': ('api/sheets.html#_marks', 'fastai_distmetrics/sheets.py'),
                                            'fastai_distmetrics.sheets._number': ('api/sheets.html#_number', 'fastai_distmetrics/sheets.py'),
                                            'fastai_distmetrics.sheets._records': ( 'api/sheets.html#_records',
                                                                                    'fastai_distmetrics/sheets.py'),

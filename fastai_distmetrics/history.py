@@ -44,7 +44,8 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 def _header(cells: list[str]) -> list[str]:
     names = [decode(cell) if cell.startswith(("'", '"')) else cell.strip() for cell in _trimmed(cells)]
-    names = [name.lower().lstrip("\ufeff") if is_epoch(name) or name.lower() == "time" else name for name in names]
+    retyped = {"epoch", "time"} - set(names)  # as `Epoch`, say
+    names = [usual if (usual := name.lower().lstrip("\ufeff")) in retyped else name for name in names]
     return unique(name or "unnamed" for name in names)
 
 

@@ -131,29 +131,38 @@ def read_sheet(
     raise Sheet(path).error(1, cause)
 
 # %% ../nbs/api/14_sheets.ipynb #1bd1284a
+_SPACES = "' \u00a0\u202f\u2019"  # what else may stand between thousands
+_LOCAL = re.compile(f"[,\u2212{_SPACES}]|[.][0-9]{{3}}[.]")  # what no number of Python's has
+
+
 def _number(mark: str, group: str) -> re.Pattern[str]:
-    whole = rf"(?:[1-9][0-9]{{0,2}}(?:[{group}' \u00a0\u202f\u2019][0-9]{{3}})+|[0-9]*)"
+    whole = rf"(?:[1-9][0-9]{{0,2}}(?:[{group}{_SPACES}][0-9]{{3}})+|[0-9]*)"
     return re.compile(rf"[-+\u2212]?(?=[{mark}]?[0-9]){whole}(?:[{mark}][0-9]*)?(?:[eE][-+]?[0-9]+)?")
 
 
 _NUMBERS = {".": _number(".", ","), ",": _number(",", ".")}
-_PLAIN = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 
 
-def _decimal_mark(sheet: Sheet, cells: list[tuple[int, str]]) -> str:
+def _marks(cell: str) -> list[str]:
+    "The decimal marks with which `cell` is a number."
+    return [mark for mark, pattern in _NUMBERS.items() if len(cell) < 400 and pattern.fullmatch(cell)]
+
+
+def _decimal_mark(sheet: Sheet) -> str:
+    "The mark for the cells that are a number with either."
     proof: dict[str, tuple[int, str]] = {}
     doubt = None
-    for line, cell in cells:
-        fits = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)]
-        if len(fits) == 1:
-            proof.setdefault(fits[0], (line, cell))
-        elif fits and ("," in cell or (sheet.delimiter == ";" and "." in cell)):
-            doubt = doubt or (line, cell)
+    for line, row in sheet.rows:
+        for cell in map(str.strip, row):
+            if len(marks := _marks(cell)) == 1:
+                proof.setdefault(marks[0], (line, cell))
+            elif marks and ("," in cell or "." in cell):
+                doubt = doubt or (line, cell)
     fix = "pass decimal='.' or decimal=',' to read_history"
-    if len(proof) == 2:
+    if len(proof) == 2 and (doubt or sheet.delimiter == ","):
         (first_line, first), (line, cell) = sorted(proof.values())
         raise sheet.error(line, f"{cell!r} has another decimal mark than {first!r} on line {first_line}; {fix}")
-    if doubt and not proof:
+    if doubt and not proof and ("," in doubt[1] or sheet.delimiter == ";"):
         raise sheet.error(doubt[0], f"{doubt[1]!r} may have a decimal mark or a thousands separator; {fix}")
     return next(iter(proof), ".")
 
@@ -165,17 +174,15 @@ def with_plain_numbers(
     "Rewrite numbers such as `1.234,5` as Python writes them."
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
-    cells = [(line, c.strip()) for line, row in sheet.rows for c in row if len(c) < 400]
-    numeric = [
-        (line, c) for line, c in cells if not _PLAIN.fullmatch(c) and any(p.fullmatch(c) for p in _NUMBERS.values())
-    ]
-    if not numeric and decimal != "," and sheet.delimiter != ";":
+    cells = (cell.strip() for _, row in sheet.rows for cell in row)
+    if decimal != "," and sheet.delimiter != ";" and not any(_LOCAL.search(cell) and _marks(cell) for cell in cells):
         return sheet
-    mark = decimal or _decimal_mark(sheet, cells)
-    spelling = str.maketrans({**dict.fromkeys(".,' \u00a0\u202f\u2019"), mark: ".", "\u2212": "-"})
+    usual = decimal or _decimal_mark(sheet)
+    spellings = {mark: str.maketrans(dict.fromkeys(".," + _SPACES) | {mark: ".", "\u2212": "-"}) for mark in ".,"}
     for _, row in sheet.rows:
-        row[:] = [
-            c.strip().translate(spelling) if len(c) < 400 and _NUMBERS[mark].fullmatch(c.strip()) else c for c in row
-        ]
+        for i, cell in enumerate(map(str.strip, row)):
+            marks = _marks(cell)
+            if usual in marks or (marks and not decimal):
+                row[i] = cell.translate(spellings[usual if usual in marks else marks[0]])
     sheet.as_written = False
     return sheet

@@ -98,12 +98,20 @@ def test_a_row_has_every_column_at_full_precision():
 
 
 def test_every_value_comes_back_and_none_is_a_formula():
-    cells = {"long": torch.arange(8000) / 7, "other": Path("a/b"), "=name": 1, "a\nb": 2, "007": 3, " pad": 4}
+    cells = {
+        "long": torch.arange(8000) / 7,
+        "other": Path("a/b"),
+        "=name": 1,
+        "a\nb": 2,
+        "007": 3,
+        " pad": 4,
+        "Time": 5,
+    }
     learn = scripted(logged(cbs=[HistoryLogger(), Fixed(**cells)], n_valid=2, n_train=2), VALUES, "value")
     learn.fit(len(VALUES), 1e-3)
     df = read_history(FILE)
     assert repr(list(df.value)) == repr(VALUES)
-    assert [df[name][0] for name in cells] == [cells["long"].tolist(), "a/b", 1, 2, 3, 4]
+    assert [df[name][0] for name in cells] == [cells["long"].tolist(), "a/b", 1, 2, 3, 4, 5]
     with open(FILE, newline="", encoding="utf-8") as file:
         limit = csv.field_size_limit(2**24)
         rows = list(csv.reader(file))

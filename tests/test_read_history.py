@@ -36,6 +36,8 @@ SAVED = {
     "quoted decimal commas": "\n".join(
         ",".join(f'"{c.replace(".", ",")}"' for c in r.split(",")) for r in CLEAN.split()
     ),
+    "exponents with points": CLEAN.replace(",", ";").replace(".", ",").replace("1,5e", "1.5e"),
+    "capitals": CLEAN.replace("epoch", "Epoch").replace("time", "TIME"),
     "tabs": CLEAN.replace(",", "\t"),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
@@ -104,7 +106,7 @@ def test_a_row_that_could_be_either_phase_gives_a_warning():
         ('epoch,note\n0,"open\n1,b\n', "line 2: a quotation mark"),
         ("epoch,loss\n0,1\nTotal,1\n", "line 3: the epoch is 'Total'"),
         ("epoch;loss\n0;1,234\n", "line 2: '1,234' may have a decimal mark"),
-        ("epoch;loss\n0;0,5\n1;0.5\n", "line 3: '0.5' has another decimal mark than '0,5' on line 2"),
+        ("epoch;loss\n0;0,5\n1;0.5\n2;1.234\n", "line 3: '0.5' has another decimal mark than '0,5' on line 2"),
         ("epoch,v\n0," + "[" * 100_000 + "]" * 100_000 + "\n", "line 2: a cell is nested more than 32"),
         ("epoch,v\n0," + "x" * (2**24 + 1) + "\n", "line 2: a cell is longer"),
         ("epoch" + ",v" * 20_001 + "\n", "line 1: there are more than 20,000 columns"),

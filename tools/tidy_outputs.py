@@ -1,0 +1,18 @@
+"""Take progress bars and warnings, which hold local paths, out of the notebooks' saved outputs."""
+
+import re
+from pathlib import Path
+
+import nbformat
+
+NOISE = re.compile(r"\s*█?\s*$|.*\|[█-]+\||Launching training on")
+
+for path in Path("nbs").rglob("*.ipynb"):
+    notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:
+        for output in list(cell.get("outputs", [])):
+            if output.output_type == "stream":
+                output.text = "".join(f"{line}\n" for line in output.text.splitlines() if not NOISE.match(line))
+            if output.get("name") == "stderr" or output.get("text") == "" or "show_doc(" in cell.source:
+                cell.outputs.remove(output)
+    nbformat.write(notebook, path)
