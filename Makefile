@@ -53,7 +53,7 @@ has-quarto:
 release-check: .venv/installed
 	$(BIN)/python tools/check_release.py $(ARGS)
 
-.venv/installed: setup.cfg pyproject.toml settings.ini
+.venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@
