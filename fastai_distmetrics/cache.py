@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import torch
 from fastai.distributed import DistributedDL
 from torch import Tensor
@@ -42,7 +43,8 @@ def _size(batch: Any, device: torch.device) -> int:
     sizes = []
 
     def measure(leaf: Any) -> None:
-        size = int(leaf.nbytes) if hasattr(leaf, "nbytes") else sys.getsizeof(leaf)
+        # Any other object may hold tensors of its own, which only its pickle shows.
+        size = int(leaf.nbytes) if hasattr(leaf, "nbytes") else max(sys.getsizeof(leaf), len(cloudpickle.dumps(leaf)))
         sizes.append(1 << max(size - 1, 0).bit_length() if isinstance(leaf, Tensor) and _pins(leaf, device) else size)
 
     map_leaves(measure, batch)
@@ -79,6 +81,7 @@ class CacheValidation(LoopCallback):
 
     order = 13  # inside `GatherMetrics`, so that each rank keeps its own share
     caches_validation = True  # how other callbacks know of it
+    _stateattrs = ("_cache",)
     _cache: _Cache | None = None
     _warned = False
 
@@ -92,10 +95,7 @@ class CacheValidation(LoopCallback):
         self.max_mib, self.cache_device = max_mib, torch.device(device or "cpu")
 
     def before_training(self) -> None:
-        self.until_run_ends(patched(self, _cache=None))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_cache"}
+        self.until_run_ends(patched(self, _cache=None))  # which frees it
 
     def around_batches(self, work: Step) -> None:
         if self.phase != "validate":

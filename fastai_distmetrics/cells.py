@@ -43,7 +43,7 @@ def plain(
         items = [item if type(item) is float else plain(item, depth - 1) for item in value]
         return tuple(items) if isinstance(value, tuple) else items
     try:
-        return str(value)[:]
+        return str(value)
     except RecursionError:
         return f"<a {type(value).__name__} that is nested too deeply>"
 
@@ -97,7 +97,7 @@ def decode(
 # %% ../nbs/api/10_cells.ipynb #ac43ad28
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ufeff\ud800-\udfff]")
 # What a spreadsheet would take for a formula (full-width signs too), and whatever is a number in some locale.
-_MISTAKABLE = re.compile("[-=+@'\"[{#\uff1d\uff0b\uff0d\uff20\u2212]|[-+0-9.,'eE% \u00a0\u202f]+$")
+_MISTAKABLE = re.compile("[-=+@'\"[{#\uff1d\uff0b\uff0d\uff20\u2212]|[-+0-9.,'eE% \u00a0\u202f\u2019]+$")
 
 
 def _tagged(value: Any) -> Any:

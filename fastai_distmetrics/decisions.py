@@ -41,7 +41,7 @@ class DistEarlyStopping(Tracker):
         warmup: int = 0,  # So many first epochs of a fit can set the best value, but not stop it or use up patience
         good_enough: float | None = None,  # Stop at this value or a better one
         diverged: float | None = None,  # Stop at this value or a worse one, or at NaN
-        reduce: str = "mean",  # How to agree where ranks differ: "mean", "min", "max", "sum" or "rank0"
+        reduce: str = "mean",  # How to agree where ranks differ: "mean", "min", "max" or "rank0"
     ) -> None:
         super().__init__(monitor, comp, min_delta, reset_on_fit, reduce)
         self.patience, self.restore_best, self.warmup = patience, restore_best, warmup
@@ -91,8 +91,10 @@ class DistEarlyStopping(Tracker):
             raise CancelFitException(self.reason)
 
     def after_training(self) -> None:
-        if self.restore_best and (
-            best := self.ranks.from_first("restoring the best weights", lambda: self.best_weights)
+        if (
+            self.restore_best
+            and self._has_trained
+            and (best := self.ranks.from_first("restoring the best weights", lambda: self.best_weights))
         ):
             get_model(self.learn.model).load_state_dict(best)
 
@@ -115,7 +117,7 @@ class DistSaveModel(Tracker):
         with_opt: bool = False,  # Save and load the optimiser too
         reset_on_fit: bool = True,  # Whether each fit starts with no best value
         *,
-        reduce: str = "mean",  # How to agree where ranks differ: "mean", "min", "max", "sum" or "rank0"
+        reduce: str = "mean",  # How to agree where ranks differ: "mean", "min", "max" or "rank0"
     ) -> None:
         if every_epoch and at_end:
             raise ValueError("every_epoch and at_end cannot both be set")
@@ -143,6 +145,8 @@ class DistSaveModel(Tracker):
             self.say(f"Better model found at epoch {self.best_epoch} with {self.goal} at {self.best:g}.")
 
     def after_training(self) -> None:
+        if not self._has_trained:
+            return
         if self.at_end:
             self._save(self.fname)
         elif not self.every_epoch and self.best_file is not None:
@@ -182,7 +186,7 @@ class DistReduceLROnPlateau(Tracker):
         min_lr: float = 0,  # It goes no lower than this
         reset_on_fit: bool = True,  # Whether each fit starts with no best value
         *,
-        reduce: str = "mean",  # How to agree where ranks differ: "mean", "min", "max", "sum" or "rank0"
+        reduce: str = "mean",  # How to agree where ranks differ: "mean", "min", "max" or "rank0"
     ) -> None:
         super().__init__(monitor, comp, min_delta, reset_on_fit, reduce)
         self.patience, self.factor, self.min_lr = patience, factor, min_lr

@@ -7,14 +7,14 @@ __all__ = ['GatherMetrics']
 
 # %% ../nbs/api/07_gather.ipynb #bbc2faea
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakSet
 
 from fastai.callback.core import GatherPredsCallback
 from fastai.learner import Metric
 
-from .comm import alone, require_same, share_buffers, trainer_of
+from .comm import alone, collectives_made, require_same, share_buffers, trainer_of
 from .loop import LoopCallback, Step, callbacks_of, patched, recording, warn_once
 from .pool import Pool
 from .shard import ItemSkipped, Shard, interleave
@@ -51,12 +51,12 @@ class GatherMetrics(LoopCallback):
                 work()
             self.ranks.together("training", pool.raise_held)
         else:
-            with alone() if self.ranks.size == 1 else nullcontext():
+            with alone(self.ranks.size == 1):
                 work()
 
     def around_validate(self, work: Step) -> None:
         if not self._has_company():
-            with alone() if self.ranks.size == 1 else nullcontext():
+            with alone(self.ranks.size == 1):
                 work()
             return
         loader = self.learn.dl
@@ -89,7 +89,8 @@ class GatherMetrics(LoopCallback):
 
     def _validate(self, work: Step, deal: bool) -> None:
         recorder, trainer = getattr(self.learn, "recorder", None), trainer_of(self.learn)
-        metrics = [recorder.loss, *recorder.metrics] if recorder is not None and recorder.valid_metrics else []
+        records = recorder is not None and recorder.run and recorder.valid_metrics
+        metrics = [self.recorder.loss, *self.recorder.metrics] if records else []
 
         def pooled() -> None:
             pool = Pool(self.learn, metrics, self.ranks, self._is_local)
@@ -112,7 +113,7 @@ class GatherMetrics(LoopCallback):
             shard.follow_first()
         share_buffers(self.learn.model)
         pool.dealt = shard.dealt
-        with patched(self.learn, dl=shard), self._stepping(pool, shard):
+        with patched(self.learn, dl=shard), self._stepping(pool, shard), self._watching_to_detach(shard):
             work()
         if not shard.dealt:
             return pool.finish()
@@ -128,7 +129,8 @@ class GatherMetrics(LoopCallback):
                 self.learn,
                 "replay",
                 f"GatherMetrics replays every rank's batches for {names}, which is exact but slow. To avoid it, "
-                "declare the state in a MergeableMetric, or mark the metric local with GatherMetrics(local=[name]).",
+                "declare the state in a MergeableMetric, or use GatherMetrics(local=[name]) for a metric that "
+                "combines the ranks itself, in `value`.",
             )
         one_batch = self.learn.one_batch
 
@@ -136,12 +138,33 @@ class GatherMetrics(LoopCallback):
             if shard is None:
                 one_batch(i, batch)
             else:
+                is_watched = i == 0 and shard.dealt and len(shard) % self.ranks.size  # a later step would hang
+                before = is_watched and collectives_made()
                 with alone():
                     one_batch(shard.positions[i] if shard.dealt else i, batch)
+                if is_watched and collectives_made() != before:
+                    raise RuntimeError(
+                        "A validation step made a collective, but ranks take unequal numbers of steps. Move a local "
+                        "metric's all_reduce to `value`; for a model, loss or callback, use GatherMetrics(split=False)."
+                    )
             pool.end_step()
 
         with patched(self.learn, one_batch=step):
             yield
+
+    def _watching_to_detach(self, shard: Shard) -> AbstractContextManager[None]:
+        if not shard.dealt or callbacks_of(self.learn, GatherPredsCallback):
+            return nullcontext()
+        real = self.learn.to_detach
+
+        def to_detach(b: Any, cpu: bool = True, gather: bool = True) -> Any:
+            if gather:
+                cause = "A callback calls learn.to_detach in validation, which under GatherMetrics gathers nothing"
+                cure = "Collect the batches in a Metric instead, or use GatherMetrics(split=False)."
+                warn_once(self.learn, "to_detach", f"{cause}: it sees this rank's batches only. {cure}")
+            return real(b, cpu, gather)
+
+        return patched(self.learn, to_detach=to_detach)
 
     def _gather_predictions(self) -> None:
         for cb in callbacks_of(self.learn, GatherPredsCallback):

@@ -6,8 +6,9 @@
 __all__ = ['Step', 'patched', 'Run', 'callbacks_of', 'LoopCallback', 'MetricProxy', 'recording', 'warn_once']
 
 # %% ../nbs/api/02_loop.ipynb #c36714ea
+import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -26,6 +27,27 @@ _C = TypeVar("_C")
 _ABSENT = object()
 
 # %% ../nbs/api/02_loop.ipynb #bff976b9
+class _Patch:
+    "Stands as the object's `__getstate__`, which gives its state without this patch or any beneath it."
+
+    def __init__(self, obj: Any, attrs: dict[str, Any]) -> None:
+        self.obj, self.attrs = obj, attrs
+        self.saved = {name: vars(obj).get(name, _ABSENT) for name in (*attrs, "__getstate__")}
+
+    def undo(self, state: dict[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            state[name] = self.saved[name]
+            if state[name] is _ABSENT:
+                del state[name]
+
+    def __call__(self) -> dict[str, Any]:
+        state = dict(type(self.obj).__getstate__(self.obj))
+        while patch := state.get("__getstate__"):
+            intact = [name for name, value in patch.attrs.items() if state.get(name, _ABSENT) is value]
+            patch.undo(state, [*intact, "__getstate__"])
+        return state
+
+
 @contextmanager
 def patched(
     obj: Any,  # Any object with a `__dict__`
@@ -33,28 +55,12 @@ def patched(
     **attrs: Any,  # The attributes to set on it
 ) -> Iterator[None]:
     "Set attributes on `obj` for this block, hidden from pickle."
-    own, getstate = vars(obj), obj.__getstate__
-
-    def restore(target: dict[str, Any], names: list[str]) -> dict[str, Any]:
-        for name in names:
-            if saved[name] is _ABSENT:
-                target.pop(name, None)
-            else:
-                target[name] = saved[name]
-        return target
-
-    def state() -> dict[str, Any]:
-        current = dict(getstate())
-        return restore(current, [name for name, value in attrs.items() if current.get(name, _ABSENT) is value])
-
-    attrs["__getstate__"] = state
-    saved = {name: own.get(name, _ABSENT) for name in attrs}
-    own.update(attrs)
+    patch = _Patch(obj, attrs)
+    vars(obj).update(attrs, __getstate__=patch)
     try:
         yield
     finally:
-        restore(own, list(saved))
-        attrs.clear()  # `state` and `attrs` refer to each other, which would keep a batch alive until the next gc
+        patch.undo(vars(obj), patch.saved)
 
 # %% ../nbs/api/02_loop.ipynb #854821ad
 class Run:
@@ -105,7 +111,22 @@ class Run:
             if cb not in self.started:
                 cb.before_training()
                 self.started.append(cb)
-        self._enter("epoch", partial(with_events, partial(self._enter, "phases", phases)))
+        learn = self.learn
+        get_preds, validate = partial(self._aside, learn.get_preds, False), partial(self._aside, learn.validate, True)
+        with patched(learn, get_preds=get_preds, validate=validate):
+            self._enter("epoch", partial(with_events, partial(self._enter, "phases", phases)))
+
+    def _aside(self, call: Callable[..., Any], records: bool, /, *args: Any, **kwargs: Any) -> Any:
+        "A callback's own evaluation within an epoch, kept from wiping the epoch's row and from taking DDP off."
+        learn, names = self.learn, ("epoch", "train_iter", "pct_train", "final_record")
+        with ExitStack() as stack:
+            stack.enter_context(patched(learn, **{name: vars(learn)[name] for name in names if name in vars(learn)}))
+            if (recorder := getattr(learn, "recorder", None)) is not None:
+                copies = {name: copy.copy(getattr(recorder, name)) for name in ("log", "smooth_loss")}
+                stack.enter_context(patched(recorder, **vars(recorder) | copies | {"run": records}))
+            if (trainer := trainer_of(learn)) is not None:
+                stack.enter_context(patched(trainer, before_fit=noop, after_fit=noop))
+            return call(*args, **kwargs)
 
     def _callbacks(self) -> list["LoopCallback"]:
         return [cb for cb in callbacks_of(self.learn, LoopCallback) if cb.run]
@@ -147,7 +168,7 @@ class LoopCallback(Callback):
             if "_run" not in vars(self.learn):
                 Run(self.learn)
             super().__call__(event_name)
-            return self.before_run() if self.run else None
+            return self.before_run() if self.run and not self.scopes else None
         if event_name == "after_fit":
             run = vars(self.learn).get("_run")
             if run is not None and not run.scopes and self in run.started:
@@ -190,7 +211,7 @@ class LoopCallback(Callback):
             print(message)
 
     def before_run(self) -> None:
-        "Follows `before_fit`, and so leaves that event to subclasses."
+        "Follows the `before_fit` that starts a run, and so leaves that event to subclasses."
 
     def before_training(self) -> None:
         "Before the first epoch of a real fit."
@@ -213,6 +234,11 @@ class MetricProxy(Metric):
     ) -> None:
         self.inner = inner
         self.metric: Metric = inner.metric if isinstance(inner, MetricProxy) else inner
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "metric":
+            raise AttributeError(name)
+        return getattr(self.metric, name)
 
     def reset(self) -> None:
         self.inner.reset()

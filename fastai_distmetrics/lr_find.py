@@ -6,7 +6,6 @@
 __all__ = ['dist_lr_find']
 
 # %% ../nbs/api/23_lr_find.ipynb #cec21da4
-from contextlib import nullcontext
 from typing import Any
 
 from fastai.callback.schedule import LRFinder, ParamScheduler, SuggestionMethod
@@ -59,5 +58,5 @@ def dist_lr_find(
         finally:
             finder.restore(learn)
 
-    with patched(learn, fit=sweep), alone() if ranks.size == 1 else nullcontext():
+    with patched(learn, fit=sweep), alone(ranks.size == 1):
         return learn.lr_find(start_lr, end_lr, num_it, stop_div, show_plot and ranks.rank == 0, suggest_funcs)

@@ -100,11 +100,17 @@ class PeakMem(ColumnsCallback):
         if not (self.with_workers and self.phase):
             work()
             return
-        figures, one_batch, last_look = self._phases[self.phase[:5]], self.learn.one_batch, 0.0
+        figures, one_batch, last_look = (
+            self._phases["train" if self.phase == "train" else "valid"],
+            self.learn.one_batch,
+            0.0,
+        )
+
+        n_steps = len(self.learn.dl.positions if hasattr(self.learn.dl, "dealt") else self.learn.dl)  # this rank's
 
         def step(i: int, batch: Any) -> None:
             nonlocal last_look
-            to_go = len(self.learn.dl) - i  # workers end with the loader, so look more often as that nears
+            to_go = n_steps - i  # workers end with the loader, so look more often as that nears
             if time.monotonic() - last_look > 0.25 or (to_go <= 32 and to_go.bit_count() == 1):
                 figures["workers_max"] = max(figures["workers_max"], probes.workers_mib())
                 last_look = time.monotonic()

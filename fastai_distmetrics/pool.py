@@ -9,7 +9,6 @@ __all__ = ['Pool']
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from fastai.learner import AvgSmoothLoss, Learner, Metric, ValueMetric
@@ -27,6 +26,10 @@ _PENDING = object()
 
 def _detached(leaf: Any) -> Any:
     return leaf.detach() if isinstance(leaf, Tensor) and leaf.requires_grad else leaf
+
+
+def _to_detach(b: Any, cpu: bool = True, gather: bool = True) -> Any:
+    return to_detach(b, cpu, gather=False)
 
 
 class _Member(MetricProxy):
@@ -106,7 +109,7 @@ class Pool:
     def _feed(self, members: list[_Member], batch: dict[str, Any]) -> None:
         if self._error is not None:
             return
-        with self.holding_errors(), alone(), patched(self.learn, to_detach=partial(to_detach, gather=False), **batch):
+        with self.holding_errors(), alone(), patched(self.learn, to_detach=_to_detach, **batch):
             for member in members:
                 with blaming(member.culprit):
                     member.inner.accumulate(self.learn)

@@ -68,9 +68,9 @@ def _batch_keys(loader: Any) -> list[list[Any]] | None:
         return [keys[start : start + bs] for start in range(0, end, bs)]
     if _keeps(loader, tud.DataLoader, "__iter__") and not isinstance(loader.dataset, tud.IterableDataset):
         sampler, batches = loader.sampler, loader.batch_sampler
-        if isinstance(sampler, tud.DistributedSampler):  # it would hide the other ranks' items
+        if isinstance(getattr(batches, "sampler", sampler), tud.DistributedSampler):  # it hides the others' items
             sampler = range(len(loader.dataset))
-            batches = batches and tud.BatchSampler(sampler, loader.batch_size, loader.drop_last)
+            batches = batches and tud.BatchSampler(sampler, batches.batch_size, batches.drop_last)
         return [[key] for key in sampler] if batches is None else [list(batch) for batch in batches]
     if isinstance(loader, list | tuple):
         return [[i] for i in range(len(loader))]

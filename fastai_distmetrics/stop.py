@@ -6,16 +6,19 @@
 __all__ = ['DistTerminateOnNaN', 'DistStop']
 
 # %% ../nbs/api/22_stop.ipynb #f8895be8
+import os
 import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from fastai.callback.core import CancelFitException
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from .comm import require_same
 from .loop import LoopCallback, Step
@@ -45,7 +48,7 @@ class DistTerminateOnNaN(LoopCallback):
 
     def around_train(self, work: Step) -> None:
         norms = [m for m in self.learn.model.modules() if getattr(m, "running_mean", None) is not None]
-        self._stats = [stat for norm in norms for stat in (norm.running_mean, norm.running_var)]
+        self._stats = [stat for norm in norms for stat in (norm.running_mean, norm.running_var) if not is_lazy(stat)]
         self._saved_stats = [stat.clone() for stat in self._stats]
         work()
 
@@ -87,6 +90,14 @@ class DistTerminateOnNaN(LoopCallback):
 
 # %% ../nbs/api/22_stop.ipynb #8f844695
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
+_listeners: list["DistStop"] = []
+
+
+@cache
+def _spare_workers() -> None:
+    "`torchrun` signals a rank's whole process group, and a loader's workers die of SIGTERM. Have them leave the group."
+    if hasattr(os, "register_at_fork"):  # a hook cannot be taken off, so it acts only while a `DistStop` listens
+        os.register_at_fork(after_in_child=lambda: os.setpgrp() if _listeners else None)
 
 
 class DistStop(LoopCallback):
@@ -162,8 +173,11 @@ class DistStop(LoopCallback):
             self.request(f"{signal.Signals(number).name} was received")
 
         before = {number: signal.signal(number, handle) for number in dict.fromkeys(self.signals)}
+        _spare_workers()
+        _listeners.extend([self] * bool(self.signals))
         try:
             yield
         finally:
+            _listeners[:] = [cb for cb in _listeners if cb is not self]
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -178,15 +178,11 @@ class StreamMetric(MergeableMetric):
         self._count(self.task, pred, labels)
 
     def _leader(self, learn: Learner) -> "StreamMetric | None":
-        siblings = [m for m in getattr(learn, "metrics", ()) if isinstance(m, StreamMetric)]
-        if not any(m is self for m in siblings) or type(self).accumulate is not StreamMetric.accumulate:
+        siblings = [m for m in getattr(learn, "metrics", ()) if isinstance(m, StreamMetric) and m.merge_plan()]
+        if not any(m is self for m in siblings):  # a subclass that counts in its own way has no plan
             return None
         for other in siblings:
-            if (
-                other._first_batch
-                and other._recipe() == self._recipe()
-                and type(other).accumulate is StreamMetric.accumulate
-            ):
+            if other._first_batch and other._recipe() == self._recipe():
                 pred, target = (ref() for ref in other._first_batch)
                 if pred is learn.pred and any(target is y for y in learn.yb):
                     return other

@@ -15,10 +15,10 @@ from typing import Any
 import pandas as pd
 import torch
 from fastai.learner import Learner, Metric
-from fastai.torch_core import find_bs
 
 from .columns import ColumnsCallback
 from .loop import MetricProxy, Step, patched, recording, warn_once
+from .nested import map_leaves
 from .rows import unique
 
 # %% ../nbs/api/32_timer.ipynb #54559cd1
@@ -54,9 +54,11 @@ class _Stopwatch:
 
     def settled(self) -> float:
         "The host's clock, once the device has done its queued work."
-        if self.device.type != "cpu":
-            getattr(torch, self.device.type).synchronize(*[self.device] * (self.device.type != "mps"))
-            self._collect()
+        if self.device.type == "mps":
+            torch.mps.synchronize()
+        elif self.device.type != "cpu":
+            getattr(torch, self.device.type).synchronize(self.device)
+        self._collect()
         return time.perf_counter()
 
 
@@ -80,6 +82,13 @@ class _Timed(MetricProxy):
     def value(self) -> Any:
         with self._timing():
             return self.inner.value
+
+
+def _n_items(batch: Any) -> int:
+    "The length of the first tensor. fastai's `find_bs` gives 1 for any mapping but a `dict`."
+    leaves: list[Any] = []
+    map_leaves(leaves.append, batch)
+    return next((len(leaf) for leaf in leaves if getattr(leaf, "ndim", 0)), 0)
 
 
 def _rate(shares: list[Any]) -> float:
@@ -142,8 +151,8 @@ class EpochTimer(ColumnsCallback):
         def step(i: int, batch: Any) -> None:
             nonlocal waiting_since
             watch.add((phase, "data", ""), waiting_since)
-            watch.totals[phase, "items", ""] += find_bs(batch)
             one_batch(i, batch)
+            watch.totals[phase, "items", ""] += _n_items((self.learn.yb, self.learn.xb))
             waiting_since = watch.mark()
 
         with patched(self.learn, one_batch=step):
@@ -184,6 +193,8 @@ class EpochTimer(ColumnsCallback):
         if metric:
             advice = "A streaming metric, such as StreamF1 or StreamRocAuc, may do the same much faster."
             warn_once(self.learn, f"slow {metric}", f"The metric {metric!r} takes {share}. {advice}")
-        elif self.learn.epoch > 0 or not any(getattr(type(cb), "caches_validation", False) for cb in self.learn.cbs):
-            advice = "Add CacheValidation() to load the set once a fit, or give the loader more workers."
-            warn_once(self.learn, "slow loader", f"Waiting for the loader takes {share}. {advice}")
+            return
+        has_cache = any(getattr(type(cb), "caches_validation", False) for cb in self.learn.cbs)
+        cure = "Raise CacheValidation's max_mib" if has_cache else "Add CacheValidation() to load the set once a fit"
+        if not has_cache or self.learn.train_iter > len(self.learn.dls.train):  # the first validation fills the cache
+            warn_once(self.learn, "slow loader", f"Waiting for the loader takes {share}. {cure}, or add workers.")

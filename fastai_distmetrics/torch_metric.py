@@ -70,6 +70,8 @@ class TorchMetric(MergeableMetric):
 
     @property
     def value(self) -> Any:
+        if hasattr(self.metric, "_computed"):  # torchmetrics' cache, which a merge does not clear
+            self.metric._computed = None
         return map_leaves(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, self.metric.compute())
 
     @property

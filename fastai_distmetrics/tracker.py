@@ -47,10 +47,10 @@ class Tracker(RowCallback):
         comp: Comp | None = None,  # `np.less` or `np.greater`; by default, taken from the name
         min_delta: float = 0.0,  # By how much a value must beat the best
         reset_on_fit: bool = True,  # Whether each fit starts with no best value
-        reduce: str = "mean",  # How to agree where ranks differ: "mean", "min", "max", "sum" or "rank0"
+        reduce: str = "mean",  # How to agree where ranks differ: "mean", "min", "max" or "rank0"
     ) -> None:
-        if reduce not in ("mean", "min", "max", "sum", "rank0"):
-            raise ValueError(f"reduce must be 'mean', 'min', 'max', 'sum' or 'rank0', not {reduce!r}")
+        if reduce not in ("mean", "min", "max", "rank0"):
+            raise ValueError(f"reduce must be 'mean', 'min', 'max' or 'rank0', not {reduce!r}")
         self.monitor, self.comp, self.min_delta = monitor, comp or default_comp(monitor), min_delta
         self.reset_on_fit, self.rank_reduce = reset_on_fit, reduce
         self.minimises = bool(self.comp(0.0, 1.0))
@@ -138,6 +138,11 @@ class Tracker(RowCallback):
     def after_epoch(self) -> None:
         if self._pending and self.scopes == ["epoch"] and not self.learn.lock.locked():
             self.decide(self._pending.pop())
+
+    @property
+    def _has_trained(self) -> bool:
+        "False after a fit that was stopped before its first step, which must leave the weights as it found them."
+        return bool(self.learn.train_iter) or self._loaded
 
     def improves(
         self,

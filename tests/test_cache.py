@@ -2,6 +2,7 @@
 
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -151,3 +152,13 @@ def test_on_a_gpu(device):
         counted([], device="cuda")[0]
     )
     assert kept[0].is_cuda if device else kept[0].is_pinned()
+
+
+def test_tensors_inside_other_objects_count_against_the_budget():
+    learn, reads = counted(
+        [CacheValidation(max_mib=1), On(before_batch=lambda learn: setattr(learn, "yb", learn.yb[:1]))], n_valid=4
+    )
+    learn.dls.valid.after_batch = lambda batch: (*batch, SimpleNamespace(extra=torch.zeros(2**19)))
+    with pytest.warns(UserWarning, match="needs 3 MiB"):
+        learn.fit(2)
+    assert len(reads) == 8

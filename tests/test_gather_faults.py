@@ -10,7 +10,7 @@ from fastai.callback.training import ShortEpochCallback
 from fastai.learner import load_learner
 from fastai.metrics import F1Score, accuracy, error_rate
 from harness import distributed, run_ranks
-from learners import On, Trail, assert_same, classifier, raising
+from learners import On, Trail, assert_same, caught_warnings, classifier, raising
 from test_gather_loaders import seeded
 
 from fastai_distmetrics.all import GatherMetrics, MergeableMetric, StreamRocAuc
@@ -140,3 +140,25 @@ def test_nothing_refers_to_a_batch_once_its_step_is_over():
         return checks[-1]
 
     assert min(run_ranks(2, run)) > 50
+
+
+def test_a_collective_in_a_step_is_an_error_and_not_a_hang():
+    def run(rank):
+        reducing = On(after_batch=lambda learn: torch.distributed.all_reduce(torch.ones(1)))
+        with distributed(classifier(12, cbs=[GatherMetrics(), reducing])) as learn:
+            with pytest.raises(RuntimeError, match=r"made a collective.*split=False"):
+                learn.validate()
+            return learn.remove_cb(GatherMetrics).validate(cbs=GatherMetrics(split=False))
+
+    for got in run_ranks(2, run):
+        assert_same(got, classifier(12).validate())
+
+
+def test_a_callback_that_expects_to_detach_to_gather_is_warned():
+    def run(rank):
+        collecting = On(after_batch=lambda learn: learn.to_detach(learn.y))
+        with distributed(classifier(cbs=[GatherMetrics(), collecting])) as learn, caught_warnings() as said:
+            learn.validate()
+        return sum("gathers nothing" in text for text in said)
+
+    assert run_ranks(2, run) == [1, 0]

@@ -197,10 +197,15 @@ def test_a_distributed_sampler_hides_nothing():
     def run(rank):
         with distributed(classifier(metrics=Trail(), cbs=GatherMetrics())) as learn:
             items = learn.dls.valid.dataset
-            return learn.validate(dl=tud.DataLoader(items, 4, sampler=tud.DistributedSampler(items)))
+            sampler = tud.DistributedSampler(items)
+            loaders = (
+                tud.DataLoader(items, 4, sampler=sampler),
+                tud.DataLoader(items, batch_sampler=tud.BatchSampler(sampler, 4, False)),
+            )
+            return [learn.validate(dl=loader) for loader in loaders]
 
     for got in run_ranks(2, run):
-        assert_same(got, classifier(metrics=Trail()).validate())
+        assert_same(got, [classifier(metrics=Trail()).validate()] * 2)
 
 
 def test_saved_predictions_are_numbered_as_in_one_process(tmp_path):

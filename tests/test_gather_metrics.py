@@ -137,7 +137,7 @@ def test_the_tasks_cover_every_metric_that_fastai_ships():
 
 class ViaLearner(Trail):
     def accumulate(self, learn):
-        self.total = 0.5 * self.total + learn.to_detach(learn.pred).sum().item() + learn.iter / learn.n_iter
+        self.total = 0.5 * self.total + learn.to_detach(learn.pred, True, True).sum().item() + learn.iter / learn.n_iter
 
 
 class ViaGlobal(Trail):

@@ -26,7 +26,7 @@ from learners import On, classifier, raising, scripted, table
 from test_columns import Fixed
 from test_gather_loaders import seeded
 
-from fastai_distmetrics.all import GatherMetrics, HistoryError, HistoryLogger, read_history
+from fastai_distmetrics.all import GatherMetrics, HistoryError, HistoryLogger, PeakMem, read_history
 from fastai_distmetrics.store import Fit, HistoryFile
 
 FILE = Path("history.csv")
@@ -172,18 +172,35 @@ def test_only_training_writes():
     assert FILE.read_bytes() == before and len(learn.history_logger.df) == 1
 
 
-def test_a_callback_that_validates_inside_the_fit_adds_no_row():
-    busy = []
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_callbacks_own_evaluation_leaves_the_row_right(size):
+    calls = {
+        "validate": lambda learn, dl: learn.validate(dl=dl),
+        "get_preds": lambda learn, dl: learn.get_preds(dl=dl),
+        "inner": lambda learn, dl: learn.get_preds(dl=dl, inner=True),
+    }
 
-    def validate(learn):
-        if not busy:
-            busy.append(learn.epoch)
-            learn.validate()
-            busy.pop()
+    def history(event="after_fit", call=None):
+        busy = []
 
-    logged(cbs=[HistoryLogger(), On(after_epoch=validate)]).fit(3)
-    df = read_history(FILE)
-    assert list(df.epoch) == [0, 1, 2] and df.notna().all(axis=None)
+        def evaluate(learn):
+            if call and not busy:
+                busy.append(True)
+                calls[call](learn, learn.dls.valid.new(learn.dls.valid.dataset[:7]))
+                busy.pop()
+
+        with distributed(logged(cbs=[HistoryLogger(), GatherMetrics(), PeakMem(), On(**{event: evaluate})])) as learn:
+            learn.fit(2)
+        df = learn.history_logger.df
+        assert df.notna().all(axis=None) and len(learn.recorder.values) == 2
+        return df.loc[:, :"accuracy"].to_dict()
+
+    def run(rank):
+        cases = [(event, call) for event in ("after_train", "after_validate", "after_epoch") for call in calls]
+        want = history()
+        return [case for case in cases if case != ("after_validate", "validate") and history(*case) != want]
+
+    assert run_ranks(size, run) == [[]] * size
 
 
 def test_cancelled_skipped_and_stopping_epochs():

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import tracemalloc
+from collections import UserDict
 from types import SimpleNamespace
 from unittest import mock
 
@@ -299,3 +300,14 @@ def test_all_three_in_any_order_and_with_a_cancelled_phase(order):
     learn.fit(1)
     row = learn.history_logger.df.iloc[0]
     assert row.cpu_max > 100 > row.py_max_used > 0 and 0 < row.train_s < row.epoch_s and row.time.startswith("00:")
+
+
+def test_the_timer_counts_items_of_any_mapping_and_hides_no_metric():
+    def unwrap(learn):
+        learn.xb = (learn.x["ids"],) if learn.training else learn.xb
+
+    look = On(after_epoch=lambda learn: learn.recorder.metrics[0].func)
+    learn = classifier(metrics=accuracy, cbs=[EpochTimer(), On(before_batch=unwrap), look])
+    learn.dls.train.after_batch = lambda batch: (UserDict(ids=batch[0]), batch[1])
+    learn.fit(1)
+    assert table(learn)[0]["items_per_s"] * table(learn)[0]["train_s"] == pytest.approx(16)

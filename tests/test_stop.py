@@ -17,6 +17,7 @@ from harness import distributed, run_ranks
 from learners import On, classifier, raising, scripted, weights
 
 from fastai_distmetrics.all import (
+    DistEarlyStopping,
     DistSaveModel,
     DistStop,
     DistTerminateOnNaN,
@@ -170,3 +171,32 @@ def test_dist_lr_find_on_ranks(tmp_path):
 
     first, second = run_ranks(2, run)
     assert first == second and not list(tmp_path.rglob("models"))
+
+
+def test_a_signal_to_the_whole_process_group_spares_the_workers():
+    def run(rank):
+        os.setpgrp()  # as torchrun starts a rank; the signal below then reaches only this process and its workers
+        ask = On(after_batch=lambda learn: learn.train_iter == 1 and os.killpg(os.getpid(), signal.SIGTERM))
+        learn = classifier(n_train=200, cbs=[DistStop(), ask])
+        learn.dls.train.fake_l.num_workers = 2
+        learn.fit(1)
+        return learn.train_iter
+
+    assert run_ranks(1, run) == [10]
+
+
+def test_a_fit_that_is_stopped_before_its_first_step_leaves_the_weights():
+    learn = classifier(cbs=[DistStop(), DistSaveModel(), DistEarlyStopping(restore_best=True)])
+    learn.fit(1)
+    learn.dist_stop.request()
+    learn.model[0].weight.data += 1
+    before = weights(learn)
+    learn.fit(1)
+    assert (weights(learn) == before).all()
+
+
+def test_lazy_batch_norm():
+    learn = classifier(cbs=DistTerminateOnNaN())
+    learn.model[1] = torch.nn.LazyBatchNorm1d(affine=False)
+    learn.fit(2)
+    assert len(learn.recorder.values) == 2

@@ -374,3 +374,15 @@ def test_on_a_gpu(device):
                 torch.cuda.set_sync_debug_mode("default")
             assert metric.counts.is_cuda == (device is None)
             assert metric.value == pytest.approx(fed(cls(), pred, y).value, abs=1e-5)
+
+
+def test_a_replayed_subclass_does_not_share_a_merged_metrics_counts():
+    class Own(dm.StreamF1):
+        def reset(self):
+            super().reset()
+
+    def run(rank):
+        with distributed(classifier(metrics=[dm.StreamPrecision(), Own()], cbs=dm.GatherMetrics())) as learn:
+            return learn.validate()[2]
+
+    assert run_ranks(2, run) == [pytest.approx(classifier(metrics=fm.F1Score(average="macro")).validate()[1])] * 2

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torcheval.metrics as te
 import torchmetrics as tm
 from harness import distributed, run_ranks
-from learners import assert_same, caught_warnings, classifier
+from learners import On, assert_same, caught_warnings, classifier
 from torch.overrides import TorchFunctionMode
 
 from fastai_distmetrics.all import GatherMetrics, TorchMetric
@@ -128,3 +128,15 @@ def test_a_cpu_state_under_nccl():
 
     for got in run_ranks(2, run, backend="nccl"):
         assert_same(got, by_hand(merged, 23), rtol=1e-3)
+
+
+def test_a_value_that_was_read_during_validation_is_not_kept():
+    def run(rank):
+        learn = through_fastai(lambda: merged()[:1], 23).add_cb(
+            On(99, after_batch=lambda learn: learn.metrics[0].value)
+        )
+        with distributed(learn):
+            return learn.validate()[1:]
+
+    for got in run_ranks(2, run):
+        assert_same(got, by_hand(merged, 23)[:1])
