@@ -42,8 +42,9 @@ def map_leaves(
 def bare(
     tensor: Tensor,  # A tensor of any subclass
 ) -> Tensor:
-    "A plain, detached `Tensor` on the same memory."
-    return tensor.as_subclass(Tensor).detach()
+    "A plain `Tensor` with no graph, on the same memory; `tensor` itself if it is one."
+    tensor = tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
+    return tensor.detach() if tensor.requires_grad else tensor
 
 # %% ../nbs/api/00_nested.ipynb #9917bc92
 def retyped(

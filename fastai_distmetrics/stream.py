@@ -60,7 +60,8 @@ def arranged(
     if not (isinstance(pred, Tensor) and isinstance(target, Tensor)):
         kinds = f"{type(pred).__name__} and {type(target).__name__}"
         raise TypeError(f"A streaming metric takes one tensor of predictions and one target tensor, not {kinds}")
-    pred, target = bare(pred), bare(target).to(pred.device)
+    pred, target = bare(pred), bare(target)
+    target = target if pred.is_cpu and target.is_cpu else target.to(pred.device)
     if not pred.is_floating_point():
         raise TypeError(f"A streaming metric takes scores of a float type, not {pred.dtype}")
     if pred.ndim < 2:
@@ -168,12 +169,13 @@ class StreamMetric(MergeableMetric):
             if leader := self._leader(learn):
                 self.__dict__.update({name: getattr(leader, name) for name in self.states}, _follows=True)
                 return
-        target = learn.y if hasattr(learn, "y") else learn.yb[0]
+        target = learn.y
         task, pred, labels = arranged(learn.pred, target, self.axis)
         if self.task is None:
             self.task = self._start(task, pred, torch.device(self.device or pred.device))
             self.faults = torch.zeros(2, dtype=torch.int64, device=self.counts.device)
-        _same_task(Task(self.task.kind, self.task.size), task)
+        if (self.task.kind, self.task.size) != (task.kind, task.size):
+            _same_task(Task(self.task.kind, self.task.size), task)
         self._first_batch = [weakref.ref(learn.pred), weakref.ref(target)] if is_first else []
         self._count(self.task, pred, labels)
 

@@ -6,6 +6,8 @@
 __all__ = ['tally_classes_plain', 'tally_classes_fast', 'decided', 'count_true']
 
 # %% ../nbs/api/41_tally.ipynb #83bf0e86
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -42,7 +44,7 @@ def _argmax(pred: Tensor) -> Array | None:
     if pred.stride(1) == 1 and c >= 32:
         scores = scores.swapaxes(1, 2).reshape(-1, c)
         guess: Array = scores.argmax(1)  # which picks a NaN, if there is one
-        return None if np.isnan(scores[np.arange(len(guess)), guess]).any() else guess
+        return None if math.isnan(scores[np.arange(len(guess)), guess].max()) else guess
     scores = scores.swapaxes(0, 1).reshape(c, -1)
     if scores.strides[1] != scores.itemsize:
         scores = np.ascontiguousarray(scores)
@@ -80,8 +82,9 @@ def tally_classes_fast(
         pairs = np.bincount(codes, minlength=c * c).reshape(c, c)
         totals += pairs.diagonal(), pairs.sum(0), pairs.sum(1)
     else:
-        for row, classes in zip(totals, (labels[labels == guess], guess, labels), strict=True):
-            np.add.at(row, classes, 1)
+        np.add.at(
+            totals.reshape(-1), np.concatenate([labels[labels == guess], guess.astype(np.int64) + c, labels + 2 * c]), 1
+        )
     return True
 
 # %% ../nbs/api/41_tally.ipynb #a0e2e414
