@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nbformat
 
-NOISE = re.compile(r"\s*█?\s*$|.*\|[█-]+\||Launching training on")
+NOISE = re.compile(r"\s*█?\s*$|.*\|[█-]+\||Launching training on|Epoch \d+/\d+ :")
 
 for path in Path("nbs").rglob("*.ipynb"):
     notebook = nbformat.read(path, as_version=4)
