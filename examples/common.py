@@ -27,7 +27,7 @@ def parser(name: str, epochs: int) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser()
     options.add_argument("--out", type=Path, default=Path("out", name), help="where the history and the models go")
     options.add_argument("--epochs", type=int, default=epochs)
-    options.add_argument("--tiny", action="store_true", help="little data and a small model, for a quick check")
+    options.add_argument("--tiny", action="store_true", help="little data, for a quick check")
     options.add_argument("--trace", action="store_true", help="add TraceMalloc, which is slow")
     return options
 
@@ -47,7 +47,7 @@ def callbacks(monitor: str, trace: bool) -> list[Callback]:
     return [
         *(GatherMetrics(), CacheValidation(), HistoryLogger(), PeakMem(), EpochTimer(), *[TraceMalloc()] * trace),
         *(DistEarlyStopping(monitor, patience=3), DistReduceLROnPlateau(monitor, patience=2)),
-        *(DistSaveModel(monitor, fname="last", at_end=True), DistSaveModel(monitor, fname="best")),
+        *(DistSaveModel(monitor, fname="last", at_end=True), DistSaveModel(monitor, fname="best", reset_on_fit=False)),
         *(DistTerminateOnNaN(), DistStop()),
     ]
 

@@ -27,7 +27,7 @@ def options(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 def make_learner(args: argparse.Namespace) -> text.Learner:
     text.set_seed(0)
-    n_train, n_valid, bs = (32, 37, 8) if args.tiny else (6400, 6400, 128)
+    n_train, n_valid, bs = (32, 37, 8) if args.tiny else (3200, 3200, 128)
     words = text.Numericalize(vocab=["xxunk", "xxpad", "the", *[f"w{i}" for i in range(N_WORDS)]])
     steps = [[text.ItemGetter(0), words], [text.ItemGetter(1), text.Categorize(vocab=range(N_LABELS))]]
     sets = text.Datasets(
@@ -48,7 +48,7 @@ def main(args: argparse.Namespace) -> text.Learner:
         learn.fit(args.epochs, 2e-2)
         learn.metrics = [StreamPrecision(), StreamRecall(), StreamF1()]
         learn.fit(args.epochs, 1e-2)
-    last = learn.history_logger.df.groupby("fit").last()[["valid_s", "metric_s"]]
+    last = learn.history_logger.df.groupby("fit").last()[["metric_s"]]
     say(last.set_axis(["fastai's metrics", "streaming metrics"]).round(3))
     return learn
 

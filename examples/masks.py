@@ -42,12 +42,13 @@ class Shapes:
 
 
 def small_encoder(**kwargs: Any) -> nn.Module:
-    return nn.Sequential(ConvLayer(3, 8, stride=2), ConvLayer(8, 16, stride=2), nn.AdaptiveAvgPool2d(1))
+    return nn.Sequential(ConvLayer(3, 16, stride=2), ConvLayer(16, 32, stride=2), nn.AdaptiveAvgPool2d(1))
 
 
 def options(argv: Sequence[str] | None = None) -> argparse.Namespace:
     known = parser("masks", epochs=4)
     known.add_argument("--size", type=int, default=32, help="pixels a side; try 512 on a GPU")
+    known.add_argument("--resnet", action="store_true", help="a ResNet-18 as the encoder, which is slow on a CPU")
     return known.parse_args(argv)
 
 
@@ -57,7 +58,7 @@ def make_learner(args: argparse.Namespace) -> Learner:
     sets = Shapes(range(n_train), args.size), Shapes(range(10_000, 10_000 + n_valid), args.size)
     dls = DataLoaders.from_dsets(*sets, bs=4, num_workers=0, device=default_device())
     metrics = [StreamDice(), StreamRocAuc(), StreamAveragePrecision()]
-    arch, loss = small_encoder if args.tiny else resnet18, nn.BCEWithLogitsLoss()
+    arch, loss = resnet18 if args.resnet else small_encoder, nn.BCEWithLogitsLoss()
     return unet_learner(
         dls, arch, n_out=3, pretrained=False, normalize=False, loss_func=loss, metrics=metrics, path=args.out
     )
@@ -68,7 +69,7 @@ def main(args: argparse.Namespace) -> Learner:
     learn = make_learner(args).add_cbs(callbacks("avg_precision", args.trace))
     with learn.distrib_ctx(sync_bn=sync_bn):
         learn.fit(args.epochs, 1e-3)
-        learn.validate()  # so that the curves are those of the best weights
+        learn.validate()  # the fit has ended by restoring the best weights, which the curves should be of
     curves = learn.metrics[-1]
     say(curves.per_class().join(curves.best_threshold()[["threshold", "f1"]]))
     if rank_distrib() == 0:

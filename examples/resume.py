@@ -62,7 +62,7 @@ def options(argv: Sequence[str] | None = None) -> argparse.Namespace:
     known = parser("resume", epochs=4)
     known.add_argument("--sigterm-at", type=int, help="send SIGTERM to this process in that unfrozen epoch")
     known.add_argument("--predict", action="store_true", help="load the export, and classify some pictures")
-    known.add_argument("--pretrained", action="store_true", help="download ImageNet weights to start from")
+    known.add_argument("--pretrained", action="store_true", help="start from a ResNet-18 with ImageNet weights")
     return known.parse_args(argv)
 
 
@@ -75,7 +75,7 @@ def make_learner(args: argparse.Namespace) -> vision.Learner:
         item_tfms=vision.Resize(32),
     )
     dls = block.dataloaders(pictures()[: 90 if args.tiny else None], bs=8 if args.tiny else 32, num_workers=0)
-    arch, metrics = small_encoder if args.tiny else vision.resnet18, [vision.accuracy, StreamF1()]
+    arch, metrics = vision.resnet18 if args.pretrained else small_encoder, [vision.accuracy, StreamF1()]
     return vision.vision_learner(dls, arch, pretrained=args.pretrained, metrics=metrics, path=args.out)
 
 

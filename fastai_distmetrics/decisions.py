@@ -142,7 +142,9 @@ class DistSaveModel(Tracker):
             except BaseException:
                 self.best, self.best_epoch, self.wait = before  # the file still holds that one
                 raise
-            self.say(f"Better model found at epoch {self.best_epoch} with {self.goal} at {self.best:g}.")
+            self.say(
+                f"Better model found at epoch {self.best_epoch} with {self.goal} at {self.best:g}: {self.fname}.pth"
+            )
 
     def after_training(self) -> None:
         if not self._has_trained:
