@@ -41,7 +41,8 @@ class _Patch:
                 del state[name]
 
     def __call__(self) -> dict[str, Any]:
-        state = dict(type(self.obj).__getstate__(self.obj))
+        kind: Any = type(self.obj)
+        state: dict[str, Any] = dict(kind.__getstate__(self.obj))
         while patch := state.get("__getstate__"):
             intact = [name for name, value in patch.attrs.items() if state.get(name, _ABSENT) is value]
             patch.undo(state, [*intact, "__getstate__"])
