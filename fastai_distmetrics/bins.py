@@ -128,12 +128,16 @@ def bin_fast(
         inexact = binning.is_rounded(scores, keys).numpy() & (True if keep is None else keep)
         is_full_precision = np.count_nonzero(inexact) > max(1024, inexact.size // 2)
         marks[slice(None) if is_full_precision else bins[inexact]] = 1  # then no later block need be checked
-    index = labels.astype(np.int32, order="C")
-    index += _offsets(index.shape)
-    index <<= binning.bits
+    offsets = _offsets(labels.shape)
+    rows = labels.astype(offsets.dtype, order="C")
+    rows += offsets
+    index = np.left_shift(rows, binning.bits, dtype=np.int32)
     index |= bins if binning.bits == 16 else bins >> np.uint16(16 - binning.bits)
     flat = torch.from_numpy(index.reshape(-1) if keep is None else index[keep])
-    counts.view(-1).index_add_(0, flat, _ONE.expand(len(flat)))
+    if 2 * counts.numel() <= len(flat):  # `bincount` is the faster, where a second histogram is small beside the block
+        counts += torch.bincount(flat, minlength=counts.numel()).view_as(counts)
+    else:
+        counts.view(-1).index_add_(0, flat, _ONE.expand(len(flat)))
     return True
 
 
@@ -143,7 +147,7 @@ _ONE = torch.ones(1, dtype=torch.int64, device="cpu")
 @lru_cache(maxsize=2)
 def _offsets(shape: tuple[int, ...]) -> Array:
     "Each score's first row in the counts. Written out in full where the last axes are short, which slows NumPy."
-    rows = np.arange(0, 2 * shape[1], 2, dtype=np.int32)[:, None]
+    rows = np.arange(0, 2 * shape[1], 2, dtype=np.min_scalar_type(2 * shape[1]))[:, None]
     return rows if shape[2] >= 256 or (shape[2] == 1 and shape[1] >= 256) else np.broadcast_to(rows, shape).copy()
 
 # %% ../nbs/api/43_bins.ipynb #cd1e15ca

@@ -73,7 +73,9 @@ class CountMetric(StreamMetric):
 
     def _count(self, task: Task, pred: Tensor, target: Tensor) -> None:
         if task.kind == "multi-class":
-            for scores, labels in blocks(pred, target, min(task.size * 2**16, 2**22) if pred.is_cpu else pred.numel()):
+            image = task.size * min(pred.shape[2], 2**20)  # a part of one would have to be copied
+            cpu_limit = max(image, min(task.size * 2**16, 2**22))
+            for scores, labels in blocks(pred, target, cpu_limit if pred.is_cpu else pred.numel()):
                 if not tally_classes_fast(self.counts, scores, labels, self.ignore_index):
                     tally_classes_plain(self.counts, self.faults, scores, labels, self.ignore_index)
             return

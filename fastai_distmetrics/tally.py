@@ -11,6 +11,7 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import max_pool2d
 
 from .stream import Array, checked
 
@@ -40,18 +41,16 @@ def tally_classes_plain(
 # %% ../nbs/api/41_tally.ipynb #a051729e
 def _argmax(pred: Tensor) -> Array | None:
     "The first highest class of each item, or `None` if a score is NaN."
-    scores, c = _floats(pred), pred.shape[1]
+    c = pred.shape[1]
     if pred.stride(1) == 1 and c >= 32:
-        scores = scores.swapaxes(1, 2).reshape(-1, c)
+        scores = _floats(pred).swapaxes(1, 2).reshape(-1, c)
         guess: Array = scores.argmax(1)  # which picks a NaN, if there is one
         return None if math.isnan(scores[np.arange(len(guess)), guess].max()) else guess
-    scores = scores.swapaxes(0, 1).reshape(c, -1)
-    if scores.strides[1] != scores.itemsize:
-        scores = np.ascontiguousarray(scores)
-    is_best = (scores == np.maximum.reduce(scores)).view(np.uint8)
-    countdown = np.arange(c, 0, -1, dtype=np.min_scalar_type(c))[:, None]
-    first = np.maximum.reduce(np.multiply(is_best, countdown, out=is_best if c < 256 else None))
-    return c - first if first.min() else None  # a NaN equals nothing, and leaves 0
+    pred = pred.transpose(0, 2) if pred.shape[2] == 1 else pred
+    channels_last = pred.contiguous().unsqueeze(2).permute(0, 3, 1, 2)
+    best, where = max_pool2d(channels_last, (c, 1), return_indices=True)  # which also picks a NaN
+    guess = where.numpy().reshape(-1)
+    return None if math.isnan(_floats(best).max()) else guess
 
 
 def _floats(scores: Tensor) -> Array:
@@ -76,15 +75,11 @@ def tally_classes_fast(
     if labels.view(np.uint64).max(initial=0) >= c:  # as unsigned, a negative label is huge
         return False
     if c * c <= len(labels):  # one count of pairs gives all three rows
-        codes = labels.astype(np.min_scalar_type(c * c))
-        codes *= c
-        codes += guess.astype(codes.dtype)
-        pairs = np.bincount(codes, minlength=c * c).reshape(c, c)
+        guess += labels * c
+        pairs = np.bincount(guess, minlength=c * c).reshape(c, c)
         totals += pairs.diagonal(), pairs.sum(0), pairs.sum(1)
     else:
-        np.add.at(
-            totals.reshape(-1), np.concatenate([labels[labels == guess], guess.astype(np.int64) + c, labels + 2 * c]), 1
-        )
+        np.add.at(totals.reshape(-1), np.concatenate([labels[labels == guess], guess + c, labels + 2 * c]), 1)
     return True
 
 # %% ../nbs/api/41_tally.ipynb #a0e2e414

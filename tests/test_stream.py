@@ -310,6 +310,37 @@ def test_the_fast_paths_equal_the_plain_ones(seed, shape, dtype, special, ignore
                 assert torch.equal(a.counts, b.counts) and torch.equal(a.faults, b.faults)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(3, 21, 67), (67, 5, 1), (67, 40, 1), (1, 2, 1)])
+def test_the_fast_argmax_takes_the_first_of_ties_and_sees_a_lone_nan(shape, dtype):
+    """67 items fill some of the CPU's vectors and leave a rest, which torch handles in other code."""
+    torch.manual_seed(0)
+    values = torch.tensor([-math.inf, -math.inf, -1, -0.0, 0.0, math.inf], dtype=dtype)
+    for n_values in range(1, len(values) + 1):
+        pred = values[torch.randint(n_values, shape)]
+        for given_as in (pred, pred.mT.contiguous().mT):
+            assert tally._argmax(given_as).tolist() == pred.double().numpy().argmax(1).ravel().tolist()
+    for item in (0, -1):
+        for position in range(shape[1]):
+            spoilt = pred.clone()
+            spoilt[item, position, item] = math.nan
+            assert tally._argmax(spoilt) is None
+
+
+@pytest.mark.parametrize("ignore", [None, 2])
+@pytest.mark.parametrize(
+    ("shape", "bits"), [((1, 2, 2**18 + 5), 16), ((3001, 4, 1), 6), ((3, 4, 1), 6), ((99, 128, 1), 4), ((2, 129, 3), 4)]
+)
+def test_the_fast_histogram_of_large_and_small_blocks(shape, bits, ignore):
+    torch.manual_seed(0)
+    scores, y = 3 * torch.randn(shape), torch.randint(2 if ignore is None else 3, shape)
+    fast, plain = torch.ones(2, shape[1], 2, 2**bits, dtype=torch.int64)  # as if earlier blocks had been counted
+    rounded, binning = torch.full((2**bits,), int(bits < 16)), bins.Binning(torch.float16, bits, 0.0)
+    assert bins.bin_fast(fast, rounded, scores, y, ignore, binning)
+    bins.bin_plain(plain, rounded, torch.zeros(2, dtype=torch.int64), scores, y, ignore, binning)
+    assert torch.equal(fast, plain) and (fast - 1).sum() == (y < 2).sum()
+
+
 def test_the_plain_paths_never_read_from_the_device():
     """The meta device has no data, so any copy to the host raises."""
     pred = torch.empty(4, 3, 8, 8, device="meta")
