@@ -14,7 +14,7 @@ from weakref import WeakSet
 from fastai.callback.core import GatherPredsCallback
 from fastai.learner import Metric
 
-from .comm import alone, collectives_made, require_same, share_buffers, trainer_of
+from .comm import alone, require_same, share_buffers, trainer_of, without_collectives
 from .loop import LoopCallback, Step, callbacks_of, patched, recording, warn_once
 from .pool import Pool
 from .shard import ItemSkipped, Shard, interleave
@@ -138,19 +138,21 @@ class GatherMetrics(LoopCallback):
             if shard is None:
                 one_batch(i, batch)
             else:
-                is_watched = i == 0 and shard.dealt and len(shard) % self.ranks.size  # a later step would hang
-                before = is_watched and collectives_made()
-                with alone():
+                with alone(), self._watching_collectives(shard, i):
                     one_batch(shard.positions[i] if shard.dealt else i, batch)
-                if is_watched and collectives_made() != before:
-                    raise RuntimeError(
-                        "A validation step made a collective, but ranks take unequal numbers of steps. Move a local "
-                        "metric's all_reduce to `value`; for a model, loss or callback, use GatherMetrics(split=False)."
-                    )
             pool.end_step()
 
         with patched(self.learn, one_batch=step):
             yield
+
+    def _watching_collectives(self, shard: Shard, step: int) -> AbstractContextManager[None]:
+        uneven_step, n_busy = divmod(len(shard), self.ranks.size)
+        if not (shard.dealt and n_busy and step in (0, uneven_step)):
+            return nullcontext()
+        return without_collectives(
+            "A validation step made a collective, but ranks take unequal numbers of steps. Move a local "
+            "metric's all_reduce to `value`; for a model, loss or callback, use GatherMetrics(split=False)."
+        )
 
     def _watching_to_detach(self, shard: Shard) -> AbstractContextManager[None]:
         if not shard.dealt or callbacks_of(self.learn, GatherPredsCallback):

@@ -142,9 +142,16 @@ def test_nothing_refers_to_a_batch_once_its_step_is_over():
     assert min(run_ranks(2, run)) > 50
 
 
-def test_a_collective_in_a_step_is_an_error_and_not_a_hang():
+@pytest.mark.parametrize("how", ["in every step", "in the last step", "from C++"])
+def test_a_collective_in_a_step_is_an_error_and_not_a_hang(how):
+    def reduce(learn):
+        if how == "from C++":
+            torch.distributed._broadcast_coalesced(torch.distributed.group.WORLD, [torch.ones(1)], 1024)
+        elif how == "in every step" or learn.iter == learn.n_iter - 1:
+            torch.distributed.all_reduce(torch.ones(1))
+
     def run(rank):
-        reducing = On(after_batch=lambda learn: torch.distributed.all_reduce(torch.ones(1)))
+        reducing = On(after_batch=reduce)
         with distributed(classifier(12, cbs=[GatherMetrics(), reducing])) as learn:
             with pytest.raises(RuntimeError, match=r"made a collective.*split=False"):
                 learn.validate()
@@ -152,6 +159,35 @@ def test_a_collective_in_a_step_is_an_error_and_not_a_hang():
 
     for got in run_ranks(2, run):
         assert_same(got, classifier(12).validate())
+
+
+@pytest.mark.parametrize("in_metric", [False, True])
+def test_a_collective_is_refused_when_a_rank_has_no_batch(in_metric):
+    def run(rank):
+        dist, one = torch.distributed, torch.ones(1)
+        for collective in (
+            lambda: dist.all_reduce(one),
+            lambda: dist.all_gather([one.clone() for _ in range(3)], one),
+            lambda: dist.all_gather_into_tensor(torch.empty(3), one),
+            lambda: dist.all_gather_object([None] * 3, rank),
+            lambda: dist.broadcast(one, 0),
+            lambda: dist.reduce(one, 0),
+            lambda: dist.barrier(),
+        ):
+
+            def reducing(*args, collective=collective):
+                collective()
+                return 0.0
+
+            learn = classifier(8, metrics=[reducing] * in_metric, cbs=GatherMetrics(local="reducing"))
+            assert len(learn.dls.valid) == 2
+            with distributed(learn), pytest.raises(RuntimeError, match=r"made a collective.*split=False"):
+                learn.validate(cbs=[] if in_metric else On(after_batch=reducing))
+        with distributed(classifier(8, cbs=GatherMetrics())) as learn:
+            return learn.validate()
+
+    for got in run_ranks(3, run, timeout=30):
+        assert_same(got, classifier(8).validate())
 
 
 def test_a_callback_that_expects_to_detach_to_gather_is_warned():
