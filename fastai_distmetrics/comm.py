@@ -12,6 +12,7 @@ import itertools
 import os
 import pickle
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -33,6 +34,16 @@ _T = TypeVar("_T")
 _SLOT = 4096  # bytes that each rank sends first: 8 of length, then the start of its message
 
 # %% ../nbs/api/01_comm.ipynb #d4e1c350
+_recent: deque[Any] = deque(maxlen=2)
+
+
+def _complete(work: Any, tensor: Tensor) -> None:
+    "Wait for a collective on `tensor`, and keep its handle until later ones have finished."
+    work.wait()
+    if tensor.is_cpu:
+        _recent.append(work)
+
+
 def _staged(tensor: Tensor) -> Tensor:
     on_gpu = "nccl" in dist.get_backend() or "cpu:" not in dist.get_backend_config()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
@@ -41,7 +52,7 @@ def _staged(tensor: Tensor) -> Tensor:
 
 def _broadcast_idxs(self: DistributedDL, t: Sequence[int], rank: int) -> list[int]:
     idxs = _staged(torch.LongTensor(t))
-    dist.broadcast(idxs, rank)
+    _complete(dist.broadcast(idxs, rank, async_op=True), idxs)
     return idxs.tolist()
 
 
@@ -82,7 +93,7 @@ def _padded(data: bytes | memoryview, length: int) -> Tensor:
 def _all_gather(data: bytes | memoryview, length: int, size: int) -> list[memoryview]:
     mine = _padded(data, length)
     parts = [torch.empty_like(mine) for _ in range(size)]
-    dist.all_gather(parts, mine)
+    _complete(dist.all_gather(parts, mine, async_op=True), mine)
     return [part.cpu().numpy().data for part in parts]
 
 
@@ -94,7 +105,7 @@ def _exchange(data: memoryview, rank: int, size: int) -> list[memoryview]:
     long = [r for r in range(size) if lengths[r] > _SLOT - 8]
     if len(long) == 1:
         whole = _padded(data if rank == long[0] else b"", lengths[long[0]])
-        dist.broadcast(whole, long[0])
+        _complete(dist.broadcast(whole, long[0], async_op=True), whole)
         messages[long[0]] = whole.cpu().numpy().data
     elif long:
         messages = _all_gather(data, max(lengths), size)
@@ -216,7 +227,7 @@ class Ranks:
         if self.size == 1:
             return counts.clone()
         total = _staged(counts.clone())
-        dist.all_reduce(total)
+        _complete(dist.all_reduce(total, async_op=True), total)
         return total.to(counts.device)
 
 # %% ../nbs/api/01_comm.ipynb #52643aac

@@ -2,7 +2,9 @@
 
 import gc
 import os
+import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from harness import distributed, run_ranks
 from learners import On, Trail, assert_same, caught_warnings, classifier, raising
 from test_gather_loaders import seeded
 
+from fastai_distmetrics import comm
 from fastai_distmetrics.all import GatherMetrics, MergeableMetric, StreamRocAuc
 from fastai_distmetrics.comm import Ranks
 
@@ -198,3 +201,27 @@ def test_a_callback_that_expects_to_detach_to_gather_is_warned():
         return sum("gathers nothing" in text for text in said)
 
     assert run_ranks(2, run) == [1, 0]
+
+
+def test_gloos_threads_are_not_left_to_free_the_last_buffers():
+    """One that did so during the interpreter's shutdown, or in `destroy_process_group`, would abort or hang."""
+
+    def run(rank):
+        ranks, buffers, alive, stage = comm.Ranks(rank, 2), [], [], comm._staged
+
+        def staged(tensor):
+            buffers.append(weakref.ref(tensor := stage(tensor)))
+            return tensor
+
+        with mock.patch.object(comm, "_staged", staged):
+            for exchange in (
+                lambda: ranks.gather("short", rank),
+                lambda: ranks.from_first("long", lambda: bytes(10_000)),
+                lambda: ranks.sum(torch.ones(3, dtype=torch.int64)),
+            ):
+                exchange()
+                time.sleep(0.05)  # for the thread to let go
+                alive.append(buffers[-1]() is not None)
+        return alive, buffers[0]() is None
+
+    assert run_ranks(2, run) == [([True] * 3, True)] * 2

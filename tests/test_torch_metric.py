@@ -94,14 +94,14 @@ def test_collectives_that_refuse_what_nccl_refuses():
         def strict(name):
             real = getattr(dist, name)
 
-            def call(*args):
+            def call(*args, **options):
                 for tensor in [
                     t for arg in args for t in (arg if isinstance(arg, list) else [arg]) if torch.is_tensor(t)
                 ]:
                     if not isinstance(tensor, OnGpu) or not tensor.is_contiguous() or tensor.dtype == torch.int16:
                         raise RuntimeError("Tensors must be CUDA and dense")
                 seen.add(name)
-                return real(*args)
+                return real(*args, **options)
 
             return call
 
