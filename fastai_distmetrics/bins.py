@@ -15,7 +15,7 @@ import torch
 from scipy.special import digamma
 from torch import Tensor
 
-from .stream import Array, checked, ratio
+from .stream import Array, blocks, checked, ratio
 
 # %% ../nbs/api/43_bins.ipynb #5bf3302c
 def log_odds(
@@ -106,14 +106,32 @@ def bin_fast(
     target: Tensor,  # The same shape
     ignore_index: int | None,  # The label to leave out
     binning: Binning,  # How to bin
+    piece: int,  # How many scores to index at a time
 ) -> bool:
     "The same on the CPU. Returns `False`, with nothing counted, for a block that it cannot take."
     if not (scores.is_cpu and counts.is_cpu):
         return False
+    index, end = np.empty(scores.numel(), np.int32), 0
+    for part in blocks(scores, target, piece):
+        if (written := _write_cells(index[end:], rounded, *part, ignore_index, binning)) is None:
+            return False
+        end += written
+    flat = torch.from_numpy(index[:end])
+    if 4 * counts.numel() <= end:  # `bincount` is the faster, where a second histogram is small beside the block
+        counts += torch.bincount(flat, minlength=counts.numel()).view_as(counts)
+    else:
+        counts.view(-1).index_add_(0, flat, _ONE.expand(end))
+    return True
+
+
+def _write_cells(
+    out: Array, rounded: Tensor, scores: Tensor, target: Tensor, ignore_index: int | None, binning: Binning
+) -> int | None:
+    "Write each score's index in the flattened counts, and update `rounded`. Returns how many, or `None` for a fault."
     keys, infinity = binning.keys(scores), 0x7C00 if binning.dtype == torch.float16 else 0x7F80
     bins = keys.numpy().view(np.uint16)
     if bins.view(np.int16).max() > infinity or bins.max() > 0x8000 | infinity:  # a NaN, of either sign
-        return False
+        return None
     labels = (target.float() if target.dtype == torch.bfloat16 else target).numpy()
     keep = None if ignore_index is None else labels != np.int64(ignore_index)
     labels = labels if keep is None else np.where(keep, labels, labels.dtype.type(0))
@@ -122,7 +140,7 @@ def bin_fast(
         if labels.dtype.kind == "f"
         else labels.view(f"u{labels.itemsize}").max() > 1
     ):
-        return False
+        return None
     marks = rounded.numpy()
     if not marks[-1]:  # a NaN's bin, which is set only once all are
         inexact = binning.is_rounded(scores, keys).numpy() & (True if keep is None else keep)
@@ -131,14 +149,13 @@ def bin_fast(
     offsets = _offsets(labels.shape)
     rows = labels.astype(offsets.dtype, order="C")
     rows += offsets
-    index = np.left_shift(rows, binning.bits, dtype=np.int32)
+    index = np.left_shift(rows, binning.bits, out=out[: rows.size].reshape(rows.shape), dtype=np.int32)
     index |= bins if binning.bits == 16 else bins >> np.uint16(16 - binning.bits)
-    flat = torch.from_numpy(index.reshape(-1) if keep is None else index[keep])
-    if 2 * counts.numel() <= len(flat):  # `bincount` is the faster, where a second histogram is small beside the block
-        counts += torch.bincount(flat, minlength=counts.numel()).view_as(counts)
-    else:
-        counts.view(-1).index_add_(0, flat, _ONE.expand(len(flat)))
-    return True
+    if keep is None:
+        return rows.size
+    kept = index[keep]
+    out[: len(kept)] = kept
+    return len(kept)
 
 
 _ONE = torch.ones(1, dtype=torch.int64, device="cpu")

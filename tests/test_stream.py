@@ -1,6 +1,7 @@
 """The streaming metrics against scikit-learn."""
 
 import copy
+import ctypes
 import math
 import re
 import sys
@@ -329,14 +330,14 @@ def test_the_fast_argmax_takes_the_first_of_ties_and_sees_a_lone_nan(shape, dtyp
 
 @pytest.mark.parametrize("ignore", [None, 2])
 @pytest.mark.parametrize(
-    ("shape", "bits"), [((1, 2, 2**18 + 5), 16), ((3001, 4, 1), 6), ((3, 4, 1), 6), ((99, 128, 1), 4), ((2, 129, 3), 4)]
+    ("shape", "bits"), [((1, 2, 2**19 + 5), 16), ((3001, 4, 1), 6), ((3, 4, 1), 6), ((99, 128, 1), 4), ((2, 129, 3), 4)]
 )
 def test_the_fast_histogram_of_large_and_small_blocks(shape, bits, ignore):
     torch.manual_seed(0)
     scores, y = 3 * torch.randn(shape), torch.randint(2 if ignore is None else 3, shape)
     fast, plain = torch.ones(2, shape[1], 2, 2**bits, dtype=torch.int64)  # as if earlier blocks had been counted
     rounded, binning = torch.full((2**bits,), int(bits < 16)), bins.Binning(torch.float16, bits, 0.0)
-    assert bins.bin_fast(fast, rounded, scores, y, ignore, binning)
+    assert bins.bin_fast(fast, rounded, scores, y, ignore, binning, piece=scores.numel() // 3)
     bins.bin_plain(plain, rounded, torch.zeros(2, dtype=torch.int64), scores, y, ignore, binning)
     assert torch.equal(fast, plain) and (fast - 1).sum() == (y < 2).sum()
 
@@ -378,17 +379,21 @@ def test_ranks_give_the_bits_of_one_process(size, n):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's high-water mark")
-@pytest.mark.parametrize("multi_class", [False, True])
-def test_temporary_memory_is_under_the_predictions_and_one_state(multi_class):
+@pytest.mark.parametrize(
+    ("shape", "multi_class"), [((4, 4, 512, 512), False), ((2**20, 4), False), ((4, 4, 512, 512), True)]
+)
+def test_temporary_memory_is_under_the_predictions_and_one_state(shape, multi_class):
     def run(rank):
-        pred = torch.randn(4, 4, 512, 512)
+        ctypes.CDLL(None).mallopt(-3, 2**17)  # M_MMAP_THRESHOLD: or freed blocks count too, by the luck of the heap
+        pred = torch.randn(shape)
         y = pred.max(1)[1] if multi_class else (pred > 0).long()
-        metric = fed(dm.StreamRocAuc(), pred[:1, :, :8], y[:1, :8] if multi_class else y[:1, :, :8], 1)
+        metric = fed(dm.StreamRocAuc(), pred[:1, ..., :8], y[:1, ..., :8], 1)
         window = probes.Window(probes.kernel_gauge())
         fed(metric, pred, y, 1)
-        return window.close()["max_used"] < (pred.nbytes + metric.counts.nbytes) / 2**20
+        return window.close()["max_used"], (pred.nbytes + metric.counts.nbytes) / 2**20
 
-    assert run_ranks(1, run) == [True]
+    ((used, budget),) = run_ranks(1, run)
+    assert used < budget
 
 
 @pytest.mark.cuda
