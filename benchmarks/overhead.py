@@ -143,7 +143,7 @@ def steps(device: str) -> None:
         dm.DistSaveModel.say = dm.DistReduceLROnPlateau.say = lambda self, message: None  # type: ignore[method-assign]
         table = []
         for name, make, limit in (("DistStop", lambda: [dm.DistStop()], 2), ("all ten but TraceMalloc", everything, 3)):
-            ours, empty = compared(make, 60, 10, 0.05, 2, 3)
+            ours, empty = compared(make, 60, 10, 0.05, 2, 7)
             extra = 100 * (ours / empty - 1)
             table.append(
                 [name, f"{ours:.3f}", f"{empty:.3f}", f"{extra:+.1f}%", f"{limit}%: {verdict(extra <= limit)}"]

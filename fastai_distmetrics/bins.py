@@ -106,28 +106,25 @@ def bin_fast(
     target: Tensor,  # The same shape
     ignore_index: int | None,  # The label to leave out
     binning: Binning,  # How to bin
-    piece: int,  # How many scores to index at a time
+    piece: int,  # How many scores to count at a time
 ) -> bool:
     "The same on the CPU. Returns `False`, with nothing counted, for a block that it cannot take."
     if not (scores.is_cpu and counts.is_cpu):
         return False
-    index, end = np.empty(scores.numel(), np.int32), 0
-    for part in blocks(scores, target, piece):
-        if (written := _write_cells(index[end:], rounded, *part, ignore_index, binning)) is None:
+    parts, totals = list(blocks(scores, target, piece)), counts.numpy().reshape(-1)
+    # Several pieces are first counted apart, so that they can be dropped, and in int32, which takes less cache.
+    added = torch.from_numpy(totals if len(parts) == 1 else np.zeros(len(totals), np.int32))
+    for part in parts:
+        if (cells := _cells(rounded, *part, ignore_index, binning)) is None:
             return False
-        end += written
-    flat = torch.from_numpy(index[:end])
-    if 4 * counts.numel() <= end:  # `bincount` is the faster, where a second histogram is small beside the block
-        counts += torch.bincount(flat, minlength=counts.numel()).view_as(counts)
-    else:
-        counts.view(-1).index_add_(0, flat, _ONE.expand(end))
+        added.index_add_(0, torch.from_numpy(cells), added.new_ones(1).expand(len(cells)))
+    if len(parts) > 1:
+        totals += added.numpy()
     return True
 
 
-def _write_cells(
-    out: Array, rounded: Tensor, scores: Tensor, target: Tensor, ignore_index: int | None, binning: Binning
-) -> int | None:
-    "Write each score's index in the flattened counts, and update `rounded`. Returns how many, or `None` for a fault."
+def _cells(rounded: Tensor, scores: Tensor, target: Tensor, ignore_index: int | None, binning: Binning) -> Array | None:
+    "Each score's index in the flattened counts, with `rounded` brought up to date; `None` if anything is wrong."
     keys, infinity = binning.keys(scores), 0x7C00 if binning.dtype == torch.float16 else 0x7F80
     bins = keys.numpy().view(np.uint16)
     if bins.view(np.int16).max() > infinity or bins.max() > 0x8000 | infinity:  # a NaN, of either sign
@@ -149,16 +146,9 @@ def _write_cells(
     offsets = _offsets(labels.shape)
     rows = labels.astype(offsets.dtype, order="C")
     rows += offsets
-    index = np.left_shift(rows, binning.bits, out=out[: rows.size].reshape(rows.shape), dtype=np.int32)
+    index: Array = np.left_shift(rows, binning.bits, dtype=np.int32)
     index |= bins if binning.bits == 16 else bins >> np.uint16(16 - binning.bits)
-    if keep is None:
-        return rows.size
-    kept = index[keep]
-    out[: len(kept)] = kept
-    return len(kept)
-
-
-_ONE = torch.ones(1, dtype=torch.int64, device="cpu")
+    return index.reshape(-1) if keep is None else index[keep]
 
 
 @lru_cache(maxsize=2)

@@ -120,12 +120,12 @@ class CurveMetric(StreamMetric):
         return self.task.encoding
 
     def _count(self, task: Task, pred: Tensor, target: Tensor) -> None:
-        # Temporaries must stay under the predictions and one state. They take up to 64 bytes a score, but under 8
-        # where the fast path gets the logits as they are; large blocks then make `bincount` worth its own histogram.
+        # Temporaries must stay under the predictions and one state. They take up to 64 bytes for each score of a piece.
         limit = (pred.nbytes + self.counts.nbytes) // 64
-        is_direct = self.logits and task.kind != "multi-class" and not self.center and self.ignore_index is None
-        cpu_limit = min(8 * limit, 2**21) if is_direct else min(limit, 2**18)
-        for scores, labels in blocks(pred, target, cpu_limit if pred.is_cpu else limit):
+        piece = min(limit, 2**18) if pred.is_cpu else limit
+        # Logits that are binned as they are can go whole, where they outnumber a second, int32 histogram.
+        is_whole = self.logits and task.kind != "multi-class" and pred.numel() >= 2 * self.counts.numel()
+        for scores, labels in blocks(pred, target, 2**30 if is_whole else piece):
             ignore_index = self.ignore_index
             if not self.logits:
                 scores = scores.double().logit()
@@ -133,8 +133,8 @@ class CurveMetric(StreamMetric):
                 scores = log_odds(scores if scores.element_size() >= 4 else scores.float())
             if task.kind == "multi-class":
                 labels, ignore_index = self._one_against_rest(labels, task.size)
-            if not bin_fast(self.counts, self.rounded, scores, labels, ignore_index, self._binning, min(limit, 2**18)):
-                for part in blocks(scores, labels, limit):
+            if not bin_fast(self.counts, self.rounded, scores, labels, ignore_index, self._binning, piece):
+                for part in blocks(scores, labels, piece):
                     bin_plain(self.counts, self.rounded, self.faults, *part, ignore_index, self._binning)
 
     def _one_against_rest(self, target: Tensor, size: int) -> tuple[Tensor, int | None]:

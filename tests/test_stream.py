@@ -1,7 +1,6 @@
 """The streaming metrics against scikit-learn."""
 
 import copy
-import ctypes
 import math
 import re
 import sys
@@ -328,18 +327,22 @@ def test_the_fast_argmax_takes_the_first_of_ties_and_sees_a_lone_nan(shape, dtyp
             assert tally._argmax(spoilt) is None
 
 
+@pytest.mark.parametrize("n_pieces", [1, 3])
 @pytest.mark.parametrize("ignore", [None, 2])
 @pytest.mark.parametrize(
-    ("shape", "bits"), [((1, 2, 2**19 + 5), 16), ((3001, 4, 1), 6), ((3, 4, 1), 6), ((99, 128, 1), 4), ((2, 129, 3), 4)]
+    ("shape", "bits"), [((1, 2, 5000), 16), ((3001, 4, 1), 6), ((3, 4, 1), 6), ((99, 128, 1), 4), ((2, 129, 3), 4)]
 )
-def test_the_fast_histogram_of_large_and_small_blocks(shape, bits, ignore):
+def test_the_fast_histogram_of_large_and_small_blocks(shape, bits, ignore, n_pieces):
     torch.manual_seed(0)
     scores, y = 3 * torch.randn(shape), torch.randint(2 if ignore is None else 3, shape)
     fast, plain = torch.ones(2, shape[1], 2, 2**bits, dtype=torch.int64)  # as if earlier blocks had been counted
     rounded, binning = torch.full((2**bits,), int(bits < 16)), bins.Binning(torch.float16, bits, 0.0)
-    assert bins.bin_fast(fast, rounded, scores, y, ignore, binning, piece=scores.numel() // 3)
+    assert bins.bin_fast(fast, rounded, scores, y, ignore, binning, piece=scores.numel() // n_pieces)
     bins.bin_plain(plain, rounded, torch.zeros(2, dtype=torch.int64), scores, y, ignore, binning)
     assert torch.equal(fast, plain) and (fast - 1).sum() == (y < 2).sum()
+    scores[-1, -1, -1] = math.nan
+    assert not bins.bin_fast(fast, rounded, scores, y, ignore, binning, piece=scores.numel() // n_pieces)
+    assert torch.equal(fast, plain)
 
 
 def test_the_plain_paths_never_read_from_the_device():
@@ -384,7 +387,6 @@ def test_ranks_give_the_bits_of_one_process(size, n):
 )
 def test_temporary_memory_is_under_the_predictions_and_one_state(shape, multi_class):
     def run(rank):
-        ctypes.CDLL(None).mallopt(-3, 2**17)  # M_MMAP_THRESHOLD: or freed blocks count too, by the luck of the heap
         pred = torch.randn(shape)
         y = pred.max(1)[1] if multi_class else (pred > 0).long()
         metric = fed(dm.StreamRocAuc(), pred[:1, ..., :8], y[:1, ..., :8], 1)
