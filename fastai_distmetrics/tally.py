@@ -43,9 +43,10 @@ def _argmax(pred: Tensor) -> Array | None:
     "The first highest class of each item, or `None` if a score is NaN."
     c = pred.shape[1]
     if pred.stride(1) == 1 and c >= 32:
-        scores = _floats(pred).swapaxes(1, 2).reshape(-1, c)
+        scores = np.ascontiguousarray(_floats(pred).swapaxes(1, 2)).reshape(-1, c)
         guess: Array = scores.argmax(1)  # which picks a NaN, if there is one
-        return None if math.isnan(scores[np.arange(len(guess)), guess].max()) else guess
+        tops = scores.take(guess + np.arange(0, scores.size, c))
+        return None if math.isnan(tops[tops.argmax()]) else guess
     pred = pred.transpose(0, 2) if pred.shape[2] == 1 else pred
     channels_last = pred.contiguous().unsqueeze(2).permute(0, 3, 1, 2)
     best, where = max_pool2d(channels_last, (c, 1), return_indices=True)  # which also picks a NaN
