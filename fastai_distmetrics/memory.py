@@ -100,12 +100,8 @@ class PeakMem(ColumnsCallback):
         if not (self.with_workers and self.phase):
             work()
             return
-        figures, one_batch, last_look = (
-            self._phases["train" if self.phase == "train" else "valid"],
-            self.learn.one_batch,
-            0.0,
-        )
-
+        figures = self._phases["train" if self.phase == "train" else "valid"]
+        one_batch, last_look = self.learn.one_batch, 0.0
         n_steps = len(self.learn.dl.positions if hasattr(self.learn.dl, "dealt") else self.learn.dl)  # this rank's
 
         def step(i: int, batch: Any) -> None:
