@@ -2,45 +2,59 @@
 
 import importlib
 import inspect
-import re
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
+import released
 import torch
-from fastai.learner import Learner
+from fastai.learner import Learner, load_learner
 from learners import classifier, scripted, weights
+from sklearn import metrics as skm
 from torch.nn.parallel import DistributedDataParallel
 
 from fastai_distmetrics import all as dm
 
 FIXTURES = Path(__file__).parent / "fixtures"
-HOOKS = ("column_values", "rank_report", "after_reports", "state_dict", "load_state_dict", "request", "reset", "df")
-READERS = ("top_lines", "per_class", "error_bound", "pr_curve", "roc_curve", "best_threshold", "plot")
 
 
-def signature(func):
-    if isinstance(func, property):
-        return ""
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(func).parameters.values()]
-    return re.sub(r"<function (\w+) at \w+>|<Signals\.(\w+): \d+>", r"\1\2", str(inspect.Signature(parameters)))
+@pytest.mark.parametrize("pinned", sorted(FIXTURES.glob("*/names.json")), ids=lambda path: path.parent.name)
+def test_every_released_name_keeps_its_path_and_arguments(pinned):
+    for path, old in json.loads(pinned.read_text()).items():
+        found = released.find(path)
+        assert old is None or released.still_takes(old, released.arguments(found)), path
+        module, _, name = path.partition(":")
+        assert name.partition(".")[0] in importlib.import_module(f"fastai_distmetrics.{module}").__all__, path
 
 
-def signatures():
-    for name in dm.__all__:
-        public = getattr(dm, name)
-        if inspect.isfunction(public):
-            yield name + signature(public)
-            continue
-        yield name
-        for member in ("__init__", *HOOKS, *READERS):
-            owner = next((cls for cls in public.__mro__ if member in vars(cls)), object)
-            if owner.__module__.startswith("fastai_distmetrics"):
-                yield f"{name}.{member}{signature(getattr(public, member))}"
+def test_the_pin_tells_an_addition_from_a_break():
+    old = ["a", "b=1", "*", "c=2"]
+    for new in (["a", "b=1", "d=0", "*", "c=2"], ["a", "b=1", "*", "e=0", "c=2"], ["a", "b=1", "c=2"]):
+        assert released.still_takes(old, new)
+    for new in (["a", "d=0", "b=1", "*", "c=2"], ["a", "b=2", "*", "c=2"], ["a", "b=1"], [*old, "d"]):
+        assert not released.still_takes(old, new)
 
 
-def test_the_public_names_and_signatures():
-    assert list(signatures()) == (FIXTURES / "signatures.txt").read_text().splitlines()
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_a_learner_exported_by_release_0_1_validates_and_trains():
+    """It has every callback and metric of that release, and was trained for two epochs."""
+    learn = load_learner(FIXTURES / "0.1/learner.pkl")
+    learn.dls = classifier().dls
+    loss, *values = learn.validate()
+    values = dict(zip(learn.metrics.attrgot("name"), values, strict=True))
+    scores, y = learn.get_preds()
+    guess = scores.argmax(1)
+    assert len(values) == 12 and loss == pytest.approx(skm.log_loss(y, scores), 1e-5)
+    assert values["f1"] == pytest.approx(skm.f1_score(y, guess, average="macro"))
+    assert values["mcc"] == pytest.approx(skm.matthews_corrcoef(y, guess))
+    assert values["kappa"] == pytest.approx(skm.cohen_kappa_score(y, guess))
+    assert values["roc_auc"] == pytest.approx(skm.roc_auc_score(y, scores, multi_class="ovr"), abs=1e-3)
+    assert values["top1"] == pytest.approx(skm.accuracy_score(y, guess))
+    learn.fit(2)
+    history = dm.read_history("history.csv")
+    assert history.valid_loss[1] < loss and {"cpu_max", "py_used", "train_s", "kappa"} <= set(history)
+    assert learn.dist_save_model.best == history.roc_auc.max()
 
 
 @pytest.mark.parametrize("module", ["vision.all", "text.all", "tabular.all", "collab", "distributed"])
