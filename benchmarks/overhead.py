@@ -23,7 +23,7 @@ from learners import Trail
 from torch import nn
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.store import Fit, HistoryFile
+from fastai_distmetrics.recording.store import Fit, HistoryFile
 
 
 class Busy(nn.Linear):

@@ -14,6 +14,8 @@ from fastai.optimizer import SGD
 from fastai.torch_core import set_seed
 from torch import nn
 
+from fastai_distmetrics.all import ColumnsCallback
+
 
 def make_learner(x, y, model, loss, n_train, bs, valid=None, device="cpu", quiet=True, **kwargs):
     items = list(zip(x, y, strict=True))
@@ -105,3 +107,11 @@ def raising(error, when=lambda learn: True):
             raise error
 
     return event
+
+
+class Fixed(ColumnsCallback):
+    def __init__(self, columns=None, /, **cells):
+        self.cells, self.columns = cells, columns or list(cells)
+
+    def column_values(self):
+        return self.cells

@@ -45,7 +45,7 @@ def test_a_learner_exported_by_release_0_1_validates_and_trains():
     values = dict(zip(learn.metrics.attrgot("name"), values, strict=True))
     scores, y = learn.get_preds()
     guess = scores.argmax(1)
-    assert len(values) == 12 and loss == pytest.approx(skm.log_loss(y, scores), 1e-5)
+    assert len(values) == 12 and loss == pytest.approx(torch.nn.functional.nll_loss(scores.log(), y).item(), 1e-5)
     assert values["f1"] == pytest.approx(skm.f1_score(y, guess, average="macro"))
     assert values["mcc"] == pytest.approx(skm.matthews_corrcoef(y, guess))
     assert values["kappa"] == pytest.approx(skm.cohen_kappa_score(y, guess))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 def contents() -> dict[Path, bytes]:
     return {
-        path: path.read_bytes() for path in [*Path("nbs").rglob("*.ipynb"), *Path("fastai_distmetrics").glob("*.py")]
+        path: path.read_bytes() for path in [*Path("nbs").rglob("*.ipynb"), *Path("fastai_distmetrics").rglob("*.py")]
     }
 
 
