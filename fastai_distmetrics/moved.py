@@ -22,7 +22,13 @@ _FOLDERS = {
     "diagnostics": "probes memory timer",
 }
 _SPLIT: dict[str, str] = {}
-_RENAMED: dict[str, str] = {}
+_RENAMED = {
+    "bare": "as_plain_tensor",
+    "plain": "as_python",
+    "alone": "as_one_process",
+    "checked": "valid_labels",
+    "decided": "thresholded",
+}
 _HOMES = {old: f"{folder}.{old}" for folder, olds in _FOLDERS.items() for old in olds.split()} | _SPLIT
 
 

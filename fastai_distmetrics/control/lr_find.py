@@ -12,7 +12,7 @@ from fastai.callback.schedule import LRFinder, ParamScheduler, SuggestionMethod
 from fastai.learner import Learner
 from fastai.torch_core import get_model
 
-from ..core.comm import alone, ranks_of
+from ..core.comm import as_one_process, ranks_of
 from ..core.loop import LoopCallback, patched
 from ..core.nested import copied
 
@@ -58,5 +58,5 @@ def dist_lr_find(
         finally:
             finder.restore(learn)
 
-    with patched(learn, fit=sweep), alone(ranks.size == 1):
+    with patched(learn, fit=sweep), as_one_process(ranks.size == 1):
         return learn.lr_find(start_lr, end_lr, num_it, stop_div, show_plot and ranks.rank == 0, suggest_funcs)

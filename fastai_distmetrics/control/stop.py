@@ -22,7 +22,7 @@ from torch.nn.parameter import is_lazy
 
 from ..core.comm import require_same
 from ..core.loop import LoopCallback, Step
-from ..core.nested import bare
+from ..core.nested import as_plain_tensor
 
 # %% ../../nbs/api/control/stop.ipynb #de75c782
 class DistTerminateOnNaN(LoopCallback):
@@ -72,7 +72,7 @@ class DistTerminateOnNaN(LoopCallback):
             raise CancelFitException(self.reason)
 
     def _loss_is_finite(self) -> Tensor:
-        return bare(self.learn.loss).isfinite().all()
+        return as_plain_tensor(self.learn.loss).isfinite().all()
 
     def _on_some_rank(self, is_finite: Tensor | bool, where: str) -> bool:
         bad = [str(rank) for rank, ok in enumerate(self.ranks.gather("checking the loss", bool(is_finite))) if not ok]

@@ -19,7 +19,7 @@ from fastai.distributed import DistributedDL
 from torch import Tensor
 
 from ..core.loop import LoopCallback, Step, patched
-from ..core.nested import bare, copied, map_leaves, retyped
+from ..core.nested import as_plain_tensor, copied, map_leaves, retyped
 from ..diagnostics.probes import MIB
 from .shard import LoaderView, Shard
 
@@ -54,7 +54,7 @@ def _size(batch: Any, device: torch.device) -> int:
 def _keep(leaf: Any, device: torch.device) -> Any:
     if not isinstance(leaf, Tensor):
         return copied(leaf)
-    tensor = bare(leaf)
+    tensor = as_plain_tensor(leaf)
     kept = torch.empty_like(tensor, device=device, pin_memory=_pins(tensor, device)).copy_(tensor)
     return _Kept(kept, tensor.device, type(leaf), dict(vars(leaf)))
 

@@ -14,7 +14,7 @@ from weakref import WeakSet
 from fastai.callback.core import GatherPredsCallback
 from fastai.learner import Metric
 
-from ..core.comm import alone, require_same, share_buffers, trainer_of, without_collectives
+from ..core.comm import as_one_process, require_same, share_buffers, trainer_of, without_collectives
 from ..core.loop import LoopCallback, Step, callbacks_of, patched, recording, warn_once
 from .pool import Pool
 from .shard import ItemSkipped, Shard, interleave
@@ -51,12 +51,12 @@ class GatherMetrics(LoopCallback):
                 work()
             self.ranks.together("training", pool.raise_held)
         else:
-            with alone(self.ranks.size == 1):
+            with as_one_process(self.ranks.size == 1):
                 work()
 
     def around_validate(self, work: Step) -> None:
         if not self._has_company():
-            with alone(self.ranks.size == 1):
+            with as_one_process(self.ranks.size == 1):
                 work()
             return
         loader = self.learn.dl
@@ -138,7 +138,7 @@ class GatherMetrics(LoopCallback):
             if shard is None:
                 one_batch(i, batch)
             else:
-                with alone(), self._watching_collectives(shard, i):
+                with as_one_process(), self._watching_collectives(shard, i):
                     one_batch(shard.positions[i] if shard.dealt else i, batch)
             pool.end_step()
 

@@ -15,10 +15,10 @@ from fastai.learner import AvgSmoothLoss, Learner, Metric, ValueMetric
 from fastai.torch_core import to_detach
 from torch import Tensor
 
-from ..core.comm import Ranks, alone, blaming, require_same
+from ..core.comm import Ranks, as_one_process, blaming, require_same
 from ..core.loop import MetricProxy, patched
-from .merge import LossTrail, State, merge_plan, merge_states
 from ..core.nested import map_leaves
+from .merge import LossTrail, State, merge_plan, merge_states
 
 # %% ../../nbs/api/gathering/pool.ipynb #36e05c6a
 _PENDING = object()
@@ -109,7 +109,7 @@ class Pool:
     def _feed(self, members: list[_Member], batch: dict[str, Any]) -> None:
         if self._error is not None:
             return
-        with self.holding_errors(), alone(), patched(self.learn, to_detach=_to_detach, **batch):
+        with self.holding_errors(), as_one_process(), patched(self.learn, to_detach=_to_detach, **batch):
             for member in members:
                 with blaming(member.culprit):
                     member.inner.accumulate(self.learn)
@@ -135,7 +135,7 @@ class Pool:
         self.raise_held()
         if self.dealt:
             merge_states([member.state for member in self.members if member.state is not None], self.ranks)
-        with alone():
+        with as_one_process():
             values = [None if member.local else member.value for member in self.members]
         self.raise_held()
         return values

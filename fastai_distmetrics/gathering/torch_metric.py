@@ -15,8 +15,8 @@ from fastai.learner import Learner
 from fastcore.basics import camel2snake
 from torch import Tensor
 
+from ..core.nested import as_plain_tensor, map_leaves
 from .merge import MergeableMetric, Rule
-from ..core.nested import bare, map_leaves
 
 # %% ../../nbs/api/gathering/torch_metric.ipynb #100bf7b1
 _REDUCTIONS = {"dim_zero_sum": "sum", "dim_zero_min": "min", "dim_zero_max": "max"}
@@ -66,7 +66,7 @@ class TorchMetric(MergeableMetric):
         if self._placed is None:
             self._placed = torch.device(self.device or leaf.device)
             self.metric.to(self._placed)
-        return bare(leaf).to(self._placed)
+        return as_plain_tensor(leaf).to(self._placed)
 
     @property
     def value(self) -> Any:

@@ -15,7 +15,7 @@ import torch
 from scipy.special import digamma
 from torch import Tensor
 
-from .stream import Array, blocks, checked, ratio
+from .stream import Array, blocks, ratio, valid_labels
 
 # %% ../../nbs/api/metrics/bins.ipynb #5bf3302c
 def log_odds(
@@ -87,7 +87,7 @@ def bin_plain(
     binning: Binning,  # How to bin
 ) -> None:
     "Add a block to the histogram, on any device and without waiting for it."
-    labels, valid, n_bad = checked(target, 2, ignore_index)
+    labels, valid, n_bad = valid_labels(target, 2, ignore_index)
     faults += torch.stack([n_bad, (scores.isnan() & valid).sum()]).to(faults.device)
     keys = binning.keys(scores)
     bins = ((keys.int() & 0xFFFF) >> 16 - binning.bits).reshape(-1)

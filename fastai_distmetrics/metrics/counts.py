@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .stream import Array, StreamMetric, Task, blocks, ratio
-from .tally import count_true, decided, tally_classes_fast, tally_classes_plain
+from .tally import count_true, tally_classes_fast, tally_classes_plain, thresholded
 
 # %% ../../nbs/api/metrics/counts.ipynb #49969f95
 class CountMetric(StreamMetric):
@@ -81,7 +81,7 @@ class CountMetric(StreamMetric):
             return
         cut = torch.tensor(self.thresh, dtype=torch.float64).logit().item() if self.logits else self.thresh
         for scores, labels in blocks(pred, target, 2**18 if pred.is_cpu else 2**24):
-            yes, truth, valid = decided(self.faults, scores, labels, self.ignore_index, cut, self.logits)
+            yes, truth, valid = thresholded(self.faults, scores, labels, self.ignore_index, cut, self.logits)
             masks = yes & truth, yes, truth
             added = torch.stack([count_true(mask) for mask in masks])
             if task.kind == "binary":  # class 0 has whatever class 1 has not

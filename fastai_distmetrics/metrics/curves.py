@@ -20,7 +20,7 @@ from scipy.special import expit
 from torch import Tensor
 
 from .bins import Binning, average_precision, bin_fast, bin_plain, log_odds, roc_auc
-from .stream import Array, StreamMetric, Task, blocks, checked, ratio
+from .stream import Array, StreamMetric, Task, blocks, ratio, valid_labels
 
 # %% ../../nbs/api/metrics/curves.ipynb #853f755d
 class CurveMetric(StreamMetric):
@@ -138,7 +138,7 @@ class CurveMetric(StreamMetric):
                     bin_plain(self.counts, self.rounded, self.faults, *part, ignore_index, self._binning)
 
     def _one_against_rest(self, target: Tensor, size: int) -> tuple[Tensor, int | None]:
-        labels, valid, n_bad = checked(target, size, self.ignore_index)
+        labels, valid, n_bad = valid_labels(target, size, self.ignore_index)
         self.faults[0] += n_bad.to(self.faults.device)
         marks = torch.zeros(len(labels), size, labels.shape[2], dtype=torch.uint8, device=labels.device).scatter_(
             1, labels, 1

@@ -14,11 +14,11 @@ from fastai.learner import Recorder
 from fastcore.foundation import L
 from fastprogress.fastprogress import ConsoleMasterBar
 
-from .cells import plain
 from ..core.comm import blaming
-from .console import ConsoleTable
 from ..core.loop import patched
 from ..core.nested import combine
+from .cells import as_python
+from .console import ConsoleTable
 from .rows import EMPTY, OWN_NAMES, RowCallback, headings, unique
 
 Combine = str | Callable[[list[Any]], Any]
@@ -34,7 +34,7 @@ def _combined(rule: Combine, values: list[Any]) -> Any:
         return values[0]
     values = [None if value is EMPTY else value for value in values]
     if callable(rule):
-        return plain(rule(values))
+        return as_python(rule(values))
     return values if rule == "all" else combine(rule, values)
 
 
@@ -96,7 +96,7 @@ class ColumnsCallback(RowCallback):
                 raise TypeError(f"{name}.column_values must return a dict by name, not a {type(values).__name__}")
             if unknown := [column for column in values or () if column not in self._headings]:
                 raise ValueError(f"{name} returned {unknown}, but its `columns` declare only {list(self._headings)}")
-            return {column: plain(value) for column, value in (values or {}).items()}, self.rank_report()
+            return {column: as_python(value) for column, value in (values or {}).items()}, self.rank_report()
 
     def _cells(self, shares: list[Any]) -> dict[str, Any]:
         cells, rules = {}, self._rules()

@@ -19,10 +19,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from .cells import plain
+from ..core.loop import callbacks_of
+from .cells import as_python
 from .history import as_frame, read_history
 from .logger import HistoryLogger
-from ..core.loop import callbacks_of
 from .rows import headings, unique
 
 # %% ../../nbs/api/recording/plots.ipynb #96f6d5de
@@ -42,7 +42,7 @@ def _frame(run: Any) -> pd.DataFrame:
     names = headings(run.recorder) if values else []
     if any(len(row) != len(names) for row in values):
         raise ValueError("The Recorder's rows are short, as after validate(). Add a HistoryLogger, which keeps them")
-    return as_frame([dict(zip(names, plain(row), strict=True)) for row in values])
+    return as_frame([dict(zip(names, as_python(row), strict=True)) for row in values])
 
 
 def _named(runs: tuple[Any, ...]) -> dict[str, pd.DataFrame]:

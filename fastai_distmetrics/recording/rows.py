@@ -17,9 +17,9 @@ from fastai.learner import Recorder
 from fastcore.foundation import L
 from fastprogress.fastprogress import format_time
 
-from .cells import plain
 from ..core.comm import require_same
 from ..core.loop import LoopCallback, Step, callbacks_of
+from .cells import as_python
 
 # %% ../../nbs/api/recording/rows.ipynb #ca994869
 class _Empty(float):
@@ -155,4 +155,4 @@ class RowCallback(LoopCallback):
 
 
 def _simple(value: Any) -> Any:
-    return None if value is EMPTY else plain(value)
+    return None if value is EMPTY else as_python(value)
