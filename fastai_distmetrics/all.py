@@ -10,8 +10,15 @@ __all__ = ['GatherMetrics', 'MergeableMetric', 'TorchMetric', 'StreamPrecision',
            'ColumnsCallback', 'HistoryLogger', 'HistoryError', 'read_history', 'plot_history']
 
 # %% ../nbs/api/all.ipynb #5fe29341
+from .control.decisions import DistEarlyStopping, DistReduceLROnPlateau, DistSaveModel
+from .control.lr_find import dist_lr_find
+from .control.stop import DistStop, DistTerminateOnNaN
+from .diagnostics.memory import PeakMem, TraceMalloc
+from .diagnostics.timer import EpochTimer
 from .gathering.cache import CacheValidation
-from .recording.columns import ColumnsCallback
+from .gathering.gather import GatherMetrics
+from .gathering.merge import MergeableMetric
+from .gathering.torch_metric import TorchMetric
 from fastai_distmetrics.metrics.counts import (
     StreamBalancedAccuracy,
     StreamDice,
@@ -24,18 +31,11 @@ from fastai_distmetrics.metrics.counts import (
     StreamRecall,
 )
 from .metrics.curves import StreamAveragePrecision, StreamRocAuc
-from .control.decisions import DistEarlyStopping, DistReduceLROnPlateau, DistSaveModel
-from .gathering.gather import GatherMetrics
+from .recording.columns import ColumnsCallback
 from .recording.history import read_history
 from .recording.logger import HistoryLogger
-from .control.lr_find import dist_lr_find
-from .diagnostics.memory import PeakMem, TraceMalloc
-from .gathering.merge import MergeableMetric
 from .recording.plots import plot_history
 from .recording.sheets import HistoryError
-from .control.stop import DistStop, DistTerminateOnNaN
-from .diagnostics.timer import EpochTimer
-from .gathering.torch_metric import TorchMetric
 
 # %% ../nbs/api/all.ipynb #927520e0
 _all_ = [

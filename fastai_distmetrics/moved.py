@@ -14,14 +14,19 @@ from typing import Any
 
 # %% ../nbs/api/moved.ipynb #b72a7d12
 _FOLDERS = {
-    "core": "nested comm loop",
+    "core": "nested",
     "gathering": "shard merge torch_metric pool gather cache",
-    "metrics": "stream tally counts bins curves",
-    "recording": "cells rows console columns sheets history store logger plots",
+    "metrics": "tally counts bins curves",
+    "recording": "cells rows console columns sheets history logger plots",
     "control": "tracker decisions stop lr_find",
     "diagnostics": "probes memory timer",
 }
-_SPLIT: dict[str, str] = {}
+_SPLIT = {
+    "comm": "core.comm core.ranks core.one_process",
+    "loop": "core.patching core.run core.callback core.proxies core.once",
+    "store": "core.files recording.store",
+    "stream": "metrics.inputs metrics.stream",
+}
 _RENAMED = {
     "bare": "as_plain_tensor",
     "plain": "as_python",

@@ -15,10 +15,10 @@ from fastai.callback.core import CancelFitException
 from fastai.learner import load_model, save_model
 from fastai.torch_core import get_model, rank_distrib
 
-from ..core.loop import Step
-from ..core.nested import copied
-from ..recording.store import replacing
 from .tracker import Comp, Tracker
+from ..core.files import replacing
+from ..core.nested import copied
+from ..core.run import Step
 
 # %% ../../nbs/api/control/decisions.ipynb #2f11fc73
 class DistEarlyStopping(Tracker):

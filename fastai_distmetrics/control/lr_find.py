@@ -12,9 +12,11 @@ from fastai.callback.schedule import LRFinder, ParamScheduler, SuggestionMethod
 from fastai.learner import Learner
 from fastai.torch_core import get_model
 
-from ..core.comm import as_one_process, ranks_of
-from ..core.loop import LoopCallback, patched
+from ..core.callback import LoopCallback
 from ..core.nested import copied
+from ..core.one_process import as_one_process
+from ..core.patching import patched
+from ..core.ranks import ranks_of
 
 # %% ../../nbs/api/control/lr_find.ipynb #4c49f09a
 class _FinderInMemory(LRFinder):

@@ -20,9 +20,10 @@ from fastai.callback.core import CancelFitException
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..core.comm import require_same
-from ..core.loop import LoopCallback, Step
+from ..core.callback import LoopCallback
 from ..core.nested import as_plain_tensor
+from ..core.ranks import require_same
+from ..core.run import Step
 
 # %% ../../nbs/api/control/stop.ipynb #de75c782
 class DistTerminateOnNaN(LoopCallback):

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.comm import require_same
-from ..core.loop import warn_once
 from ..core.nested import combine
+from ..core.once import warn_once
+from ..core.ranks import require_same
 from ..recording.rows import Row, RowCallback, headings
 
 Comp = Callable[[float, float], Any]

@@ -17,10 +17,12 @@ import pandas as pd
 import torch
 from fastai.torch_core import default_device
 
+from ..core.once import warn_once
+from ..core.patching import patched
+from ..core.run import Step
 from . import probes
-from ..recording.columns import ColumnsCallback
-from ..core.loop import Step, patched, warn_once
 from .probes import MIB, PYTHON, Gauge, Window
+from ..recording.columns import ColumnsCallback
 
 # %% ../../nbs/api/diagnostics/memory.ipynb #72296ec4
 _GROWTH_EPOCHS, _GROWTH_MIB = 4, 2.0

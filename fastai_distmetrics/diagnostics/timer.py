@@ -16,9 +16,12 @@ import pandas as pd
 import torch
 from fastai.learner import Learner, Metric
 
-from ..recording.columns import ColumnsCallback
-from ..core.loop import MetricProxy, Step, patched, recording, warn_once
 from ..core.nested import map_leaves
+from ..core.once import warn_once
+from ..core.patching import patched
+from ..core.proxies import MetricProxy, recording
+from ..core.run import Step
+from ..recording.columns import ColumnsCallback
 from ..recording.rows import unique
 
 # %% ../../nbs/api/diagnostics/timer.ipynb #54559cd1

@@ -18,8 +18,10 @@ import torch
 from fastai.distributed import DistributedDL
 from torch import Tensor
 
-from ..core.loop import LoopCallback, Step, patched
+from ..core.callback import LoopCallback
 from ..core.nested import as_plain_tensor, copied, map_leaves, retyped
+from ..core.patching import patched
+from ..core.run import Step
 from ..diagnostics.probes import MIB
 from .shard import LoaderView, Shard
 

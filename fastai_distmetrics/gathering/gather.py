@@ -14,8 +14,14 @@ from weakref import WeakSet
 from fastai.callback.core import GatherPredsCallback
 from fastai.learner import Metric
 
-from ..core.comm import as_one_process, require_same, share_buffers, trainer_of, without_collectives
-from ..core.loop import LoopCallback, Step, callbacks_of, patched, recording, warn_once
+from ..core.callback import LoopCallback
+from ..core.comm import share_buffers, without_collectives
+from ..core.once import warn_once
+from ..core.one_process import as_one_process
+from ..core.patching import patched
+from ..core.proxies import recording
+from ..core.ranks import require_same, trainer_of
+from ..core.run import Step, callbacks_of
 from .pool import Pool
 from .shard import ItemSkipped, Shard, interleave
 

@@ -17,8 +17,8 @@ from fastai.learner import AvgLoss, AvgMetric, AvgSmoothLoss, Learner, Metric
 from fastai.metrics import AccumMetric, CorpusBLEUMetric, Dice, DiceMulti, LossMetric
 from torch import Tensor
 
-from ..core.comm import Ranks, blaming
 from ..core.nested import combine
+from ..core.ranks import Ranks, blaming
 from .shard import interleave
 
 Rule = str | Callable[[Any, Any], Any]

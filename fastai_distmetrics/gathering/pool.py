@@ -15,9 +15,11 @@ from fastai.learner import AvgSmoothLoss, Learner, Metric, ValueMetric
 from fastai.torch_core import to_detach
 from torch import Tensor
 
-from ..core.comm import Ranks, as_one_process, blaming, require_same
-from ..core.loop import MetricProxy, patched
 from ..core.nested import map_leaves
+from ..core.one_process import as_one_process
+from ..core.patching import patched
+from ..core.proxies import MetricProxy
+from ..core.ranks import Ranks, blaming, require_same
 from .merge import LossTrail, State, merge_plan, merge_states
 
 # %% ../../nbs/api/gathering/pool.ipynb #36e05c6a

@@ -17,7 +17,7 @@ from fastai.distributed import DistributedDL
 from fastai.learner import _ConstantFunc
 from fastcore.imports import noop
 
-from ..core.comm import Ranks
+from ..core.ranks import Ranks
 
 _T = TypeVar("_T")
 

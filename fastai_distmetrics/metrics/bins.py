@@ -15,7 +15,8 @@ import torch
 from scipy.special import digamma
 from torch import Tensor
 
-from .stream import Array, blocks, ratio, valid_labels
+from .inputs import Array, blocks, valid_labels
+from .stream import ratio
 
 # %% ../../nbs/api/metrics/bins.ipynb #5bf3302c
 def log_odds(

@@ -15,7 +15,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .stream import Array, StreamMetric, Task, blocks, ratio
+from .inputs import Array, Task, blocks
+from .stream import StreamMetric, ratio
 from .tally import count_true, tally_classes_fast, tally_classes_plain, thresholded
 
 # %% ../../nbs/api/metrics/counts.ipynb #49969f95

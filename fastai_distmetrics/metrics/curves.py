@@ -20,7 +20,8 @@ from scipy.special import expit
 from torch import Tensor
 
 from .bins import Binning, average_precision, bin_fast, bin_plain, log_odds, roc_auc
-from .stream import Array, StreamMetric, Task, blocks, ratio, valid_labels
+from .inputs import Array, Task, blocks, valid_labels
+from .stream import StreamMetric, ratio
 
 # %% ../../nbs/api/metrics/curves.ipynb #853f755d
 class CurveMetric(StreamMetric):

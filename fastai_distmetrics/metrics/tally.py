@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d
 
-from .stream import Array, valid_labels
+from .inputs import Array, valid_labels
 
 # %% ../../nbs/api/metrics/tally.ipynb #ddc01bda
 def _add(

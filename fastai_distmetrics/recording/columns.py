@@ -14,9 +14,9 @@ from fastai.learner import Recorder
 from fastcore.foundation import L
 from fastprogress.fastprogress import ConsoleMasterBar
 
-from ..core.comm import blaming
-from ..core.loop import patched
 from ..core.nested import combine
+from ..core.patching import patched
+from ..core.ranks import blaming
 from .cells import as_python
 from .console import ConsoleTable
 from .rows import EMPTY, OWN_NAMES, RowCallback, headings, unique

@@ -19,7 +19,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..core.loop import callbacks_of
+from ..core.run import callbacks_of
 from .cells import as_python
 from .history import as_frame, read_history
 from .logger import HistoryLogger

@@ -17,8 +17,9 @@ from fastai.learner import Recorder
 from fastcore.foundation import L
 from fastprogress.fastprogress import format_time
 
-from ..core.comm import require_same
-from ..core.loop import LoopCallback, Step, callbacks_of
+from ..core.callback import LoopCallback
+from ..core.ranks import require_same
+from ..core.run import Step, callbacks_of
 from .cells import as_python
 
 # %% ../../nbs/api/recording/rows.ipynb #ca994869

@@ -17,7 +17,7 @@ from learners import On, Trail, assert_same, caught_warnings, classifier, raisin
 
 from fastai_distmetrics.all import GatherMetrics, MergeableMetric, StreamRocAuc
 from fastai_distmetrics.core import comm
-from fastai_distmetrics.core.comm import Ranks
+from fastai_distmetrics.core.ranks import Ranks
 
 
 @pytest.mark.parametrize("train_metrics", [False, True])
@@ -207,7 +207,7 @@ def test_gloos_threads_are_not_left_to_free_the_last_buffers():
     """One that did so during the interpreter's shutdown, or in `destroy_process_group`, would abort or hang."""
 
     def run(rank):
-        ranks, buffers, alive, stage = comm.Ranks(rank, 2), [], [], comm._staged
+        ranks, buffers, alive, stage = Ranks(rank, 2), [], [], comm._staged
 
         def staged(tensor):
             buffers.append(weakref.ref(tensor := stage(tensor)))
