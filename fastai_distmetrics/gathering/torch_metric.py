@@ -16,7 +16,7 @@ from fastcore.basics import camel2snake
 from torch import Tensor
 
 from ..core.nested import as_plain_tensor, map_leaves
-from .merge import MergeableMetric, Rule
+from .merge import MergeableMetric, Rule, warn_if_per_rank
 
 # %% ../../nbs/api/gathering/torch_metric.ipynb #100bf7b1
 _REDUCTIONS = {"dim_zero_sum": "sum", "dim_zero_min": "min", "dim_zero_max": "max"}
@@ -57,6 +57,7 @@ class TorchMetric(MergeableMetric):
         self.metric.reset()
 
     def accumulate(self, learn: Learner) -> None:
+        warn_if_per_rank(self, learn)
         args = self.inputs(learn.pred, *learn.yb) if self.inputs else (learn.pred, *learn.yb)
         self.metric.update(*map_leaves(self._place, args))
 

@@ -16,7 +16,7 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor
 
-from ..gathering.merge import MergeableMetric
+from ..gathering.merge import MergeableMetric, warn_if_per_rank
 from .inputs import Array, Task, arranged
 
 # %% ../../nbs/api/metrics/stream.ipynb #7e286b29
@@ -75,6 +75,7 @@ class StreamMetric(MergeableMetric):
             return
         is_first = self.task is None
         if is_first:
+            warn_if_per_rank(self, learn)
             self._vocab = getattr(getattr(learn, "dls", None), "vocab", None)
             if leader := self._leader(learn):
                 self.__dict__.update({name: getattr(leader, name) for name in self.states}, _follows=True)
