@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .inputs import Array, Task, blocks
+from .inputs import Array, Ignored, Inputs, Task, blocks
 from .stream import StreamMetric, ratio
 from .tally import count_true, tally_classes_fast, tally_classes_plain, thresholded
 
@@ -32,15 +32,18 @@ class CountMetric(StreamMetric):
         average: str | None = "macro",  # See the table above
         thresh: float = 0.5,  # In binary and multi-label, a probability of this or more is a yes
         axis: int | None = None,  # The class or label axis; by default, found from the shapes
-        ignore_index: int | None = None,  # Targets with this value are left out
+        ignore_index: Ignored = None,  # Targets with this value, or one of these, are left out
         logits: bool = True,  # Pass `False` if the predictions are probabilities
         device: str | torch.device | None = None,  # Where the counts live; by default, with the predictions
         name: str | None = None,  # The column's name
+        *,
+        task: str | None = None,  # "binary", "multi-class" or "multi-label"; by default, found from the shapes
+        inputs: Inputs | None = None,  # Turns `(pred, *yb)` into the predictions and the target
     ) -> None:
         if not 0 <= thresh <= 1:
             raise ValueError(f"thresh is a probability, from 0 to 1, not {thresh!r}")
         self.thresh = thresh
-        super().__init__(average, axis, ignore_index, logits, device, name)
+        super().__init__(average, axis, ignore_index, logits, device, name, task=task, inputs=inputs)
 
     def fraction(
         self,
@@ -67,7 +70,7 @@ class CountMetric(StreamMetric):
         return *super()._recipe(), self.thresh, id(self) if self.average == "samples" else None
 
     def _start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
-        self.counts = torch.zeros(3, max(task.size, 2), dtype=torch.int64, device=device)
+        self.counts = torch.zeros(3, 2 if task.kind == "binary" else task.size, dtype=torch.int64, device=device)
         if self.average == "samples":
             self.item_scores = torch.zeros(2, dtype=torch.float64, device=device)
         return task
@@ -80,6 +83,7 @@ class CountMetric(StreamMetric):
                 if not tally_classes_fast(self.counts, scores, labels, self.ignore_index):
                     tally_classes_plain(self.counts, self.faults, scores, labels, self.ignore_index)
             return
+        self._note_range(pred)
         cut = torch.tensor(self.thresh, dtype=torch.float64).logit().item() if self.logits else self.thresh
         for scores, labels in blocks(pred, target, 2**18 if pred.is_cpu else 2**24):
             yes, truth, valid = thresholded(self.faults, scores, labels, self.ignore_index, cut, self.logits)
@@ -184,12 +188,15 @@ class TableMetric(StreamRecall):
         self,
         thresh: float = 0.5,  # In a binary task, a probability of this or more is class 1
         axis: int | None = None,  # The class axis; by default, found from the shapes
-        ignore_index: int | None = None,  # Targets with this value are left out
+        ignore_index: Ignored = None,  # Targets with this value, or one of these, are left out
         logits: bool = True,  # Pass `False` if the predictions are probabilities
         device: str | torch.device | None = None,  # Where the counts live; by default, with the predictions
         name: str | None = None,  # The column's name
+        *,
+        task: str | None = None,  # "binary", "multi-class" or "multi-label"; by default, found from the shapes
+        inputs: Inputs | None = None,  # Turns `(pred, *yb)` into the predictions and the target
     ) -> None:
-        super().__init__("macro", thresh, axis, ignore_index, logits, device, name)
+        super().__init__("macro", thresh, axis, ignore_index, logits, device, name, task=task, inputs=inputs)
 
     def per_class(self) -> pd.DataFrame:
         "Each class's recall and counts, named from the vocab."

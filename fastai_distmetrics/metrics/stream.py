@@ -7,6 +7,7 @@ __all__ = ['StreamMetric', 'ratio']
 
 # %% ../../nbs/api/metrics/stream.ipynb #5438ea7b
 import math
+import operator
 import warnings
 import weakref
 from typing import Any
@@ -16,44 +17,80 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor
 
+from ..core.nested import map_leaves
+from ..core.once import warn_once
 from ..gathering.merge import MergeableMetric, warn_if_per_rank
-from .inputs import Array, Task, arranged
+from fastai_distmetrics.metrics.inputs import (
+    Array,
+    Ignored,
+    Inputs,
+    Task,
+    arranged,
+    counting_device,
+    loss_axis,
+    multi_label_doubt,
+    plain_pair,
+    relabelled,
+)
 
 # %% ../../nbs/api/metrics/stream.ipynb #7e286b29
 def _same_task(first: Task, second: Task) -> Task:
     if first != second:
-        raise ValueError(f"The task changed between batches, from {first} to {second}")
+        raise ValueError(f"The task changed between batches, from {first} to {second}; see task= and axis=")
     return first
 
 
+def _as_labels(ignore_index: Any) -> list[int]:
+    try:
+        return [operator.index(label) for label in (ignore_index if np.iterable(ignore_index) else [ignore_index])]
+    except TypeError:
+        raise TypeError(f"ignore_index takes a whole number or several, not {ignore_index!r}") from None
+
+
+def _tensors(nest: Any) -> list[Tensor]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, list(nest.values()) if isinstance(nest, dict) else nest)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+# %% ../../nbs/api/metrics/stream.ipynb #ad6c9823
 class StreamMetric(MergeableMetric):
     "The base of the streaming metrics."
 
-    states = {"task": (None, _same_task), "counts": (None, "sum"), "faults": (None, "sum")}
+    states = {"task": (None, _same_task), "counts": (None, "sum"), "faults": (None, "sum"), "extremes": (None, "max")}
     task: Task | None
     counts: Tensor
     faults: Tensor  # labels out of range, and NaN scores
+    extremes: Tensor  # minus the lowest score, and the highest, of those that `_note_range` was shown
+    higher_is_better: bool | None = True
+    inputs: Inputs | None = None
     _name: str
     _averages: tuple[str | None, ...] = (None, "macro", "micro", "weighted", "binary")
+    _kind: str | None = None  # the argument `task`
+    _also_ignored: tuple[int, ...] = ()  # rewritten to `ignore_index` before `_count` sees them
+    _usual_axis: int | None = None  # where earlier batches had their classes
 
     def __init__(
         self,
         average: str | None,
         axis: int | None,
-        ignore_index: int | None,
+        ignore_index: Ignored,
         logits: bool,
         device: str | torch.device | None,
         name: str | None,
+        *,
+        task: str | None = None,
+        inputs: Inputs | None = None,
     ) -> None:
         if average not in self._averages:
             raise ValueError(f"average must be one of {self._averages}, not {average!r}")
-        self.average, self.axis, self.ignore_index, self.logits, self.device = (
-            average,
-            axis,
-            ignore_index,
-            logits,
-            device,
-        )
+        if task not in (None, "binary", "multi-class", "multi-label"):
+            raise ValueError(f"task must be 'binary', 'multi-class' or 'multi-label', not {task!r}")
+        if not (inputs is None or callable(inputs)):
+            raise TypeError(f"inputs takes a function from (pred, *yb) to (predictions, target), not {inputs!r}")
+        ignored = [] if ignore_index is None else _as_labels(ignore_index)
+        self.ignore_index, self._also_ignored = ignored[0] if ignored else None, tuple(ignored[1:])
+        self.average, self.axis, self.logits, self.device = average, axis, logits, device
+        self._kind, self.inputs = task, inputs
         self._name = name or self._name + ("" if average == "macro" else f"_{average or 'per_class'}")
         self._vocab: Any = None
         self.reset()
@@ -80,30 +117,63 @@ class StreamMetric(MergeableMetric):
             if leader := self._leader(learn):
                 self.__dict__.update({name: getattr(leader, name) for name in self.states}, _follows=True)
                 return
-        target = learn.y
-        task, pred, labels = arranged(learn.pred, target, self.axis)
+        task, pred, target = self._read(learn)
         if self.task is None:
-            self.task = self._start(task, pred, torch.device(self.device or pred.device))
+            self.task = self._start(task, pred, counting_device(self.device or pred.device))
             self.faults = torch.zeros(2, dtype=torch.int64, device=self.counts.device)
+            self.extremes = torch.full((2,), -math.inf, device=self.counts.device)
         if (self.task.kind, self.task.size) != (task.kind, task.size):
             _same_task(Task(self.task.kind, self.task.size), task)
-        self._first_batch = [weakref.ref(learn.pred), weakref.ref(target)] if is_first else []
-        self._count(self.task, pred, labels)
+        self._first_batch = [weakref.ref(t) for t in _tensors(learn.pred) + _tensors(learn.y)] if is_first else []
+        if self._also_ignored or (task.kind == "multi-class" and target.shape[1] > 1):
+            ignored = [] if self.ignore_index is None else [self.ignore_index, *self._also_ignored]
+            rows = max(1, 2**22 // max(1, target[:1].numel()))  # which bounds the copies
+            for scores, labels in zip(pred.split(rows), target.split(rows), strict=True):
+                self._count(self.task, scores, relabelled(task, labels, ignored))
+        else:
+            self._count(self.task, pred, target)
+
+    def _read(self, learn: Learner) -> tuple[Task, Tensor, Tensor]:
+        pair = self.inputs(learn.pred, *learn.yb) if self.inputs else (learn.pred, learn.y)
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise TypeError(f"{self.name}: inputs= must return a pair, (predictions, target)")
+        return self._arranged(*plain_pair(*pair), None if self.inputs else getattr(learn, "loss_func", None))
+
+    def _arranged(self, pred: Tensor, target: Tensor, loss: Any) -> tuple[Task, Tensor, Tensor]:
+        "The task, and the batch in the layout that `_count` takes."
+        task, scores, labels = arranged(pred, target, self.axis, self._kind, self._usual_axis or loss_axis(loss))
+        if pred.ndim > 2 and pred.shape != target.shape and pred.shape[1] != pred.shape[-1]:
+            self._usual_axis = 1 if pred.shape[1] == task.size else -1
+        is_guess = self.task is None and self._kind is None and task.kind == "multi-label"
+        if is_guess and (doubt := multi_label_doubt(pred.shape, self.axis, loss)):
+            reading = f"{self.name} reads predictions and targets of shape {tuple(pred.shape)} as {task.size} labels"
+            warn_once(self, "task", f"{reading}. {doubt}. If the reading is right, pass task='multi-label'.")
+        return task, scores, labels
 
     def _leader(self, learn: Learner) -> "StreamMetric | None":
         siblings = [m for m in getattr(learn, "metrics", ()) if isinstance(m, StreamMetric) and m.merge_plan()]
         if not any(m is self for m in siblings):  # a subclass that counts in its own way has no plan
             return None
+        batch = [id(t) for t in _tensors(learn.pred) + _tensors(learn.y)]
         for other in siblings:
-            if other._first_batch and other._recipe() == self._recipe():
-                pred, target = (ref() for ref in other._first_batch)
-                if pred is learn.pred and any(target is y for y in learn.yb):
-                    return other
+            if batch and [id(ref()) for ref in other._first_batch] == batch and other._recipe() == self._recipe():
+                return other
         return None
 
     def _recipe(self) -> tuple[Any, ...]:
         "All that decides what is counted."
-        return type(self)._count, self.axis, self.ignore_index, self.logits, self.device
+        reading = self.inputs, self._kind, self.axis, self.ignore_index, self._also_ignored
+        return type(self)._count, *reading, self.logits, self.device
+
+    def _note_range(self, pred: Tensor) -> None:
+        "For `_count` to call where probabilities that are taken for logits would give a wrong value."
+        if self.logits and pred.numel() and not (self.extremes.is_cpu and self._seen_logits()):
+            low, high = pred.aminmax()
+            self.extremes.clamp_(min=torch.stack([-low, high]).to(self.extremes))
+
+    def _seen_logits(self) -> bool:
+        below, top = self.extremes.tolist()
+        return bool(below > 0 or top > 1)
 
     def _start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
         "Make the empty `counts`, or refuse the task."
@@ -122,9 +192,10 @@ class StreamMetric(MergeableMetric):
         bad_labels, bad_scores = self.faults.tolist()
         if bad_labels:
             top = self.task.size - 1 if self.task.kind == "multi-class" else 1
+            also = " or one-hot along the class axis" if self._kind == "multi-class" else ""
             fix = "pass ignore_index= for a label that is to be left out"
             raise ValueError(
-                f"{self.name}: {bad_labels} label(s) are out of range, not whole numbers from 0 to {top}; {fix}"
+                f"{self.name}: {bad_labels} label(s) are out of range, not whole numbers from 0 to {top}{also}; {fix}"
             )
         if bad_scores:
             also = "" if self.logits else " or not probabilities"
@@ -140,6 +211,11 @@ class StreamMetric(MergeableMetric):
         except FloatingPointError as error:  # a model that diverges should not crash the fit
             warnings.warn(str(error), stacklevel=2)
             return math.nan
+        if self.extremes.isfinite().all() and not self._seen_logits():
+            problem = f"{self.name} takes the predictions for logits, but all of them lie between 0 and 1"
+            warn_once(
+                self, "probabilities", f"{problem}. If the model ends in a sigmoid or softmax, pass logits=False."
+            )
         return self._compute(task)
 
     def _class_names(self, n: int) -> list[Any]:

@@ -1,12 +1,18 @@
 """How the streaming metrics read a batch."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
-from feeding import fed
-from learners import assert_same
+from fastai.data.core import DataLoaders
+from fastai.data.load import DataLoader
+from fastai.learner import Learner
+from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
+from feeding import fed, rows
+from learners import assert_same, caught_warnings
 from sklearn import metrics as skm
+from torch import nn
 
 from fastai_distmetrics import all as dm
 
@@ -54,3 +60,165 @@ def test_axis_settles_a_doubt():
     pred = torch.randn(4, 5, 5)
     for axis in (1, -1):
         assert fed(dm.StreamF1("micro", axis=axis), pred, pred.argmax(axis)).value == 1
+
+
+def validated(metrics, batches, loss=lambda pred, *yb: torch.zeros(()), n_inp=1):
+    """The values of a real learner whose predictions are the first part of each batch."""
+    dls = DataLoaders(*[DataLoader(batches, bs=None, device="cpu")] * 2, device="cpu")
+    dls.train.n_inp = dls.valid.n_inp = n_inp
+    learn = Learner(dls, PassOn(), loss, metrics=metrics)
+    with learn.no_bar(), learn.no_logging():
+        return list(learn.validate()[1:])
+
+
+class PassOn(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+
+    def forward(self, x):
+        return x
+
+
+def masks(*shape):
+    torch.manual_seed(0)
+    y = (torch.rand(shape) < 0.3).long()
+    return torch.randn(shape) + 4 * y - 2, y
+
+
+@pytest.mark.parametrize("shape", [(6, 8, 9), (6, 32, 4, 4)])
+def test_masks_with_no_label_axis_warn_once_and_keep_their_reading(shape):
+    pred, y = masks(*shape)
+    metric = dm.StreamDice()
+    with caught_warnings() as said:
+        for _ in range(2):
+            metric.reset()
+            assert fed(metric, pred, y).value == pytest.approx(skm.f1_score(rows(y), rows(pred) >= 0, average="macro"))
+    assert len(said) == 1 and "task='binary'" in said[0]
+    with caught_warnings() as said:
+        assert fed(dm.StreamDice(task="multi-label"), pred, y).value == metric.value
+    assert not said
+
+
+@pytest.mark.parametrize("shape", [(6, 8, 9), (6, 1, 8, 9), (6, 8, 9, 1), (6, 72)])
+@pytest.mark.parametrize("target_shape", [None, (6, 1, -1, 9)])
+def test_binary_masks(shape, target_shape):
+    pred, y = masks(*shape)
+    y = y.view(target_shape) if target_shape and len(shape) > 2 else y
+    with caught_warnings() as said:
+        value = fed(dm.StreamDice("binary", task="binary"), pred, y, 6).value
+    assert value == pytest.approx(skm.f1_score(y.flatten(), pred.flatten() >= 0)) and not said
+
+
+def test_a_task_that_the_shapes_allow_or_rule_out():
+    pred, y = masks(30, 2)
+    two = fed(dm.StreamF1("binary", task="binary"), pred, y[:, 1]).value
+    assert two == pytest.approx(skm.f1_score(y[:, 1], pred.argmax(1)))
+    one = fed(dm.StreamF1(task="multi-label"), pred[:, :1], y[:, :1]).value
+    assert one == pytest.approx(skm.f1_score(y[:, 0], pred[:, 0] >= 0))
+    for task, shape in (("binary", (6, 3)), ("multi-label", (6, 3)), ("multi-class", (6, 1)), ("multi-class", (6,))):
+        with pytest.raises(ValueError, match=f"task='{task}' needs"):
+            fed(dm.StreamF1(task=task), torch.randn(shape), torch.zeros(6))
+    for options in ({"task": "multiclass"}, {"inputs": 0}, {"ignore_index": "void"}, {"ignore_index": [0.5]}):
+        with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+            dm.StreamF1(**options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.bfloat16])
+@pytest.mark.parametrize(("shape", "axis"), [((40, 4), 1), ((6, 4, 3, 5), 1), ((6, 7, 4), -1)])
+def test_one_hot_targets(shape, axis, dtype):
+    torch.manual_seed(0)
+    pred = torch.randn(shape)
+    y = torch.randint(4, pred.select(axis, 0).shape)
+    one_hot = nn.functional.one_hot(y).movedim(-1, axis).to(dtype)
+    want = skm.f1_score(y.flatten(), pred.argmax(axis).flatten(), average="macro")
+    assert fed(dm.StreamF1(axis=axis, task="multi-class"), pred, one_hot).value == pytest.approx(want)
+
+
+def test_targets_that_are_not_one_hot_are_refused_unless_ignored():
+    torch.manual_seed(0)
+    pred, y = torch.randn(30, 3), torch.randint(3, (30,))
+    one_hot = torch.eye(3)[y]
+    for row in ([0, 0, 0], [1, 1, 0], [0.9, 0.1, 0], [1, 1, -1], [math.nan, 0, 0], [255, 255, 255]):
+        one_hot[0] = torch.tensor(row)
+        with pytest.raises(ValueError, match=r"1 label.*one-hot"):
+            _ = fed(dm.StreamF1(task="multi-class", ignore_index=3), pred, one_hot).value
+    keep = (y != 0) & (torch.arange(30) > 0)
+    metric = fed(dm.StreamF1(task="multi-class", ignore_index=[0, 255]), pred, one_hot)
+    assert metric.value == pytest.approx(skm.f1_score(y[keep], pred.argmax(1)[keep], average="macro"))
+
+
+@pytest.mark.parametrize(
+    ("loss", "n_warnings"),
+    [(nn.CrossEntropyLoss(), 2), (partial(nn.functional.cross_entropy), 2), (BCEWithLogitsLossFlat(), 0)],
+)
+def test_a_cross_entropy_loss_casts_doubt_on_multi_label(loss, n_warnings):
+    torch.manual_seed(0)
+    batch = torch.randn(30, 3), torch.eye(3).repeat(10, 1)
+    with caught_warnings() as said:
+        validated([dm.StreamF1(), dm.StreamRocAuc(), dm.StreamF1(task="multi-class")], [batch] * 2, loss)
+    assert sum("task='multi-class'" in text for text in said) == n_warnings
+
+
+@pytest.mark.parametrize(
+    ("lengths", "loss", "axis"),
+    [
+        ([7, 5, 3], lambda pred, y: pred.sum(), -1),
+        ([7, 5, 3], lambda pred, y: pred.sum(), 1),
+        ([5, 7], CrossEntropyLossFlat(), -1),
+        ([5, 7], CrossEntropyLossFlat(axis=1), 1),
+        ([5, 7], nn.CrossEntropyLoss(), 1),
+    ],
+)
+def test_earlier_batches_or_the_loss_settle_the_axis_of_tokens(lengths, loss, axis):
+    torch.manual_seed(0)
+    batches = [(torch.randn(4, n, 5).movedim(-1, axis), torch.randint(5, (4, n))) for n in lengths]
+    truth, guess = map(torch.cat, zip(*[(y.flatten(), p.argmax(axis).flatten()) for p, y in batches], strict=True))
+    assert_same(validated(dm.StreamF1(), batches, loss), [skm.f1_score(truth, guess, average="macro")])
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.float16])
+def test_several_ignored_labels(dtype):
+    torch.manual_seed(0)
+    pred, y = torch.randn(90, 4).half(), torch.tensor([0, 1, 2, 3, 254, 255])[torch.randint(6, (90,))]
+    options = {"ignore_index": (-100, 255, 254, 0)}
+    metrics = [dm.StreamF1(**options), dm.StreamF1(ignore_index=(-100, 255, 254))]
+    for metric, keep in zip(fed(metrics, pred, y.to(dtype)), ((y > 0) & (y < 4), y < 4), strict=True):
+        assert metric.value == pytest.approx(skm.f1_score(y[keep], pred.argmax(1)[keep], average="macro"))
+    keep = (y > 0) & (y < 4)
+    auc = fed(dm.StreamRocAuc(ignore_index=[254, 255]), pred[:, 0], torch.where(y < 4, y % 2, y).to(dtype))
+    assert auc.value == pytest.approx(skm.roc_auc_score(y[y < 4] % 2, pred[y < 4, 0]))
+
+
+def test_inputs_picks_a_head():
+    torch.manual_seed(0)
+    a, b, y_a, y_b = torch.randn(40, 3), torch.randn(40, 3), torch.randint(3, (40,)), torch.randint(3, (40,))
+    batches = [({"a": a[s], "b": b[s]}, y_a[s], y_b[s]) for s in (slice(25), slice(25, 40))]
+
+    def first(pred, y, _):
+        return pred["a"], y
+
+    metrics = [dm.StreamF1(inputs=first), dm.StreamF1(inputs=lambda p, _, y: (p["b"], y)), dm.StreamMCC(inputs=first)]
+    want = [skm.f1_score(y, p.argmax(1), average="macro") for p, y in ((a, y_a), (b, y_b))]
+    assert_same(validated(metrics, batches), [*want, skm.matthews_corrcoef(y_a, a.argmax(1))])
+    assert metrics[2].counts is metrics[0].counts and all(metric.merge_plan() for metric in metrics)
+    for metric, cause in ((dm.StreamF1(), "pick them with inputs="), (dm.StreamF1(inputs=lambda p, *yb: p), "a pair")):
+        with pytest.raises(TypeError, match=cause):
+            validated(metric, batches)
+
+
+def test_probabilities_taken_for_logits_warn_once():
+    pred, y = masks(30, 3)
+    with caught_warnings() as said:
+        metric = fed(dm.StreamF1(), pred.sigmoid(), y)
+        assert metric.value == metric.value == pytest.approx(skm.f1_score(y, y >= 0, average="macro"))
+    assert len(said) == 1 and "logits=False" in said[0]
+    late = pred.sigmoid()
+    late[-1, -1] = -0.1
+    with caught_warnings() as said:
+        for metric, scores, target in (
+            (dm.StreamF1(), late, y),
+            (dm.StreamF1(logits=False), pred.sigmoid(), y),
+            (dm.StreamF1(), pred.softmax(1), y.argmax(1)),  # no threshold
+        ):
+            assert fed(metric, scores, target).value > 0
+    assert not said
