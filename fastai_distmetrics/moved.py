@@ -15,15 +15,17 @@ from typing import Any
 # %% ../nbs/api/moved.ipynb #b72a7d12
 _FOLDERS = {
     "core": "nested",
-    "gathering": "shard merge torch_metric pool gather cache",
+    "gathering": "merge torch_metric pool gather cache",
     "metrics": "tally counts bins curves",
-    "recording": "cells rows console columns sheets history logger plots",
+    "recording": "cells console columns sheets history logger plots",
     "control": "tracker decisions stop lr_find",
     "diagnostics": "probes memory timer",
 }
 _SPLIT = {
     "comm": "core.comm core.ranks core.one_process",
     "loop": "core.patching core.run core.callback core.proxies core.once",
+    "rows": "core.names recording.rows",
+    "shard": "core.loaders gathering.shard",
     "store": "core.files recording.store",
     "stream": "metrics.inputs metrics.stream",
 }

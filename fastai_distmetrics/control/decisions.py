@@ -13,10 +13,11 @@ from typing import Any
 
 from fastai.callback.core import CancelFitException
 from fastai.learner import load_model, save_model
-from fastai.torch_core import get_model, rank_distrib
+from fastai.torch_core import rank_distrib
 
 from .tracker import Comp, Tracker
 from ..core.files import replacing
+from ..core.models import unwrapped
 from ..core.nested import copied
 from ..core.run import Step
 
@@ -63,7 +64,7 @@ class DistEarlyStopping(Tracker):
         if value is None:
             return
         if self.improves(value) and self.restore_best and self.ranks.rank == 0:
-            self.best_weights = copied(get_model(self.learn.model).state_dict(), "cpu")
+            self.best_weights = copied(unwrapped(self.learn.model).state_dict(), "cpu")
         if self.learn.epoch < self.warmup:
             self.wait = 0
         elif reason := self._why_stop(value):
@@ -96,7 +97,7 @@ class DistEarlyStopping(Tracker):
             and self._has_trained
             and (best := self.ranks.from_first("restoring the best weights", lambda: self.best_weights))
         ):
-            get_model(self.learn.model).load_state_dict(best)
+            unwrapped(self.learn.model).load_state_dict(best)
 
 # %% ../../nbs/api/control/decisions.ipynb #426bb281
 class DistSaveModel(Tracker):
@@ -154,7 +155,9 @@ class DistSaveModel(Tracker):
         elif not self.every_epoch and self.best_file is not None:
             data = self.ranks.from_first("loading the best model", Path(self.best_file).read_bytes)
             device = next(self.learn.model.parameters()).device
-            load_model(io.BytesIO(data), self.learn.model, self.learn.opt, self.with_opt, device, weights_only=False)
+            load_model(
+                io.BytesIO(data), unwrapped(self.learn.model), self.learn.opt, self.with_opt, device, weights_only=False
+            )
 
     def _save(self, name: str) -> str | None:
         if self.ranks.size == 1 and rank_distrib():
@@ -164,7 +167,7 @@ class DistSaveModel(Tracker):
         def write() -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as file:
-                save_model(file, self.learn.model, self.learn.opt, self.with_opt)
+                save_model(file, unwrapped(self.learn.model), self.learn.opt, self.with_opt)
 
         self.ranks.from_first(f"saving {path.name}", write)
         self.last_saved_path = path

@@ -10,9 +10,9 @@ from typing import Any
 
 from fastai.callback.schedule import LRFinder, ParamScheduler, SuggestionMethod
 from fastai.learner import Learner
-from fastai.torch_core import get_model
 
 from ..core.callback import LoopCallback
+from ..core.models import unwrapped
 from ..core.nested import copied
 from ..core.one_process import as_one_process
 from ..core.patching import patched
@@ -28,7 +28,7 @@ class _FinderInMemory(LRFinder):
     def before_fit(self) -> None:
         ParamScheduler.before_fit(self)
         self.best_loss = float("inf")
-        self._kept = copied(get_model(self.model).state_dict(), "cpu"), copied(self.opt.state_dict())
+        self._kept = copied(unwrapped(self.model).state_dict(), "cpu"), copied(self.opt.state_dict())
 
     def after_fit(self) -> None:
         pass
@@ -36,7 +36,7 @@ class _FinderInMemory(LRFinder):
     def restore(self, learn: Learner) -> None:
         if self._kept is not None:
             learn.opt.zero_grad()
-            get_model(learn.model).load_state_dict(self._kept[0])
+            unwrapped(learn.model).load_state_dict(self._kept[0])
             learn.opt.load_state_dict(self._kept[1])
 
 # %% ../../nbs/api/control/lr_find.ipynb #bb5f188d

@@ -16,21 +16,21 @@ import numpy as np
 from ..core.nested import combine
 from ..core.once import warn_once
 from ..core.ranks import require_same
+from ..recording.columns import declared_direction
 from ..recording.rows import Row, RowCallback, headings
 
 Comp = Callable[[float, float], Any]
 
 # %% ../../nbs/api/control/tracker.ipynb #6bdacba6
-_MINIMISED = re.compile(
-    r"(train_|valid_)?_?(mse|rmse|mae|msle|exp_rmspe|perplexity"
-    r"|(cpu|gpu|py)_(used|peak|max|max_used|reserved)|workers_max|(epoch|train|valid|data|metric)_s)(_[0-9]+)?"
-)
+_MINIMISED = re.compile(r"(train_|valid_)?_?(mse|rmse|mae|msle|exp_rmspe|perplexity|epoch_s)(_[0-9]+)?")
 
 
 def default_comp(
     monitor: str,  # A column's name
 ) -> Comp:
     "`np.less` if a lower value is better, else `np.greater`."
+    if (higher := declared_direction(monitor)) is not None:
+        return np.greater if higher else np.less
     return np.less if "loss" in monitor or "error" in monitor or _MINIMISED.fullmatch(monitor) else np.greater
 
 # %% ../../nbs/api/control/tracker.ipynb #b846e919
@@ -40,6 +40,7 @@ class Tracker(RowCallback):
     order = 60
     remove_on_fetch = _only_train_loop = True
     _FORMAT = 1
+    _comp_is_guessed = False
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ class Tracker(RowCallback):
             raise ValueError(f"reduce must be 'mean', 'min', 'max' or 'rank0', not {reduce!r}")
         self.monitor, self.comp, self.min_delta = monitor, comp or default_comp(monitor), min_delta
         self.reset_on_fit, self.rank_reduce = reset_on_fit, reduce
-        self.minimises = bool(self.comp(0.0, 1.0))
+        self.minimises, self._comp_is_guessed = bool(self.comp(0.0, 1.0)), comp is None
         self._loaded = self._fit_is_new = False
         self._pending: list[float | None] = []
         self.__dict__.update(self._empty_state(), new_best=False)
@@ -92,7 +93,14 @@ class Tracker(RowCallback):
             )
         self.__dict__.update({key: state[key] for key in self._empty_state()}, _loaded=True)
 
+    def _take_direction(self) -> None:
+        higher = self.row_builder.higher_is_better.get(self.monitor)
+        if self._comp_is_guessed and higher is not None and higher == self.minimises:
+            self.comp, self.minimises = np.greater if higher else np.less, not higher
+            self.__dict__.update(self._empty_state())
+
     def before_training(self) -> None:
+        self._take_direction()
         # Rank 0's state holds, so that it is enough to load it there. Saved weights are only ever needed on rank 0.
         state = {name: vars(self)[name] for name in (*self._empty_state(), "_loaded") if name != "best_weights"}
         settings = {k: v for k, v in vars(self).items() if k in self._settings}
@@ -120,8 +128,7 @@ class Tracker(RowCallback):
             if not isinstance(value, int | float | None):
                 kind = "text" if isinstance(value, str) else f"a {type(value).__name__} (a vector)"
                 raise TypeError(f"{type(self).__name__}: the monitor {self.monitor!r} is {kind}, not one number")
-        gathered = any(getattr(type(cb), "gathers_metrics", False) for cb in self.learn.cbs)
-        if len(values) > 1 and not gathered and self.monitor not in {*row.combined, "train_loss", "epoch_s"}:
+        if len(values) > 1 and not row.gathered and self.monitor not in {*row.combined, "train_loss", "epoch_s"}:
             inexact = f"The {self.rank_reduce} of the ranks' values of {self.monitor} is not the exact metric"
             warn_once(
                 self.learn, "not gathered", f"{inexact}. All ranks decide alike; add GatherMetrics() to be exact."
@@ -136,7 +143,7 @@ class Tracker(RowCallback):
         return None if agreed is None else float(agreed)
 
     def after_epoch(self) -> None:
-        if self._pending and self.scopes == ["epoch"] and not self.learn.lock.locked():
+        if self._pending and self.now.kind == "epoch":
             self.decide(self._pending.pop())
 
     @property

@@ -11,15 +11,16 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from fastai.callback.core import CancelEpochException, CancelFitException, CancelTrainException, CancelValidException
 from fastai.distributed import DistributedTrainer
 from fastai.learner import Learner
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from . import comm
+from .models import ddp_of
 from .wire import dumps
 
 _T = TypeVar("_T")
@@ -45,6 +46,10 @@ def _known_to_all(error: BaseException) -> BaseException:
     "Mark when all ranks learnt of `error`. A plain flag would go stale on an instance that is raised again later."
     vars(error)["_known_to_all"] = next(_ticks)
     return error
+
+
+def _raise(error: BaseException) -> None:
+    raise error
 
 
 def _kind(error: BaseException) -> int | bytes:
@@ -116,6 +121,20 @@ class Ranks:
         require_same("the step they have reached (do all have the same callbacks, and make the same calls?)", steps)
         return list(values)
 
+    @contextmanager
+    def sharing_failure(
+        self,
+        what: str,  # The name of this step
+    ) -> Iterator[None]:
+        "If this block raises, so do the other ranks, at their next exchange. One must follow the block."
+        start = next(_ticks)
+        try:
+            yield
+        except BaseException as error:
+            if self.size > 1 and vars(error).get("_known_to_all", -1) < start:
+                self.together(what, partial(_raise, error))
+            raise
+
     def gather(
         self,
         what: str,  # The name of this step
@@ -162,5 +181,5 @@ def ranks_of(
     learn: Learner,  # Any learner
 ) -> Ranks:
     "All ranks while `learn` is distributed; otherwise this process alone."
-    distributed = trainer_of(learn) is not None or isinstance(learn.model, DistributedDataParallel)
+    distributed = trainer_of(learn) is not None or ddp_of(learn.model) is not None
     return Ranks(*comm.place()) if distributed else Ranks()

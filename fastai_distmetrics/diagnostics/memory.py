@@ -14,11 +14,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import pandas as pd
-import torch
-from fastai.torch_core import default_device
 
+from ..core.models import device_of
 from ..core.once import warn_once
-from ..core.patching import patched
 from ..core.run import Step
 from . import probes
 from .probes import MIB, PYTHON, Gauge, Window
@@ -26,6 +24,7 @@ from ..recording.columns import ColumnsCallback
 
 # %% ../../nbs/api/diagnostics/memory.ipynb #72296ec4
 _GROWTH_EPOCHS, _GROWTH_MIB = 4, 2.0
+_MEMORY_COLUMNS = ("cpu_used", "cpu_peak", "cpu_max", "gpu_used", "gpu_peak", "gpu_max", "gpu_reserved", "workers_max")
 
 
 def _growth(used: list[float]) -> float | None:
@@ -41,6 +40,9 @@ class PeakMem(ColumnsCallback):
     "Add columns for the memory that each epoch kept, and the most that it needed."
 
     _stateattrs = ("_records", "_gauges", "_windows", "_used", "_phases")
+    higher_is_better = dict.fromkeys(_MEMORY_COLUMNS, False)
+    digits = dict.fromkeys(_MEMORY_COLUMNS, 1)
+    _last_look = 0.0
     sampled = False  # whether the CPU figures come from sampling
 
     def __init__(
@@ -67,9 +69,7 @@ class PeakMem(ColumnsCallback):
         return pd.DataFrame(self._records)
 
     def before_run(self) -> None:
-        parameter = next(self.learn.model.parameters(), None)
-        device: torch.device = default_device() if parameter is None else parameter.device
-        found = probes.device_gauges(device)
+        found = probes.device_gauges(device_of(self.learn))
         self._gauges = {"gpu": found["allocated"]} if found else {}
         names = [f"{kind}_{figure}" for kind in ("cpu", *self._gauges) for figure in ("used", "peak", "max")]
         if found and self.with_reserved:
@@ -93,29 +93,28 @@ class PeakMem(ColumnsCallback):
         work()
 
     def around_train(self, work: Step) -> None:
-        self._measure(work, "train")
-
-    def around_validate(self, work: Step) -> None:
-        self._measure(work, "valid")
-
-    def around_batches(self, work: Step) -> None:
-        if not (self.with_workers and self.phase):
+        if not self.phase:
             work()
             return
-        figures = self._phases["train" if self.phase == "train" else "valid"]
-        one_batch, last_look = self.learn.one_batch, 0.0
-        n_steps = len(self.learn.dl.positions if hasattr(self.learn.dl, "dealt") else self.learn.dl)  # this rank's
-
-        def step(i: int, batch: Any) -> None:
-            nonlocal last_look
-            to_go = n_steps - i  # workers end with the loader, so look more often as that nears
-            if time.monotonic() - last_look > 0.25 or (to_go <= 32 and to_go.bit_count() == 1):
-                figures["workers_max"] = max(figures["workers_max"], probes.workers_mib())
-                last_look = time.monotonic()
-            one_batch(i, batch)
-
-        with patched(self.learn, one_batch=step):
+        name = self.now.name
+        windows, self._phases[name] = self._open(), {"workers_max": 0.0} if self.with_workers else {}
+        try:
             work()
+        finally:
+            self._phases[name] = self._close(windows) | self._phases[name]
+
+    around_validate = around_train
+
+    def around_step(self, work: Step) -> None:
+        if self.with_workers and self.phase:
+            # Workers end with the loader, so look more often as that nears.
+            stride = getattr(getattr(self.learn.dl, "positions", None), "step", 1)
+            to_go = -(-(self.learn.n_iter - self.learn.iter) // stride)
+            if time.monotonic() - self._last_look > 0.25 or (to_go <= 32 and to_go.bit_count() == 1):
+                figures = self._phases[self.now.name]
+                figures["workers_max"] = max(figures["workers_max"], probes.workers_mib())
+                self._last_look = time.monotonic()
+        work()
 
     def _open(self) -> dict[str, Window]:
         return {kind: Window(gauge) for kind, gauge in self._gauges.items()}
@@ -124,16 +123,6 @@ class PeakMem(ColumnsCallback):
         figures = {f"{kind}_{name}": size for kind, window in windows.items() for name, size in window.close().items()}
         figures["gpu_reserved"] = figures.get("reserved_max", 0.0)
         return {name: figures[name] for name in self.columns if name in figures}
-
-    def _measure(self, work: Step, name: str) -> None:
-        if not self.phase:
-            work()
-            return
-        windows, self._phases[name] = self._open(), {"workers_max": 0.0} if self.with_workers else {}
-        try:
-            work()
-        finally:
-            self._phases[name] = self._close(windows) | self._phases[name]
 
     def column_values(self) -> dict[str, float]:
         figures = self._close(self._windows)
@@ -182,6 +171,7 @@ class TraceMalloc(ColumnsCallback):
     "Add columns for the Python and NumPy memory of each epoch. Tracing is left as it was found."
 
     columns = dict.fromkeys(("py_used", "py_max_used", "py_peak"), "max")
+    higher_is_better, digits = dict.fromkeys(columns, False), dict.fromkeys(columns, 2)
     _stateattrs = ("_records", "_window", "_sizes")
     _records: list[dict[str, Any]]
 

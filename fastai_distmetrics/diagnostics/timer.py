@@ -16,13 +16,14 @@ import pandas as pd
 import torch
 from fastai.learner import Learner, Metric
 
+from ..core.models import device_of
+from ..core.names import unique
 from ..core.nested import map_leaves
 from ..core.once import warn_once
 from ..core.patching import patched
 from ..core.proxies import MetricProxy, recording
-from ..core.run import Step
+from ..core.run import Step, outermost
 from ..recording.columns import ColumnsCallback
-from ..recording.rows import unique
 
 # %% ../../nbs/api/diagnostics/timer.ipynb #54559cd1
 class _Stopwatch:
@@ -31,6 +32,7 @@ class _Stopwatch:
     def __init__(self, device: torch.device, sync: bool) -> None:
         self.device, self.sync = device, sync
         self.totals: defaultdict[Any, float] = defaultdict(float)
+        self.waiting_since: Any = None  # the mark at which the loader was asked for a batch
         self._queued: deque[tuple[Any, Any, Any]] = deque()
 
     def mark(self) -> Any:
@@ -103,9 +105,12 @@ class EpochTimer(ColumnsCallback):
     "Add columns for the time of each phase, of the loader and of the metrics."
 
     columns = {"train_s": "max", "valid_s": "max", "data_s": "max", "metric_s": "max", "items_per_s": _rate}
+    higher_is_better = {name: name == "items_per_s" for name in columns}
+    digits = dict.fromkeys(columns, 2) | {"items_per_s": 1}
     _stateattrs = ("_records",)
     _records: list[dict[str, Any]]
     _watch: _Stopwatch
+    _if_slow: str | None = None
 
     def __init__(
         self,
@@ -128,7 +133,7 @@ class EpochTimer(ColumnsCallback):
         timed: list[MetricProxy] = [
             _Timed(m, label, self) for m, label in zip(metrics, unique(m.name for m in metrics), strict=True)
         ]
-        watch = _Stopwatch(next(self.learn.model.parameters()).device, self.sync_device)
+        watch = _Stopwatch(device_of(self.learn), self.sync_device)
         with patched(self, _watch=watch), recording(self.learn, metrics=timed):
             work()
 
@@ -148,19 +153,22 @@ class EpochTimer(ColumnsCallback):
         if not (phase := self.phase):
             work()
             return
-        watch, one_batch = self._watch, self.learn.one_batch
-        waiting_since = watch.mark()
+        if phase == "validate":
+            self._if_slow = getattr(self.learn.dl, "if_slow", "Add CacheValidation() to load the set once a fit")
+        self._watch.waiting_since = self._watch.mark()
+        work()
+        self._watch.add((phase, "data", ""), self._watch.waiting_since)
 
-        def step(i: int, batch: Any) -> None:
-            nonlocal waiting_since
-            watch.add((phase, "data", ""), waiting_since)
-            one_batch(i, batch)
-            watch.totals[phase, "items", ""] += _n_items((self.learn.yb, self.learn.xb))
-            waiting_since = watch.mark()
-
-        with patched(self.learn, one_batch=step):
+    @outermost  # or the others' work on a step would count as waiting for the loader
+    def around_step(self, work: Step) -> None:
+        if not (phase := self.phase):
             work()
-        watch.add((phase, "data", ""), waiting_since)
+            return
+        watch = self._watch
+        watch.add((phase, "data", ""), watch.waiting_since)
+        work()
+        watch.totals[phase, "items", ""] += _n_items((self.learn.yb, self.learn.xb))
+        watch.waiting_since = watch.mark()
 
     def column_values(self) -> dict[str, Any]:
         totals = self._watch.totals
@@ -196,8 +204,5 @@ class EpochTimer(ColumnsCallback):
         if metric:
             advice = "A streaming metric, such as StreamF1 or StreamRocAuc, may do the same much faster."
             warn_once(self.learn, f"slow {metric}", f"The metric {metric!r} takes {share}. {advice}")
-            return
-        has_cache = any(getattr(type(cb), "caches_validation", False) for cb in self.learn.cbs)
-        cure = "Raise CacheValidation's max_mib" if has_cache else "Add CacheValidation() to load the set once a fit"
-        if not has_cache or self.learn.train_iter > len(self.learn.dls.train):  # the first validation fills the cache
+        elif cure := self._if_slow:
             warn_once(self.learn, "slow loader", f"Waiting for the loader takes {share}. {cure}, or add workers.")

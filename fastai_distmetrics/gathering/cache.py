@@ -8,7 +8,6 @@ __all__ = ['CacheValidation']
 # %% ../../nbs/api/gathering/cache.ipynb #f2058179
 import math
 import sys
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,11 +18,11 @@ from fastai.distributed import DistributedDL
 from torch import Tensor
 
 from ..core.callback import LoopCallback
+from ..core.loaders import LoaderView
 from ..core.nested import as_plain_tensor, copied, map_leaves, retyped
+from ..core.once import warn_once
 from ..core.patching import patched
-from ..core.run import Step
-from ..diagnostics.probes import MIB
-from .shard import LoaderView, Shard
+from .shard import Shard
 
 # %% ../../nbs/api/gathering/cache.ipynb #80812844
 @dataclass
@@ -82,10 +81,8 @@ class CacheValidation(LoopCallback):
     "Keep the validation batches, after all transforms, for the rest of the fit."
 
     order = 13  # inside `GatherMetrics`, so that each rank keeps its own share
-    caches_validation = True  # how other callbacks know of it
     _stateattrs = ("_cache",)
     _cache: _Cache | None = None
-    _warned = False
 
     def __init__(
         self,
@@ -99,11 +96,9 @@ class CacheValidation(LoopCallback):
     def before_training(self) -> None:
         self.until_run_ends(patched(self, _cache=None))  # which frees it
 
-    def around_batches(self, work: Step) -> None:
+    def wrap_loader(self, dl: Any) -> Any:
         if self.phase != "validate":
-            work()
-            return
-        dl = self.learn.dl
+            return dl
         loader, positions, order = (dl.source, dl.positions, dl.order) if isinstance(dl, Shard) else (dl, None, None)
         cache = self._cache
         if cache is None or cache.loader is not loader or cache.positions != positions:
@@ -116,26 +111,25 @@ class CacheValidation(LoopCallback):
             batches = self._fill(dl, _Cache(loader, positions, order, [], []))
         else:
             batches = self._serve(dl, cache) if usable else dl
-        with patched(self.learn, dl=LoaderView(dl, lambda: batches)):
-            work()
+        view = LoaderView(dl, lambda: batches)
+        view.if_slow = None if cache is None else "Raise CacheValidation's max_mib"  # the first pass fills the cache
+        return view
 
     def _fill(self, dl: Any, cache: _Cache) -> Iterator[Any]:
         needed = 0
         for batch in dl:
             needed += _size(batch, self.cache_device)
-            if cache.batches is None or needed > self.max_mib * MIB:
+            if cache.batches is None or needed > self.max_mib * 2**20:
                 cache.batches = None
             else:
                 cache.batches.append(map_leaves(lambda leaf: _keep(leaf, self.cache_device), batch))
                 cache.progress.append(dl.i if isinstance(dl, DistributedDL) else 0)
             yield batch
         self._cache = cache  # only now: a validation that was cut short leaves nothing
-        if cache.batches is None and not self._warned:
-            self._warned = True
-            need = f"the validation set needs {math.ceil(needed / MIB)} MiB on rank {self.ranks.rank}"
-            warnings.warn(
-                f"CacheValidation: {need}, over max_mib={self.max_mib:g}; it is loaded as usual.", stacklevel=2
-            )
+        if cache.batches is None:
+            need = f"the validation set needs {math.ceil(needed / 2**20)} MiB on rank {self.ranks.rank}"
+            message = f"CacheValidation: {need}, over max_mib={self.max_mib:g}; it is loaded as usual."
+            warn_once(self.learn, "cache budget", message, any_rank=True)
 
     def _serve(self, dl: Any, cache: _Cache) -> Iterator[Any]:
         for batch, progress in zip(cache.batches or (), cache.progress, strict=True):

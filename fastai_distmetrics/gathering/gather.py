@@ -7,15 +7,13 @@ __all__ = ['GatherMetrics']
 
 # %% ../../nbs/api/gathering/gather.ipynb #bbc2faea
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakSet
 
-from fastai.callback.core import GatherPredsCallback
 from fastai.learner import Metric
 
 from ..core.callback import LoopCallback
-from ..core.comm import share_buffers, without_collectives
 from ..core.once import warn_once
 from ..core.one_process import as_one_process
 from ..core.patching import patched
@@ -23,7 +21,8 @@ from ..core.proxies import recording
 from ..core.ranks import require_same, trainer_of
 from ..core.run import Step, callbacks_of
 from .pool import Pool
-from .shard import ItemSkipped, Shard, interleave
+from .shard import ItemSkipped
+from .validation import Validation
 
 # %% ../../nbs/api/gathering/gather.ipynb #8b83af8c
 _skipping: WeakSet[Any] = WeakSet()  # the loaders that have been seen to skip an item
@@ -33,9 +32,9 @@ class GatherMetrics(LoopCallback):
     "Give every rank the metrics and predictions of one process."
 
     order = 12  # after `DistributedTrainer`
-    gathers_metrics = True  # how other callbacks know of it
-    _pool: Pool | None = None
-    _deal = True
+    _stateattrs = ("_pool", "_validation")
+    _pool: Pool | None = None  # of the phase that is under way
+    _validation: Validation | None = None
 
     def __init__(
         self,
@@ -46,6 +45,7 @@ class GatherMetrics(LoopCallback):
         self.split_loader = split
 
     def before_run(self) -> None:
+        self.learn._run.metrics_are_gathered = True
         if (trainer := trainer_of(self.learn)) is not None and self.ranks.size > 1:
             self.learn.dls.loaders[1:] = trainer.old_dls[1:]  # only the training loader stays fastai's
 
@@ -53,7 +53,7 @@ class GatherMetrics(LoopCallback):
         recorder = getattr(self.learn, "recorder", None)
         if self._has_company() and recorder is not None and recorder.train_metrics and recorder.metrics:
             pool = Pool(self.learn, recorder.metrics, self.ranks, self._is_local)
-            with recording(self.learn, metrics=list(pool.members)), patched(self, _pool=pool):
+            with recording(self.learn, metrics=list(pool.members)), self._during(pool):
                 work()
             self.ranks.together("training", pool.raise_held)
         else:
@@ -67,68 +67,30 @@ class GatherMetrics(LoopCallback):
             return
         loader = self.learn.dl
         try:
-            self._validate(work, deal=self.split_loader and loader not in list(_skipping))
+            with self._validating(deal=self.split_loader and loader not in list(_skipping)):
+                work()
         except ItemSkipped:
             _skipping.add(loader)
             reason = "The loader skips items, which shifts its batches, so every rank evaluates all of it."
             warn_once(self.learn, "skipped items", f"{reason} Take those items out of the dataset to share the work.")
-            self._validate(work, deal=False)
+            with self._validating(deal=False):
+                work()
+
+    def wrap_loader(self, dl: Any) -> Any:
+        return dl if self._validation is None else self._validation.plan(dl)
 
     def around_batches(self, work: Step) -> None:
         if (pool := self._pool) is None:
             work()
-        elif self.scopes[-2] == "train":
+            return
+        if self._validation is None:
             require_same("their metrics", self.ranks.gather("starting to train", pool.signature()))
-            with self._stepping(pool):
-                work()  # not inside an exchange: a rank that fails here must leave, for the launcher to end the rest
+            work()  # a rank that fails here must leave, for the launcher to end the rest: they wait in DDP
             pool.settle(pool.finish)
         else:
-            pool.settle(lambda: self._valid_batches(work, pool))
-
-    def _has_company(self) -> bool:
-        "Whether there are other ranks, and this callback is not a second copy."
-        return self.ranks.size > 1 and callbacks_of(self.learn, GatherMetrics)[0] is self
-
-    def _is_local(self, metric: Metric) -> bool:
-        marked = any(mark is metric or mark == metric.name for mark in self.local_metrics)
-        return marked or getattr(metric, "stay_local", False)
-
-    def _validate(self, work: Step, deal: bool) -> None:
-        recorder, trainer = getattr(self.learn, "recorder", None), trainer_of(self.learn)
-        records = recorder is not None and recorder.run and recorder.valid_metrics
-        metrics = [self.recorder.loss, *self.recorder.metrics] if records else []
-
-        def pooled() -> None:
-            pool = Pool(self.learn, metrics, self.ranks, self._is_local)
-            seen = recording(self.learn, loss=pool.members[0], metrics=list(pool.members[1:])) if metrics else None
-            unwrapped = patched(trainer, run=False) if trainer is not None else None  # it would pad the loader
-            with seen or nullcontext(), unwrapped or nullcontext(), patched(self, _pool=pool, _deal=deal):
+            with self.ranks.sharing_failure("evaluating the metrics"):
                 work()
-            pool.raise_held()
-
-        self.ranks.together("validation", pooled)
-
-    def _valid_batches(self, work: Step, pool: Pool) -> list[Any]:
-        ranks = self.ranks
-        shard = Shard(self.learn.dl, ranks, self._deal)
-        plans = ranks.gather("starting to validate", (pool.signature(), shard.size(), shard.order))
-        signatures, sizes, orders = zip(*plans, strict=True)
-        require_same("their metrics", signatures)
-        require_same("the size of the validation set", sizes)
-        if len(set(orders)) > 1:
-            shard.follow_first()
-        share_buffers(self.learn.model)
-        pool.dealt = shard.dealt
-        with patched(self.learn, dl=shard), self._stepping(pool, shard), self._watching_to_detach(shard):
-            work()
-        if not shard.dealt:
-            return pool.finish()
-        values = pool.finish(n_steps=-(-len(shard) // ranks.size))
-        self._gather_predictions()
-        return values
-
-    @contextmanager
-    def _stepping(self, pool: Pool, shard: Shard | None = None) -> Iterator[None]:
+            pool.settle(self._validation.finish)
         if pool.replayed and pool.dealt:
             names = ", ".join(member.name for member in pool.replayed)
             warn_once(
@@ -138,44 +100,41 @@ class GatherMetrics(LoopCallback):
                 "declare the state in a MergeableMetric, or use GatherMetrics(local=[name]) for a metric that "
                 "combines the ranks itself, in `value`.",
             )
-        one_batch = self.learn.one_batch
 
-        def step(i: int, batch: Any) -> None:
-            if shard is None:
-                one_batch(i, batch)
-            else:
-                with as_one_process(), self._watching_collectives(shard, i):
-                    one_batch(shard.positions[i] if shard.dealt else i, batch)
-            pool.end_step()
+    def around_step(self, work: Step) -> None:
+        with nullcontext() if self._validation is None else self._validation.stepping():
+            work()
+        if self._pool is not None:
+            self._pool.end_step()
 
-        with patched(self.learn, one_batch=step):
+    def _has_company(self) -> bool:
+        "Whether there are other ranks, and this callback is not a second copy."
+        return self.ranks.size > 1 and callbacks_of(self.learn, GatherMetrics)[0] is self
+
+    def _is_local(self, metric: Metric) -> bool:
+        marked = any(mark is metric or mark == metric.name for mark in self.local_metrics)
+        return marked or getattr(metric, "stay_local", False)
+
+    @contextmanager
+    def _during(self, pool: Pool, validation: Validation | None = None) -> Iterator[None]:
+        outer = {"_pool": self._pool, "_validation": self._validation}  # a callback may evaluate inside a phase
+        self.__dict__.update(_pool=pool, _validation=validation)
+        try:
             yield
+        finally:
+            self.__dict__.update(outer)
 
-    def _watching_collectives(self, shard: Shard, step: int) -> AbstractContextManager[None]:
-        uneven_step, n_busy = divmod(len(shard), self.ranks.size)
-        if not (shard.dealt and n_busy and step in (0, uneven_step)):
-            return nullcontext()
-        return without_collectives(
-            "A validation step made a collective, but ranks take unequal numbers of steps. Move a local "
-            "metric's all_reduce to `value`; for a model, loss or callback, use GatherMetrics(split=False)."
-        )
-
-    def _watching_to_detach(self, shard: Shard) -> AbstractContextManager[None]:
-        if not shard.dealt or callbacks_of(self.learn, GatherPredsCallback):
-            return nullcontext()
-        real = self.learn.to_detach
-
-        def to_detach(b: Any, cpu: bool = True, gather: bool = True) -> Any:
-            if gather:
-                cause = "A callback calls learn.to_detach in validation, which under GatherMetrics gathers nothing"
-                cure = "Collect the batches in a Metric instead, or use GatherMetrics(split=False)."
-                warn_once(self.learn, "to_detach", f"{cause}: it sees this rank's batches only. {cure}")
-            return real(b, cpu, gather)
-
-        return patched(self.learn, to_detach=to_detach)
-
-    def _gather_predictions(self) -> None:
-        for cb in callbacks_of(self.learn, GatherPredsCallback):
-            mine = {name: vars(cb)[name] for name in cb._stateattrs if name in vars(cb)}
-            shares = self.ranks.gather("gathering the predictions", mine)
-            vars(cb).update({name: interleave([share[name] for share in shares]) for name in mine})
+    @contextmanager
+    def _validating(self, deal: bool) -> Iterator[None]:
+        learn, ranks, recorder = self.learn, self.ranks, getattr(self.learn, "recorder", None)
+        records = recorder is not None and recorder.run and recorder.valid_metrics
+        with ranks.sharing_failure("validation"), ExitStack() as stack:
+            pool = Pool(learn, [self.recorder.loss, *self.recorder.metrics] if records else [], ranks, self._is_local)
+            if records:
+                stack.enter_context(recording(learn, loss=pool.members[0], metrics=list(pool.members[1:])))
+            if (trainer := trainer_of(learn)) is not None:
+                stack.enter_context(patched(trainer, run=False))  # it would pad the loader
+            stack.enter_context(self._during(pool, Validation(pool, deal, stack)))
+            yield
+            pool.raise_held()
+        ranks.gather("validation", None)

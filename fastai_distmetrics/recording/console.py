@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastai.callback.progress import ProgressCallback
+from fastprogress.fastprogress import ConsoleMasterBar
 
 _WIDEST = 60  # characters of one cell; a history file has the rest
 
@@ -30,21 +31,32 @@ class ConsoleTable:
         self.progress = progress
         self.header: list[str] = []
         self.widths: list[int] = []
+        self.digits: dict[str, int] = {}  # by heading, where not 6
 
     def __call__(self, log: Sequence[Any]) -> None:
-        if len(log) and log[0] == "epoch":
-            self.header, self.widths = [_shown(name) for name in log], []
-        elif bar := getattr(self.progress, "mbar", None):
+        is_header, bar = len(log) and log[0] == "epoch", getattr(self.progress, "mbar", None)
+        if is_header:
+            self.header, self.widths = list(log), []
+        if not isinstance(bar, ConsoleMasterBar):
+            type(self.progress)._write_stats(self.progress, self._rounded(log))
+        elif not is_header:
             for line in self.lines(log):
                 bar.write(line)
+
+    def _rounded(self, log: Sequence[Any]) -> list[Any]:
+        cells = list(log)
+        for i, (name, value) in enumerate(zip(self.header, log, strict=False)):
+            if name in self.digits and isinstance(value, float):
+                cells[i] = f"{value:z.{self.digits[name]}f}"
+        return cells
 
     def lines(
         self,
         log: Sequence[Any],  # One epoch's values
     ) -> list[str]:
         "What to print for it."
-        cells = [_shown(value) for value in log]
-        rows, names = [cells], self.header + [""] * (len(cells) - len(self.header))
+        cells = [_shown(value) for value in self._rounded(log)]
+        rows, names = [cells], [*map(_shown, self.header)] + [""] * (len(cells) - len(self.header))
         if len(cells) > len(self.widths) or any(len(c) > w for c, w in zip(cells, self.widths, strict=False)):
             old = self.widths + [0] * len(cells)
             spare = [2 * isinstance(value, float) for value in log]  # room for a sign and a digit more
