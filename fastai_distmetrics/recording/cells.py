@@ -8,13 +8,17 @@ __all__ = ['MAX_DEPTH', 'MAX_CELL', 'as_python', 'decode', 'encode', 'csv_line']
 # %% ../../nbs/api/recording/cells.ipynb #9e28ebc6
 import json
 import re
-from collections.abc import Mapping
+from collections import UserString
+from collections.abc import Mapping, Sequence, Set, ValuesView
+from dataclasses import fields, is_dataclass
 from numbers import Integral
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import torch
 from fastcore.foundation import L
-from torch import Tensor
 
 from ..core.nested import as_plain_tensor
 
@@ -27,10 +31,8 @@ def as_python(
     depth: int = MAX_DEPTH,  # How many levels of containers to keep; deeper ones become text
 ) -> Any:
     "`value` as `None`, a bool, number, text, list, tuple or dict. Any other object becomes its `str`."
-    if isinstance(value, Tensor):
-        value = as_plain_tensor(value).tolist()
-    elif isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
+    if not isinstance(value, _PYTHON):
+        value = _unpacked(value)
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, Integral):
@@ -39,13 +41,45 @@ def as_python(
         return float(value)
     if depth and isinstance(value, Mapping):
         return {_key(key, depth - 1): as_python(item, depth - 1) for key, item in value.items()}
-    if depth and isinstance(value, list | tuple | L):
+    if depth and isinstance(value, list | tuple):
         items = [item if type(item) is float else as_python(item, depth - 1) for item in value]
         return tuple(items) if isinstance(value, tuple) else items
     try:
         return str(value)
     except RecursionError:
         return f"<a {type(value).__name__} that is nested too deeply>"
+
+
+_PYTHON = (str, bytes, bytearray, UserString, int, float, list, tuple, Mapping)
+
+
+def _unpacked(value: Any) -> Any:
+    "Another library's container as a list or a dict. Its `str` would leave items out."
+    if value is pd.NA or value is pd.NaT:
+        return None
+    if isinstance(value, torch.Tensor):
+        tensor = as_plain_tensor(value)
+        return (tensor if tensor.layout == torch.strided else tensor.to_dense()).tolist()
+    if isinstance(value, pd.Series | pd.DataFrame):
+        items = list(value.items())
+        return dict(items) if value.keys().is_unique else items
+    if isinstance(value, type):
+        return value
+    if isinstance(value, L):
+        return list(value)
+    if hasattr(type(value), "tolist"):
+        return value.tolist()
+    if hasattr(type(value), "toarray"):  # SciPy's sparse arrays
+        return value.toarray().tolist()
+    if hasattr(type(value), "__array__"):
+        return np.asarray(value).tolist()
+    if isinstance(value, set | frozenset):  # in the same order on every rank
+        return sorted(value, key=lambda item: (0, item) if isinstance(item, int | float) else (1, str(item)))
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in fields(value)}
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    return list(value) if isinstance(value, Sequence | Set | ValuesView) else value
 
 
 def _key(key: Any, depth: int) -> Any:

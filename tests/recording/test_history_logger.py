@@ -5,8 +5,12 @@ import errno
 import os
 import signal
 import time
+from array import array
+from collections import deque
+from dataclasses import make_dataclass
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -20,10 +24,12 @@ from fastai.callback.tracker import EarlyStoppingCallback
 from fastai.callback.training import ShortEpochCallback
 from fastai.learner import load_learner
 from fastai.metrics import F1Score, accuracy, error_rate
+from fastcore.foundation import L
 from harness import CONTEXT, distributed, run_ranks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import Fixed, On, classifier, raising, scripted, table
+from scipy.sparse import csr_matrix
 
 from fastai_distmetrics.all import GatherMetrics, HistoryError, HistoryLogger, PeakMem, read_history
 from fastai_distmetrics.recording.store import Fit, HistoryFile
@@ -331,3 +337,22 @@ def test_ranks_share_one_history_and_one_refusal(tmp_path):
     for df in run_ranks(2, run):
         assert df.equals(read_history(tmp_path / "node0/history.csv")) and list(df.fit) == [0, 1]
     assert not (tmp_path / "node1").exists() and (tmp_path / "prices.csv").read_text() == "item,price\ntea,3\n"
+
+
+def test_no_container_is_cut_to_text():
+    long = [i / 7 for i in range(2000)]
+    lists = [pd.Index(long), pd.array(long), pd.Categorical(long), set(long), deque(long), array("d", long), L(long)]
+    lists += [dict(enumerate(long)).values(), dict.fromkeys(long).keys(), torch.tensor(long, dtype=float).to_sparse()]
+    cases = [(value, long) for value in lists]
+    cases += [
+        (range(2000), list(range(2000))),
+        (csr_matrix([long]), [long]),
+        (pd.Series(long), dict(enumerate(long))),
+        (pd.Series([1, None], ["a", "a"], "Int64"), [("a", 1), ("a", None)]),
+        (pd.DataFrame({"f1": long}), {"f1": dict(enumerate(long))}),
+        (make_dataclass("Scores", ["each"])(np.array(long)), {"each": long}),
+        (SimpleNamespace(each=pd.Series({"cat": 0.5})), {"each": {"cat": 0.5}}),
+    ]
+    logged(cbs=[HistoryLogger(), Fixed(**{f"c{i}": value for i, (value, _) in enumerate(cases)})]).fit(1)
+    row = read_history(FILE).iloc[0]
+    assert [i for i, (_, want) in enumerate(cases) if row[f"c{i}"] != want] == []
