@@ -9,16 +9,20 @@ __all__ = ['MAX_FILE', 'MAX_COLUMNS', 'HistoryError', 'Sheet', 'is_epoch', 'read
 import codecs
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .cells import MAX_CELL
+from .cells import MAX_CELL, decode
 
 MAX_FILE = 512 * 2**20  # bytes
 MAX_COLUMNS = 20_000
+_MAX_CELLS = 100_000_000  # rows times columns
 _HEADER_WITHIN = 50  # lines
+_DELIMITERS = ",;\t|"
+_BLANK = _DELIMITERS + " \r\n"
 
 # %% ../../nbs/api/recording/sheets.ipynb #2bc65fc9
 class HistoryError(ValueError):
@@ -43,6 +47,19 @@ class Sheet:
     ) -> HistoryError:
         "An error that says where."
         return HistoryError(f"{self.path}, line {line}: {cause}")
+
+    def check_size(
+        self,
+        line: int,  # Where it is known
+        n_rows: int,  # Not counting headers
+        n_columns: int,  # Under all headers together
+    ) -> None:
+        "Raise if that is more than a history may have."
+        if n_columns > MAX_COLUMNS:
+            raise self.error(line, f"there are more than {MAX_COLUMNS:,} columns")
+        if n_columns * n_rows > _MAX_CELLS:
+            cause = f"there are {n_rows:,} rows of {n_columns:,} columns; a history may have {_MAX_CELLS:,} cells"
+            raise self.error(line, cause)
 
 # %% ../../nbs/api/recording/sheets.ipynb #f3335a62
 def _decoded(data: bytes, path: Path) -> tuple[str, str]:
@@ -75,13 +92,40 @@ def is_epoch(
     return cell.strip().lstrip("\ufeff").lower() == "epoch"
 
 
-def _delimiter(line: str) -> str | None:
-    "The delimiter, if `line` is a header."
-    for delimiter in ",;\t|":
-        cells = [cell.strip().strip('"') for cell in line.split(delimiter)]
-        if sum(map(bool, cells)) > 1 and any(map(is_epoch, cells)):
-            return delimiter
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip().strip('"') for cell in line.split(delimiter)]
+
+
+def _has_epochs(header: list[str], below: list[str]) -> bool:
+    return sum(map(bool, header)) > 1 and any(map(is_epoch, header))
+
+
+def _is_keras(header: list[str], below: list[str]) -> bool:
+    "`pd.DataFrame(history.history).to_csv()` has a `loss`, only numbers, and a row for each epoch, not each step."
+    names = {name.lower() for name in header}
+    numbers = all(_marks(cell) or not isinstance(decode(cell), str) for cell in below)
+    return "loss" in names and "step" not in names and numbers
+
+
+def _find_header(lines: list[str]) -> tuple[int, str] | None:
+    "How many lines stand above the header, and its delimiter."
+    filled = [(i, line) for i, line in enumerate(lines) if line.strip(_BLANK) and len(line) <= MAX_CELL]
+    for is_header in (_has_epochs, _is_keras):
+        for (i, line), (_, below) in itertools.pairwise([*filled, (0, "")]):
+            for delimiter in _DELIMITERS:
+                if is_header(_cells(line, delimiter), _cells(below, delimiter)):
+                    return i, delimiter
     return None
+
+
+def _check_size(sheet: Sheet, line: int, header: str, text: str) -> None:
+    "Refuse a file with too many cells from its line endings, before the slow work of parsing it."
+    n_columns = re.sub('"[^"]*"', "q", header).rstrip(_BLANK).count(sheet.delimiter) + 1
+    ending = "\r" if header.endswith("\r") else "\n"
+    if n_columns * text.count(ending) > _MAX_CELLS:
+        text = re.sub('"[^"]*"', "q", text) if '"' in text else text  # a quoted cell may hold line endings
+        n_empty = len(re.findall(f"{ending}[{_BLANK.replace(ending, '')}]*+(?={ending}|\\Z)", text))
+        sheet.check_size(line, text.count(ending) - n_empty - line + 1, n_columns)
 
 # %% ../../nbs/api/recording/sheets.ipynb #045530b0
 def _records(lines: list[str], sheet: Sheet, skipped: int) -> Iterator[tuple[int, list[str]]]:
@@ -97,8 +141,7 @@ def _records(lines: list[str], sheet: Sheet, skipped: int) -> Iterator[tuple[int
             if not (is_unended and start == len(lines) - 1):
                 raise sheet.error(skipped + start + 1, f"a quotation mark is not matched ({error})") from None
             cells = [lines[-1]]  # cut inside quotes; as one cell, it cannot pass for a whole row
-        if len(cells) > MAX_COLUMNS:
-            raise sheet.error(skipped + start + 1, f"there are more than {MAX_COLUMNS:,} columns")
+        sheet.check_size(skipped + start + 1, 1, len(cells))
         if any(map(str.strip, cells)):
             if is_unended and reader.line_num == len(lines):
                 sheet.unended = "".join(lines[start:])
@@ -114,21 +157,23 @@ def read_sheet(
         if (size := path.stat().st_size) > MAX_FILE:
             raise HistoryError(f"{path} has {size / 2**20:,.0f} MiB; a history may have {MAX_FILE // 2**20} MiB")
         text, encoding = _decoded(file.read(size), path)
-    lines = io.StringIO(text, newline="").readlines()
-    if not text.strip():
+    if not text or text.isspace():
         return Sheet(path)
-    for skipped, line in enumerate(lines[:_HEADER_WITHIN]):
-        if len(line) <= MAX_CELL and (delimiter := _delimiter(line)):
-            as_written = (encoding, delimiter, skipped) == ("utf-8", ",", 0)
-            sheet = Sheet(path, [], delimiter, "".join(lines[:skipped]), as_written=as_written)
-            limit = csv.field_size_limit(MAX_CELL)
-            try:
-                sheet.rows = list(_records(lines[skipped:], sheet, skipped))
-            finally:
-                csv.field_size_limit(limit)
-            return sheet
-    cause = f"this is not a history: none of its first {_HEADER_WITHIN} lines is a header with a column 'epoch'"
-    raise Sheet(path).error(1, cause)
+    stream = io.StringIO(text, newline="")
+    lines = list(itertools.islice(stream, _HEADER_WITHIN))
+    if (found := _find_header(lines)) is None:
+        cause = f"none of its first {_HEADER_WITHIN} lines is a header with a column 'epoch', or Keras's with 'loss'"
+        raise Sheet(path).error(1, f"this is not a history: {cause}")
+    skipped, delimiter = found
+    as_written = (encoding, delimiter, skipped) == ("utf-8", ",", 0)
+    sheet = Sheet(path, [], delimiter, "".join(lines[:skipped]), as_written=as_written)
+    limit = csv.field_size_limit(MAX_CELL)
+    try:
+        _check_size(sheet, skipped + 1, lines[skipped], text)
+        sheet.rows = list(_records([*lines[skipped:], *stream], sheet, skipped))
+    finally:
+        csv.field_size_limit(limit)
+    return sheet
 
 # %% ../../nbs/api/recording/sheets.ipynb #1bd1284a
 _SPACES = "' \u00a0\u202f\u2019"  # what else may stand between thousands

@@ -1,6 +1,7 @@
 """Other tools' files, files as people save them, and plots."""
 
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -153,3 +154,48 @@ def test_plots_from_every_source():
     assert list(ax.lines[1].get_ydata()) == [row["accuracy"] for row in table(plain)]
     with pytest.raises(ValueError, match=r"\['acc'\]; there are.*accuracy"):
         plot_history(df, columns=["acc"])
+
+
+def test_lightning():
+    df = read("acc,epoch,lr-SGD,step\n,,0.1,0\n,0,,9\n0.5,0,,9\n,,0.2,9\n,,0.3,10\n0.75,1,,19\n,,0.4,20\n")
+    assert list(df.epoch) == [0, 0, 0, 0, 1, 1, 1] and list(df.step) == [0, 9, 9, 9, 10, 19, 20]
+    assert df.groupby("epoch").acc.last().tolist() == [0.5, 0.75]
+    assert df["lr-SGD"].dropna().tolist() == [0.1, 0.2, 0.3, 0.4]
+    assert plot_history(df, columns="acc").axes[0].lines[0].get_xydata().tolist() == [[0, 0.5], [1, 0.75]]
+    for content in ("epoch,loss\n0,1\n,2\n", "epoch,loss,step\n0,1,1\n,2,\n"):
+        with pytest.raises(HistoryError, match="line 3: the epoch is ''"):
+            read(content)
+
+
+@pytest.mark.parametrize("options", [{}, {"index": False}, {"sep": ";", "decimal": ","}, {"index_label": "index"}])
+@pytest.mark.parametrize("names", [["loss"], ["accuracy", "loss", "val_loss"]])
+def test_keras_through_pandas(names, options):
+    history = pd.DataFrame({name: [0.5 + i, 0.25, NAN if i else 0.1] for i, name in enumerate(names)})
+    df = read(history.to_csv(**options) * 2)
+    assert list(df) == ["epoch", *names, "fit"] and df[names][:3].equals(history)
+    assert list(df.epoch) == [0, 1, 2] * 2 and list(df.fit) == [0, 0, 0, 1, 1, 1]
+    classifier(cbs=HistoryLogger("h.csv")).fit(1)
+    assert read_history("h.csv")[list(df)][:6].equals(df)
+
+
+@pytest.mark.parametrize("content", ["month,profit,loss\nMay,3,1\n", "loss,step\n0.5,49\n"])
+def test_a_loss_alone_does_not_make_rows_epochs(content):
+    with pytest.raises(HistoryError, match="not a history"):
+        read(content)
+
+
+def test_a_stray_cell_is_named_and_costs_one_point():
+    with pytest.warns(UserWarning) as caught:
+        df = read("epoch,val_loss,dice,note,loss_name\n0,0.5,#DIV/0!,1,l1\n\n1,oops,0.7,x,l1\n2,0.25,0.8,2,l2\n")
+    assert [str(w.message).split(" stands")[0] for w in caught] == ["h.csv, line 4: 'oops'", "h.csv, line 2: '#DIV/0!'"]
+    assert list(df.val_loss) == [0.5, "oops", 0.25]
+    assert plot_history(df).axes[0].lines[0].get_xydata().tolist() == [[0, 0.5], [2, 0.25]]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_too_many_cells_are_refused_before_any_row_is_parsed(ending):
+    header = "epoch" + "".join(f",c{i}" for i in range(19_999)) + ending
+    with pytest.raises(HistoryError, match="line 1: there are 5,001 rows of 20,000 columns"):
+        read(header + f"not a number{ending}" * 5001)
+    with mock.patch("fastai_distmetrics.recording.sheets._MAX_CELLS", 4):
+        assert len(read('epoch,note,,\n0,"a\n\nb"\n\n,,\n1,c\n'.replace("\n", ending))) == 2
