@@ -6,13 +6,16 @@
 __all__ = ['plot_history']
 
 # %% ../../nbs/api/recording/plots.ipynb #878f0ea2
+import itertools
+import math
 import os
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
-import numpy as np
 import pandas as pd
 from fastai.learner import Learner
 from matplotlib.axes import Axes
@@ -27,6 +30,11 @@ from .rows import headings, unique
 
 # %% ../../nbs/api/recording/plots.ipynb #96f6d5de
 _LOSSES = ("train_loss", "loss", "valid_loss", "val_loss")
+_UNITS = {
+    "MiB": "(cpu|gpu|py)_(used|peak|max|max_used|reserved)|workers_max",
+    "seconds": "(epoch|train|valid|data|metric)_s",
+    "items a second": "items_per_s",
+}
 
 
 def _frame(run: Any) -> pd.DataFrame:
@@ -40,9 +48,10 @@ def _frame(run: Any) -> pd.DataFrame:
         return loggers[0].df
     values = getattr(run.recorder, "values", [])
     names = headings(run.recorder) if values else []
-    if any(len(row) != len(names) for row in values):
+    if any(len(row) not in (0, len(names)) for row in values):
         raise ValueError("The Recorder's rows are short, as after validate(). Add a HistoryLogger, which keeps them")
-    return as_frame([dict(zip(names, as_python(row), strict=True)) for row in values])
+    ran = [(epoch, as_python(row)) for epoch, row in enumerate(values) if len(row)]  # `start_epoch` leaves empty rows
+    return as_frame([{"epoch": epoch, **dict(zip(names, row, strict=True))} for epoch, row in ran])
 
 
 def _named(runs: tuple[Any, ...]) -> dict[str, pd.DataFrame]:
@@ -56,26 +65,72 @@ def _named(runs: tuple[Any, ...]) -> dict[str, pd.DataFrame]:
     return dict(zip(unique(names), map(_frame, listed), strict=True))
 
 
-def _numeric(frame: pd.DataFrame) -> list[str]:
-    numbers = frame.select_dtypes("number").dropna(axis=1, how="all")
-    return [name for name in numbers.columns if name not in ("epoch", "fit")]
+def _numbers(frame: pd.DataFrame) -> pd.DataFrame:
+    "The columns that hold numbers. A stray cell, such as `#DIV/0!`, costs only its own point."
+    frame = frame.reset_index(drop=frame.index.name != "epoch" or "epoch" in frame)
+    for name, column in frame.select_dtypes(exclude="number").items():
+        is_number = column.astype(object).map(lambda value: type(value) in (int, float) and pd.notna(value))
+        if 2 * is_number.sum() >= column.count():
+            frame[name] = column.astype(object).where(is_number).astype(float)
+    return frame.select_dtypes("number").dropna(axis=1, how="all")
+
+# %% ../../nbs/api/recording/plots.ipynb #0d362e37
+def _fit_positions(rows: pd.DataFrame) -> "pd.Series[float]":
+    "Where one fit's rows go. The end of an epoch is at its number, and an earlier row a fraction short of it."
+    if "step" not in rows or not rows["step"].is_monotonic_increasing:
+        return rows["epoch"]
+    ends = rows.groupby("epoch")["step"].max()
+    lengths = ends.diff() / ends.index.to_series().diff()
+    first, end = ends.index[0], ends.iloc[0]
+    if first and len(ends) > 2:
+        lengths.iloc[0] = lengths.iloc[1]
+    else:  # a fit that starts at a later epoch may or may not count the steps that it skipped
+        counts_skipped = rows["step"].iloc[0] > end * first / (first + 1)
+        lengths.iloc[0] = end / (first + 1) if counts_skipped else end
+    if len(ends) > 1 and (missing := lengths.iloc[-2] - lengths.iloc[-1]) > 0:  # the last epoch is unfinished
+        ends.iloc[-1] += missing * (ends.index[-1] - ends.index[-2])
+        lengths.iloc[-1] = lengths.iloc[-2]
+    to_go = (rows["epoch"].map(ends) - rows["step"]) / rows["epoch"].map(lengths)
+    return rows["epoch"] - to_go.fillna(0).clip(0, 1)
 
 
-def _draw(ax: Axes, title: str, columns: Sequence[str], runs: dict[str, pd.DataFrame]) -> None:
+@dataclass
+class _Curves:
+    "A history's columns of numbers by their place on the axis of epochs, and the places where a further fit starts."
+
+    numbers: pd.DataFrame
+    borders: list[float]
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame) -> "_Curves":
+        numbers = _numbers(frame).astype(float)
+        epochs = numbers["epoch"].bfill().ffill() if "epoch" in numbers else numbers.index.to_numpy(float)
+        fits = pd.factorize(frame["fit"])[0] if "fit" in frame else 0
+        numbers = numbers.assign(epoch=epochs, fit=fits)
+        restarts = (numbers.groupby("fit")["epoch"].diff() < 0).groupby(numbers["fit"]).cumsum()  # as Keras appends
+        parts: list[pd.DataFrame] = []
+        for _, rows in numbers.groupby(["fit", restarts.rename("restart")]):
+            follows = math.ceil(parts[-1].index[-1]) + 1 if parts else -math.inf
+            parts.append(rows.set_index(_fit_positions(rows) + max(0, follows - rows["epoch"].iloc[0])))
+        borders = [(before.index[-1] + after.index[0]) / 2 for before, after in itertools.pairwise(parts)]
+        return cls((pd.concat(parts) if parts else numbers).drop(columns=["epoch", "fit"]), borders)
+
+# %% ../../nbs/api/recording/plots.ipynb #c721086a
+def _draw(ax: Axes, title: str, columns: Sequence[str], runs: dict[str, _Curves]) -> None:
     lines, labels = [], []
-    for i, (run, frame) in enumerate(runs.items()):
-        for j, name in enumerate(name for name in columns if name in _numeric(frame)):
+    for i, (run, curves) in enumerate(runs.items()):
+        for j, name in enumerate(name for name in columns if name in curves.numbers):
+            points = curves.numbers[name].dropna()  # a line joins the rows that have a value
             dashed = len(runs) > 1 and len(columns) > 1 and name in _LOSSES[:2]
-            style = ("--" if dashed else "-") + ("o" if len(frame) <= 40 else "")
-            lines += ax.plot(np.arange(len(frame)), frame[name], style, ms=3, color=f"C{i if len(runs) > 1 else j}")
+            style = ("--" if dashed else "-") + ("o" if len(points) <= 40 else "")
+            lines += ax.plot(
+                points.index.to_numpy(), points.to_numpy(), style, ms=3, color=f"C{i if len(runs) > 1 else j}"
+            )
             labels.append(", ".join([run] * (len(runs) > 1) + [name] * (len(columns) > 1)))
-        if (
-            len(runs) == 1
-            and "fit" in frame
-            and len(starts := np.flatnonzero(np.diff(pd.factorize(frame["fit"])[0]))) <= 40
-        ):
-            for start in starts:
-                ax.axvline(start + 0.5, color="0.7", linestyle=":", linewidth=1)
+        if len(runs) == 1 and len(curves.borders) <= 40:
+            for border in curves.borders:
+                ax.axvline(border, color="0.7", linestyle=":", linewidth=1)
+    ax.set_ylabel(next((unit for unit, names in _UNITS.items() if re.fullmatch(f"({names})(_[0-9]+)?", title)), ""))
     ax.set_title(title, parse_math=False)
     ax.set_xlabel("epoch")
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
@@ -84,16 +139,18 @@ def _draw(ax: Axes, title: str, columns: Sequence[str], runs: dict[str, pd.DataF
         for text, label in zip(legend.get_texts(), labels, strict=True):
             text.set(text=label, parse_math=False)  # a name stays text, with its dollar signs and underscores
 
-# %% ../../nbs/api/recording/plots.ipynb #c721086a
+# %% ../../nbs/api/recording/plots.ipynb #9ecddb77
 def plot_history(
     *runs: Any,  # Paths, DataFrames or learners; or one list of them; or one dict of them by name
-    columns: Sequence[str] | None = None,  # The columns to draw; by default, all that hold numbers
+    columns: Sequence[str] | None = None,  # The columns to draw; by default, all that hold numbers, but for `step`
     ncols: int = 3,  # Panels in a row
 ) -> Figure:
     "Draw one history, or several to compare."
-    frames = _named(runs)
-    there = list(dict.fromkeys(name for frame in frames.values() for name in _numeric(frame)))
-    wanted = there if columns is None else [columns] if isinstance(columns, str) else list(columns)
+    curves = {name: _Curves.of(frame) for name, frame in _named(runs).items()}
+    there = list(dict.fromkeys(name for run in curves.values() for name in run.numbers.columns))
+    if columns is None:
+        columns = [name for name in there if name != "step"]
+    wanted = [columns] if isinstance(columns, str) else list(columns)
     if missing := [name for name in wanted if name not in there]:
         raise ValueError(f"There is no column of numbers named {missing}; there are {there}")
     if not wanted:
@@ -104,6 +161,6 @@ def plot_history(
     nrows = -(-len(panels) // ncols)
     figure = plt.figure(figsize=(4 * ncols, 2.8 * nrows), layout="constrained")
     for i, (title, names) in enumerate(panels):
-        _draw(figure.add_subplot(nrows, ncols, i + 1), title, names, frames)
+        _draw(figure.add_subplot(nrows, ncols, i + 1), title, names, curves)
     plt.close(figure)  # a notebook then shows the returned figure once, and a loop does not pile figures up
     return figure
