@@ -6,14 +6,20 @@
 __all__ = ['HistoryLogger']
 
 # %% ../../nbs/api/recording/logger.ipynb #9b77b8bb
+import copy
 import os
+import uuid
 import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from fastai.torch_core import rank_distrib
 
+from ..core.run import run_of
 from .history import as_frame
 from .rows import Row, RowCallback
 from .sheets import HistoryError
@@ -23,10 +29,14 @@ from .store import Fit, HistoryFile
 class HistoryLogger(RowCallback):
     "Log each training epoch to a CSV file, from rank 0."
 
-    _stateattrs = ("_rows", "_fits", "_file")
+    _stateattrs = ("_rows", "_columns", "_fits", "_file", "_id", "_loaded", "_resuming")
     _rows: list[dict[str, Any]]
-    _fits: list[Fit]  # the last is this one; any before it still have rows waiting
+    _fits: list[Fit]  # rank 0's, on every rank; the last is this one
     _file: HistoryFile | None
+    _columns: dict[str, None]
+    _id: str  # of this run, which a resumed one takes over
+    _loaded: dict[str, Any] | None  # a state that waits for its fit to start
+    _resuming: bool  # from loading a state to the next row
 
     def __init__(
         self,
@@ -37,41 +47,114 @@ class HistoryLogger(RowCallback):
         self._init_state()
 
     def _init_state(self) -> None:
-        self.__dict__.update(_rows=[], _fits=[], _file=None)
+        self.__dict__.update(_rows=[], _columns={}, _fits=[], _file=None, _id="", _loaded=None, _resuming=False)
 
     @property
     def df(self) -> pd.DataFrame:
         "The rows of this logger, across fits, on every rank."
         return as_frame(self._rows)
 
+    def state_dict(self) -> dict[str, Any]:
+        "Where the history stands, in plain values. It holds no row that is already in the file."
+        if self._loaded is not None:
+            return copy.deepcopy(self._loaded)
+        for fit in self._fits:
+            fit.owner = self._id
+        fits = [asdict(fit) for fit in self._fits]
+        return {"format": 1, "id": self._id, "fresh": self._fresh, "columns": list(self._columns), "fits": fits}
+
+    def load_state_dict(
+        self,
+        state: Mapping[str, Any],  # From `state_dict`
+    ) -> None:
+        "Go on from there, in the same `fit`. Call it on all ranks, before the fit or before its first step."
+        if state.get("format") != 1:
+            raise ValueError(f"HistoryLogger reads states of format 1, not {state.get('format')!r}")
+        self._loaded = copy.deepcopy(dict(state))
+        if self.learn is None:
+            return
+        if (run := run_of(self.learn)) is not None and self in run.started:
+            self._start()
+        else:  # the file is not changed until a fit starts
+            self._rows = self._recall(HistoryFile(Path(self.learn.path) / self.fname), self._loaded)[1]
+
     def before_training(self) -> None:
-        self.ranks.from_first("HistoryLogger", self._open)
+        self._resuming = False
+        self._start()
+        self.until_run_ends(ExitStack()).callback(self._flush)  # an exception skips `after_training`
 
     def after_row(self, row: Row) -> None:
-        fit = self.ranks.from_first("HistoryLogger", lambda: self._write(row.by_rank[0]))
-        self._rows.append(row.by_rank[0] | {"fit": fit})
+        record = row.by_rank[0]
+        self._fits, self._fresh = self.ranks.from_first("HistoryLogger", lambda: self._write(record))
+        self._rows.append(record | {"fit": self._fits[-1].number})
+        self._columns |= dict.fromkeys(self._rows[-1])
+        self._resuming = False
 
     def after_training(self) -> None:
         self._flush()
 
-    def _open(self) -> None:
-        if rank_distrib():  # outside `distrib_ctx`, each process is its own first rank, but only one may write
-            self._fits = [Fit(self._rows[-1]["fit"] + 1 if self._rows else 0)]
-            return
-        path = Path(self.learn.path) / self.fname
-        if self._file is None or self._file.path != path:
-            self._file = HistoryFile(path, self._fresh)
-        try:
-            self._file.check()
-        except OSError as error:
-            raise type(error)(f"HistoryLogger cannot write {path}: {error}") from error
-        behind = [fit for fit in self._fits if fit.waiting]
-        self._fits = [*behind, Fit(max([self._file.next_fit, *[fit.number + 1 for fit in behind]]))]
+    def _start(self) -> None:
+        self.__dict__.update(self.ranks.from_first("HistoryLogger", self._open))
+        self._loaded = None
 
-    def _write(self, record: dict[str, Any]) -> int:
+    def _open(self) -> dict[str, Any]:
+        "Make ready for a fit's rows, and return the attributes that all ranks share."
+        path = Path(self.learn.path) / self.fname
+        if not rank_distrib():  # outside `distrib_ctx`, each process is its own first rank, but only one may write
+            if self._file is None or self._file.path != path:
+                self._file = HistoryFile(path, self._fresh)
+            try:
+                if self._loaded is not None:
+                    self._roll_back(self._file, self._loaded)
+                self._file.check()
+            except OSError as error:
+                raise type(error)(f"HistoryLogger cannot write {path}: {error}") from error
+        shared = self._resume(path, self._loaded) if self._loaded is not None else {}
+        if not shared:
+            self._id = self._id or uuid.uuid4().hex
+            self._begin_fit()
+        return shared | {"_id": self._id, "_fits": self._fits, "_fresh": self._fresh}
+
+    def _begin_fit(self) -> None:
+        owner = self._id if any(fit.owner for fit in self._fits) else ""
+        self._fits = [fit for fit in self._fits if fit.is_in_file or fit.waiting]
+        if self._file is None:
+            number = self._rows[-1]["fit"] + 1 if self._rows else 0
+        else:
+            number = max([self._file.next_fit, *[fit.number + 1 for fit in self._fits if fit.waiting]])
+        self._fits.append(Fit(number, owner=owner))
+
+    def _roll_back(self, file: HistoryFile, state: dict[str, Any]) -> None:
+        file.fresh = self._fresh and state["fresh"]
+        if file.path.is_file():
+            file.roll_back([Fit(**fit) for fit in state["fits"]], state["id"])
+        self._fresh = file.fresh
+
+    def _recall(self, file: HistoryFile, state: dict[str, Any]) -> tuple[list[Fit], list[dict[str, Any]]]:
+        "The state's fits as the file has them, and all their rows."
+        fits, rows = [Fit(**fit) for fit in copy.deepcopy(state["fits"])], []
+        for fit, found in zip(fits, file.rows_of(fits), strict=True):
+            rows += [{name: row[name] for name in state["columns"] if name in row} for row in found]
+            rows += [row | {"fit": fit.number} for row in fit.waiting]
+            fit.is_in_file, fit.n_written = bool(found), len(found)
+        return fits, rows
+
+    def _resume(self, path: Path, state: dict[str, Any]) -> dict[str, Any]:
+        if not state["fits"]:  # it was taken before any fit
+            return {}
+        self._id, (self._fits, rows) = state["id"], self._recall(HistoryFile(path), state)
+        n_lost = sum(fit["n_written"] for fit in state["fits"]) - sum(fit.n_written for fit in self._fits)
+        if n_lost and self._file is not None:
+            warnings.warn(f"{path} no longer has {n_lost} earlier row(s) of the run that resumes", stacklevel=2)
+        return {"_rows": rows, "_columns": dict.fromkeys(state["columns"]), "_resuming": True}
+
+    def _write(self, record: dict[str, Any]) -> tuple[list[Fit], bool]:
+        fit = self._fits[-1]
+        if self._resuming and (fit.is_in_file or fit.waiting) and not _follows(record, self._rows[-1]):
+            self._begin_fit()  # the state was that of a fit that had finished
         self._fits[-1].waiting.append(record)
         self._flush()
-        return self._fits[-1].number
+        return self._fits, self._fresh
 
     def _flush(self) -> None:
         if self._file is None:
@@ -84,3 +167,10 @@ class HistoryLogger(RowCallback):
         except (OSError, HistoryError) as error:
             waiting = f"{sum(len(fit.waiting) for fit in self._fits)} row(s) will go out with the next write"
             warnings.warn(f"HistoryLogger could not write {self._file.path} ({error}); {waiting}", stacklevel=2)
+
+# %% ../../nbs/api/recording/logger.ipynb #9748e281
+def _follows(row: dict[str, Any], last: dict[str, Any]) -> bool:
+    "Whether `row` can come after `last` in one fit."
+    if row["epoch"] == last["epoch"] and type(row.get("step")) is type(last.get("step")) is int:
+        return bool(row["step"] > last["step"])
+    return bool(row["epoch"] > last["epoch"])
