@@ -17,8 +17,8 @@ from typing import Any
 
 import pandas as pd
 
+from ..core.names import unique
 from .cells import decode
-from .rows import unique
 from .sheets import Sheet, is_epoch, read_sheet, with_plain_numbers
 
 # %% ../../nbs/api/recording/history.ipynb #9e47018f

@@ -46,7 +46,7 @@ def test_fits_with_and_without_steps_in_one_file():
 
 def test_memory_and_time_have_units():
     names = ["dice", "gpu_max", "py_max_used", "cpu_peak_2", "epoch_s", "data_s", "items_per_s"]
-    units = [ax.get_ylabel() for ax in plot_history(pd.DataFrame(dict.fromkeys(names, [1.0]))).axes]
+    units = [ax.get_ylabel() for ax in plot_history(pd.DataFrame(1.0, [0], names)).axes]
     assert units == ["", "MiB", "MiB", "MiB", "seconds", "seconds", "items a second"]
 
 

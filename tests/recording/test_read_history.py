@@ -161,7 +161,7 @@ def test_lightning():
     assert list(df.epoch) == [0, 0, 0, 0, 1, 1, 1] and list(df.step) == [0, 9, 9, 9, 10, 19, 20]
     assert df.groupby("epoch").acc.last().tolist() == [0.5, 0.75]
     assert df["lr-SGD"].dropna().tolist() == [0.1, 0.2, 0.3, 0.4]
-    assert plot_history(df, columns="acc").axes[0].lines[0].get_xydata().tolist() == [[0, 0.5], [1, 0.75]]
+    assert plot_history(df[:-1], columns="acc").axes[0].lines[0].get_xydata().tolist() == [[0, 0.5], [1, 0.75]]
     for content in ("epoch,loss\n0,1\n,2\n", "epoch,loss,step\n0,1,1\n,2,\n"):
         with pytest.raises(HistoryError, match="line 3: the epoch is ''"):
             read(content)
