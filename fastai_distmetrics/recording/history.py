@@ -47,7 +47,8 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 def _header(cells: list[str]) -> list[str]:
     names = [decode(cell) if cell.startswith(("'", '"')) else cell.strip() for cell in _trimmed(cells)]
-    retyped = {"epoch", "time"} - set(names)  # as `Epoch`, say
+    is_ours = "started" in map(str.lower, names)
+    retyped = {"epoch", *(_LAST if is_ours else ("time", "step"))} - set(names)  # as `Epoch`, say
     names = [usual if (usual := name.lower().lstrip("\ufeff")) in retyped else name for name in names]
     return unique(name or "unnamed" for name in names)
 

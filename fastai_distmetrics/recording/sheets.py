@@ -101,10 +101,10 @@ def _has_epochs(header: list[str], below: list[str]) -> bool:
 
 
 def _is_keras(header: list[str], below: list[str]) -> bool:
-    "`pd.DataFrame(history.history).to_csv()` has a `loss`, only numbers, and a row for each epoch, not each step."
+    "`pd.DataFrame(history.history).to_csv()` has a `loss`, and a row of numbers for each epoch, not each step."
     names = {name.lower() for name in header}
     numbers = all(_marks(cell) or not isinstance(decode(cell), str) for cell in below)
-    return "loss" in names and "step" not in names and numbers
+    return "loss" in names and "step" not in names and ("val_loss" in names or numbers)
 
 
 def _find_header(lines: list[str]) -> tuple[int, str] | None:

@@ -199,3 +199,10 @@ def test_too_many_cells_are_refused_before_any_row_is_parsed(ending):
         read(header + f"not a number{ending}" * 5001)
     with mock.patch("fastai_distmetrics.recording.sheets._MAX_CELLS", 4):
         assert len(read('epoch,note,,\n0,"a\n\nb"\n\n,,\n1,c\n'.replace("\n", ending))) == 2
+
+
+def test_other_tools_files_after_an_edit_by_hand():
+    assert read("EPOCH,LR,STEP\n,0.1,0\n3,,9\n")[["epoch", "step"]].to_numpy().tolist() == [[3, 0], [3, 9]]
+    assert list(read("loss,val_loss,remarks\n0.5,0.6,slow\n").iloc[0]) == [0, 0.5, 0.6, "slow", 0]
+    ours = read("Epoch,Step,Epoch_s,Fit,Started\n0,1,2.5,7,2030-01-01T09:00:00+01:00\n")
+    assert list(ours) == ["epoch", "Step", "epoch_s", "fit", "started"] and ours.fit[0] == 7
