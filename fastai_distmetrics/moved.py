@@ -22,7 +22,7 @@ _FOLDERS = {
     "diagnostics": "probes memory timer",
 }
 _SPLIT = {
-    "comm": "core.comm core.ranks core.one_process",
+    "comm": "core.comm core.wire core.ranks core.one_process",
     "loop": "core.patching core.run core.callback core.proxies core.once",
     "rows": "core.names recording.rows",
     "shard": "core.loaders gathering.shard",

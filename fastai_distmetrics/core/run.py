@@ -19,8 +19,10 @@ from .generators import generator_state, set_generator_state
 from .guard import events_under_way, keeping_position
 from .loaders import LoaderView
 from .models import ddp_of, device_of
+from .one_process import on_its_own
 from .patching import patched
 from .ranks import CANCELS, trainer_of
+from .roster import Roster
 
 Step = Callable[[], None]
 _C = TypeVar("_C")
@@ -41,6 +43,7 @@ class Hooks:
 
     order: int
     run = True  # as in a callback
+    on_every_rank = False  # set it if the class makes exchanges in a fit: a rank without it is then named at once
     shares: tuple[type["Hooks"], ...] = ()  # classes of which the run is to have one instance, for all who name them
 
     def before_training(self) -> None:
@@ -103,6 +106,8 @@ class Run:
         ours = {name: partial(self._evaluate, name, getattr(learn, name)) for name in calls}
         ours |= {name: getattr(self, name) for name in ("_with_events", "_call_one", "one_batch")}
         self.cleanup.enter_context(patched(learn, _run=self, **ours))
+        self.roster = Roster(learn)
+        self.cleanup.enter_context(self.roster.answering())
         self._opening = self.cleanup.enter_context(ExitStack())
         self._watch_before_fit()
 
@@ -201,6 +206,7 @@ class Run:
                 _chained(self._hooks("around_epoch"), work)()
 
     def _start_members(self) -> None:
+        self.roster.is_training = True
         for member in self._members():
             if member not in self.started:
                 member.before_training()
@@ -263,4 +269,6 @@ def evaluation(
         stack.enter_context(keeping_position(learn, run is not None, records, keep_metrics))
         if run is not None:
             stack.enter_context(run.doing(Activity("aside", name)))
+            if any(run.roster.lacks_company(cb) for cb, _ in events_under_way(learn)):  # a logger on rank 0, say
+                stack.enter_context(on_its_own(learn))
         yield

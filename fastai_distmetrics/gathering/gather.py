@@ -31,6 +31,7 @@ _skipping: WeakSet[Any] = WeakSet()  # the loaders that have been seen to skip a
 class GatherMetrics(LoopCallback):
     "Give every rank the metrics and predictions of one process."
 
+    on_every_rank = True
     order = 12  # after `DistributedTrainer`
     _stateattrs = ("_pool", "_validation")
     _pool: Pool | None = None  # of the phase that is under way
@@ -62,7 +63,7 @@ class GatherMetrics(LoopCallback):
 
     def around_validate(self, work: Step) -> None:
         if not self._has_company():
-            with as_one_process(self.ranks.size == 1):
+            with as_one_process(self.ranks.size == 1), self._during(None):
                 work()
             return
         loader = self.learn.dl
@@ -116,7 +117,7 @@ class GatherMetrics(LoopCallback):
         return marked or getattr(metric, "stay_local", False)
 
     @contextmanager
-    def _during(self, pool: Pool, validation: Validation | None = None) -> Iterator[None]:
+    def _during(self, pool: Pool | None, validation: Validation | None = None) -> Iterator[None]:
         outer = {"_pool": self._pool, "_validation": self._validation}  # a callback may evaluate inside a phase
         self.__dict__.update(_pool=pool, _validation=validation)
         try:
