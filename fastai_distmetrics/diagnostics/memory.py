@@ -9,6 +9,7 @@ __all__ = ['PeakMem', 'TraceMalloc']
 import gc
 import time
 import tracemalloc
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,7 +20,7 @@ from ..core.models import device_of
 from ..core.once import warn_once
 from ..core.run import Step
 from . import probes
-from .probes import MIB, PYTHON, Gauge, Window
+from .probes import MIB, PYTHON, Gauge, Window, measured_phase
 from ..recording.columns import ColumnsCallback
 
 # %% ../../nbs/api/diagnostics/memory.ipynb #72296ec4
@@ -36,10 +37,51 @@ def _growth(used: list[float]) -> float | None:
     return sum(recent) / len(recent)
 
 
+class _Epoch:
+    "One epoch's figures on this rank: by phase, as a whole, and since its last row."
+
+    def __init__(self, gauges: dict[str, Gauge], columns: list[str]) -> None:
+        self.gauges, self.columns = gauges, columns
+        self.phases: dict[str, dict[str, float]] = {}
+        self.phase: str | None = None
+        self.workers: defaultdict[str | None, float] = defaultdict(float)  # the most seen, by phase and in the "row"
+        self._whole = self._row = self._stretch = self._open()
+
+    def _open(self) -> dict[str, Window]:
+        return {kind: Window(gauge) for kind, gauge in self.gauges.items()}
+
+    def _read(self, windows: dict[str, Window], workers: float) -> dict[str, float]:
+        figures = {f"{kind}_{name}": size for kind, window in windows.items() for name, size in window.so_far().items()}
+        figures |= {"gpu_reserved": figures.get("reserved_max", 0.0), "workers_max": workers}
+        return {name: figures[name] for name in self.columns if name in figures}
+
+    def switch(self, phase: str | None) -> None:
+        "Charge the stretch that ends here to its phase, and start one of `phase`."
+        if self.phase is not None:
+            figures = self._read(self._stretch, self.workers[self.phase])
+            for name, size in self.phases.get(self.phase, {}).items():
+                figures[name] = size + figures[name] if name.endswith("_used") else max(size, figures[name])
+            self.phases[self.phase] = figures
+        self.phase, self._stretch = phase, self._open() if phase else {}
+
+    def saw_workers(self, mib: float) -> None:
+        for key in (self.phase, "row", "epoch"):
+            self.workers[key] = max(self.workers[key], mib)
+
+    def end_row(self) -> dict[str, float]:
+        "The figures since the last row. It brings `phases` up to date."
+        self.switch(self.phase)
+        first, figures = self._row is self._whole, self._read(self._row, self.workers.pop("row", 0.0))
+        self.phases.pop("epoch", None)  # so that it comes last
+        self.phases["epoch"] = figures if first else self._read(self._whole, self.workers["epoch"])
+        self._row = self._open()
+        return figures
+
+
 class PeakMem(ColumnsCallback):
     "Add columns for the memory that each epoch kept, and the most that it needed."
 
-    _stateattrs = ("_records", "_gauges", "_windows", "_used", "_phases")
+    _stateattrs = ("_records", "_gauges", "_used", "_epoch")
     higher_is_better = dict.fromkeys(_MEMORY_COLUMNS, False)
     digits = dict.fromkeys(_MEMORY_COLUMNS, 1)
     _last_look = 0.0
@@ -55,13 +97,12 @@ class PeakMem(ColumnsCallback):
         self._init_state()
 
     def _init_state(self) -> None:
-        self.__dict__.update(_records=[], _gauges={}, _windows={}, _used={}, _phases={})
+        self.__dict__.update(_records=[], _gauges={}, _used={})
 
     _records: list[dict[str, Any]]
     _gauges: dict[str, Gauge]
-    _windows: dict[str, Window]
     _used: dict[tuple[int, str], list[float]]  # by rank and kind, for each epoch of this fit
-    _phases: dict[str, dict[str, float]]
+    _epoch: _Epoch
 
     @property
     def df(self) -> pd.DataFrame:
@@ -89,55 +130,43 @@ class PeakMem(ColumnsCallback):
             warn_once(self.learn, "sampled", f"PeakMem's CPU peaks are sampled, {cause}; a short spike may be missed.")
 
     def around_epoch(self, work: Step) -> None:
-        self._phases, self._windows = {}, self._open()
+        self._epoch, self._n_earlier = _Epoch(self._gauges, list(self.columns)), len(self._records)
         work()
 
     def around_train(self, work: Step) -> None:
-        if not self.phase:
+        if not (phase := measured_phase(self)):
             work()
             return
-        name = self.now.name
-        windows, self._phases[name] = self._open(), {"workers_max": 0.0} if self.with_workers else {}
+        outer = self._epoch.phase
+        self._epoch.switch(phase.removesuffix("ate"))
         try:
             work()
         finally:
-            self._phases[name] = self._close(windows) | self._phases[name]
+            self._epoch.switch(outer)
 
     around_validate = around_train
 
     def around_step(self, work: Step) -> None:
-        if self.with_workers and self.phase:
+        if self.with_workers and measured_phase(self):
             # Workers end with the loader, so look more often as that nears.
             stride = getattr(getattr(self.learn.dl, "positions", None), "step", 1)
             to_go = -(-(self.learn.n_iter - self.learn.iter) // stride)
             if time.monotonic() - self._last_look > 0.25 or (to_go <= 32 and to_go.bit_count() == 1):
-                figures = self._phases[self.now.name]
-                figures["workers_max"] = max(figures["workers_max"], probes.workers_mib())
+                self._epoch.saw_workers(probes.workers_mib())
                 self._last_look = time.monotonic()
         work()
 
-    def _open(self) -> dict[str, Window]:
-        return {kind: Window(gauge) for kind, gauge in self._gauges.items()}
-
-    def _close(self, windows: dict[str, Window]) -> dict[str, float]:
-        figures = {f"{kind}_{name}": size for kind, window in windows.items() for name, size in window.close().items()}
-        figures["gpu_reserved"] = figures.get("reserved_max", 0.0)
-        return {name: figures[name] for name in self.columns if name in figures}
-
     def column_values(self) -> dict[str, float]:
-        figures = self._close(self._windows)
-        if self.with_workers:
-            figures["workers_max"] = max(phase["workers_max"] for phase in self._phases.values())
-        self._phases["epoch"] = figures
-        return figures
+        return self._epoch.end_row()
 
     def rank_report(self) -> dict[str, dict[str, float]]:
-        return self._phases
+        return self._epoch.phases
 
     def after_reports(self, reports: list[Any]) -> None:
+        del self._records[self._n_earlier :]  # what an earlier row of this epoch has said
         for rank, phases in enumerate(reports):
             self._records += [{"epoch": self.learn.epoch, "rank": rank, "phase": k} | v for k, v in phases.items()]
-            for name in {"cpu_used", "gpu_used"} & set(phases["epoch"]):
+            for name in {"cpu_used", "gpu_used"} & set(phases["epoch"]) if self.now.kind == "phases" else ():
                 used = self._used.setdefault((rank, name), [])
                 used.append(phases["epoch"][name])
                 if rate := _growth(used):
@@ -198,11 +227,11 @@ class TraceMalloc(ColumnsCallback):
 
     def around_epoch(self, work: Step) -> None:
         self._sizes = _sizes_by_line() if self.n_lines else {}
-        self._window = Window(PYTHON)
+        self._window, self._n_earlier = Window(PYTHON), len(self._records)
         work()
 
     def column_values(self) -> dict[str, float]:
-        figures = self._window.close()
+        figures, self._window = self._window.close(), Window(PYTHON)
         return {name: figures[name.removeprefix("py_")] for name in self.columns}
 
     def rank_report(self) -> list[tuple[int, str]]:
@@ -212,6 +241,7 @@ class TraceMalloc(ColumnsCallback):
         return [pair for pair in sorted(growth, reverse=True)[: self.n_lines] if pair[0] > 0]
 
     def after_reports(self, reports: list[Any]) -> None:
+        del self._records[self._n_earlier :]  # what an earlier row of this epoch has said
         for rank, lines in enumerate(reports):
             self._records += [
                 {"epoch": self.learn.epoch, "rank": rank, "line": at, "grew_mib": n / MIB} for n, at in lines

@@ -9,7 +9,7 @@ __all__ = ['EpochTimer']
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import pandas as pd
@@ -23,6 +23,7 @@ from ..core.once import warn_once
 from ..core.patching import patched
 from ..core.proxies import MetricProxy, recording
 from ..core.run import Step, outermost
+from .probes import measured_phase
 from ..recording.columns import ColumnsCallback
 
 # %% ../../nbs/api/diagnostics/timer.ipynb #54559cd1
@@ -32,7 +33,6 @@ class _Stopwatch:
     def __init__(self, device: torch.device, sync: bool) -> None:
         self.device, self.sync = device, sync
         self.totals: defaultdict[Any, float] = defaultdict(float)
-        self.waiting_since: Any = None  # the mark at which the loader was asked for a batch
         self._queued: deque[tuple[Any, Any, Any]] = deque()
 
     def mark(self) -> Any:
@@ -67,17 +67,61 @@ class _Stopwatch:
         return time.perf_counter()
 
 
+class _Timesheet(_Stopwatch):
+    "One epoch's time on this rank, by phase, part and metric. A phase that interrupts another stops that one's clocks."
+
+    def __init__(self, device: torch.device, sync: bool) -> None:
+        super().__init__(device, sync)
+        self.phase: str | None = None
+        self.uncounted = False  # whether a training step is under way whose items are still to be counted
+        self.slowest_pass: tuple[float, str | None] = 0.0, None  # of this row's validations: seconds, and advice
+        self._since = 0.0
+        self._asked: Any = None  # the mark at which the loader was asked for a batch, until it comes
+
+    def wait_for_loader(self, waiting: bool) -> None:
+        if self._asked is not None:
+            self.add((self.phase, "data", ""), self._asked)
+        self._asked = self.mark() if waiting else None
+
+    def _switch(self, phase: str | None, waiting: bool) -> None:
+        self.wait_for_loader(False)
+        now = self.settled()
+        if self.phase is not None:
+            self.totals[self.phase, "whole", ""] += now - self._since
+        self.phase, self._since = phase, now
+        self.wait_for_loader(waiting)
+
+    @contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        outer = self.phase, self._asked is not None
+        self._switch(phase, waiting=False)
+        try:
+            yield
+        finally:
+            self._switch(*outer)
+
+    def count_items(self, learn: Learner) -> None:
+        if self.uncounted:
+            self.totals["train", "items", ""] += _n_items((learn.yb, learn.xb))
+            self.uncounted = False
+
+    def end_row(self) -> dict[Any, float]:
+        "The totals since the last row."
+        self._switch(self.phase, self._asked is not None)
+        totals, self.totals = self.totals, defaultdict(float)
+        return dict(totals)
+
+
 class _Timed(MetricProxy):
-    def __init__(self, inner: Metric, label: str, timer: "EpochTimer") -> None:
+    def __init__(self, inner: Metric, label: str, sheet: _Timesheet) -> None:
         super().__init__(inner)
-        self.label, self.timer = label, timer
+        self.label, self.sheet = label, sheet
 
     @contextmanager
     def _timing(self) -> Iterator[None]:
-        watch = self.timer._watch
-        start = watch.mark()
+        start = self.sheet.mark()
         yield
-        watch.add((self.timer.phase, "metric", self.label), start)
+        self.sheet.add((self.sheet.phase, "metric", self.label), start)
 
     def accumulate(self, learn: Learner) -> None:
         with self._timing():
@@ -89,6 +133,12 @@ class _Timed(MetricProxy):
             return self.inner.value
 
 
+def _timing_metrics(learn: Learner, sheet: _Timesheet) -> AbstractContextManager[None]:
+    metrics = list(learn.recorder.metrics)
+    labels = unique(m.name for m in metrics)
+    return recording(learn, metrics=[_Timed(m, label, sheet) for m, label in zip(metrics, labels, strict=True)])
+
+
 def _n_items(batch: Any) -> int:
     "The length of the first tensor. fastai's `find_bs` gives 1 for any mapping but a `dict`."
     leaves: list[Any] = []
@@ -96,9 +146,9 @@ def _n_items(batch: Any) -> int:
     return next((len(leaf) for leaf in leaves if getattr(leaf, "ndim", 0)), 0)
 
 
-def _rate(shares: list[Any]) -> float:
+def _rate(shares: list[Any]) -> float | None:
     items, seconds = zip(*shares, strict=True)
-    return float(sum(items) / max(seconds))
+    return float(sum(items) / max(seconds)) if max(seconds) else None
 
 # %% ../../nbs/api/diagnostics/timer.ipynb #3bbc311c
 class EpochTimer(ColumnsCallback):
@@ -109,8 +159,9 @@ class EpochTimer(ColumnsCallback):
     digits = dict.fromkeys(columns, 2) | {"items_per_s": 1}
     _stateattrs = ("_records",)
     _records: list[dict[str, Any]]
-    _watch: _Stopwatch
-    _if_slow: str | None = None
+    _sheet: _Timesheet
+    _totals: dict[Any, float]  # of the last row
+    _of_epoch: dict[tuple[int, str], dict[str, Any]]  # its records, by rank and metric
 
     def __init__(
         self,
@@ -129,80 +180,83 @@ class EpochTimer(ColumnsCallback):
         return pd.DataFrame(self._records, columns=["epoch", "rank", "metric", "seconds"])
 
     def around_epoch(self, work: Step) -> None:
-        metrics = list(self.learn.recorder.metrics)
-        timed: list[MetricProxy] = [
-            _Timed(m, label, self) for m, label in zip(metrics, unique(m.name for m in metrics), strict=True)
-        ]
-        watch = _Stopwatch(device_of(self.learn), self.sync_device)
-        with patched(self, _watch=watch), recording(self.learn, metrics=timed):
+        sheet = _Timesheet(device_of(self.learn), self.sync_device)
+        with patched(self, _sheet=sheet, _totals={}, _of_epoch={}), _timing_metrics(self.learn, sheet):
             work()
 
     def around_train(self, work: Step) -> None:
-        if not (phase := self.phase):
+        with self._sheet.during("train") if measured_phase(self) else nullcontext():
+            work()
+
+    @outermost  # so that `GatherMetrics` pools the timed metrics
+    def around_validate(self, work: Step) -> None:
+        if not measured_phase(self):
             work()
             return
-        start = self._watch.settled()
-        try:
+        sheet = self._sheet
+        with sheet.during("validate"), nullcontext() if self.now.recorded else _timing_metrics(self.learn, sheet):
             work()
-        finally:
-            self._watch.totals[phase, "whole", ""] += self._watch.settled() - start
-
-    around_validate = around_train
 
     def around_batches(self, work: Step) -> None:
-        if not (phase := self.phase):
+        if not (phase := measured_phase(self)):
             work()
             return
-        if phase == "validate":
-            self._if_slow = getattr(self.learn.dl, "if_slow", "Add CacheValidation() to load the set once a fit")
-        self._watch.waiting_since = self._watch.mark()
+        sheet, start = self._sheet, time.perf_counter()
+        sheet.wait_for_loader(True)
         work()
-        self._watch.add((phase, "data", ""), self._watch.waiting_since)
+        sheet.wait_for_loader(False)
+        if phase == "validate" and (seconds := time.perf_counter() - start) >= sheet.slowest_pass[0]:
+            name = self.now.name
+            cure = "Add CacheValidation() to load the set once a fit" if name == "valid" else f"Preload {name!r}"
+            sheet.slowest_pass = seconds, getattr(self.learn.dl, "if_slow", cure)
 
     @outermost  # or the others' work on a step would count as waiting for the loader
     def around_step(self, work: Step) -> None:
-        if not (phase := self.phase):
+        if not (phase := measured_phase(self)):
             work()
             return
-        watch = self._watch
-        watch.add((phase, "data", ""), watch.waiting_since)
+        sheet = self._sheet
+        sheet.wait_for_loader(False)
+        if phase == "train":
+            sheet.uncounted = True
         work()
-        watch.totals[phase, "items", ""] += _n_items((self.learn.yb, self.learn.xb))
-        watch.waiting_since = watch.mark()
+        if phase == "train":
+            sheet.count_items(self.learn)
+        sheet.wait_for_loader(True)
 
     def column_values(self) -> dict[str, Any]:
-        totals = self._watch.totals
-        values: dict[str, Any] = {"train_s": totals["train", "whole", ""]}
+        if self.now.kind == "train":  # the row is made inside its last step
+            self._sheet.count_items(self.learn)
+        totals = self._totals = self._sheet.end_row()
+        values: dict[str, Any] = {"train_s": totals.get(("train", "whole", ""), 0.0)}
         if ("validate", "whole", "") in totals:
             values["valid_s"] = totals["validate", "whole", ""]
         for part in ("data", "metric"):
             values[f"{part}_s"] = sum((s for (phase, kind, _), s in totals.items() if phase and kind == part), 0.0)
-        return values | {"items_per_s": (totals["train", "items", ""], values["train_s"])}
+        return values | {"items_per_s": (totals.get(("train", "items", ""), 0.0), values["train_s"])}
 
     def rank_report(self) -> dict[Any, float]:
-        return dict(self._watch.totals)
+        return self._totals
 
     def after_reports(self, reports: list[Any]) -> None:
         for rank, totals in enumerate(reports):
-            seconds: defaultdict[str, float] = defaultdict(float)
+            whole = totals.get(("validate", "whole", ""), 0.0)
             for (phase, kind, name), spent in totals.items():
                 if phase and kind == "metric":
-                    seconds[name] += spent
-                whole = totals.get(("validate", "whole", ""), 0.0)
-                if (
-                    phase == "validate"
-                    and kind in ("data", "metric")
-                    and whole >= self.hint_after_s
-                    and spent > whole / 2
-                ):
+                    self._record(rank, name)["seconds"] += spent
+                if phase == "validate" and kind in ("data", "metric") and self.hint_after_s <= whole < 2 * spent:
                     self._hint(name, f"{spent / whole:.0%} of a validation of {whole:.1f} s")
-            self._records += [
-                {"epoch": self.learn.epoch, "rank": rank, "metric": k, "seconds": v} for k, v in seconds.items()
-            ]
+        self._sheet.slowest_pass = 0.0, None
+
+    def _record(self, rank: int, metric: str) -> dict[str, Any]:
+        if (rank, metric) not in self._of_epoch:
+            self._records.append({"epoch": self.learn.epoch, "rank": rank, "metric": metric, "seconds": 0.0})
+            self._of_epoch[rank, metric] = self._records[-1]
+        return self._of_epoch[rank, metric]
 
     def _hint(self, metric: str, share: str) -> None:
         if metric:
             advice = "A streaming metric, such as StreamF1 or StreamRocAuc, may do the same much faster."
             warn_once(self.learn, f"slow {metric}", f"The metric {metric!r} takes {share}. {advice}")
-        elif cure := self._if_slow:
+        elif cure := self._sheet.slowest_pass[1]:
             warn_once(self.learn, "slow loader", f"Waiting for the loader takes {share}. {cure}, or add workers.")

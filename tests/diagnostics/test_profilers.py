@@ -16,16 +16,13 @@ import torch
 from fastai.callback.training import ShortEpochCallback
 from fastai.metrics import accuracy
 from harness import distributed, run_ranks
-from learners import On, Trail, caught_warnings, classifier, raising, table
+from learners import On, caught_warnings, classifier, raising, table
+from planted import Clock, block, slowed
 
 from fastai_distmetrics.all import DistEarlyStopping, EpochTimer, GatherMetrics, HistoryLogger, PeakMem, TraceMalloc
 from fastai_distmetrics.diagnostics import probes, timer
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's high-water mark")
-
-
-def block(mib, device="cpu"):
-    return torch.ones(mib * 2**20, dtype=torch.uint8, device=device)
 
 
 def plan(make, hold=0.0):
@@ -193,38 +190,6 @@ def test_tracing_is_left_as_it_was_found(was_on, error):
         assert tracemalloc.is_tracing() == was_on
     finally:
         tracemalloc.stop()
-
-
-class Clock:
-    """Time that passes only when a test says so, which makes planted sleeps exact."""
-
-    now = 0.0
-
-    def sleep(self, seconds, result=None):
-        self.now += seconds
-        return result
-
-    def __enter__(self):
-        self.patch = mock.patch.object(timer, "time", SimpleNamespace(perf_counter=lambda: self.now))
-        self.patch.start()
-        return self
-
-    def __exit__(self, *error):
-        self.patch.stop()
-
-
-def slowed(clock, item_s, metric_s, cbs):
-    class Slow(Trail):
-        def accumulate(self, learn):
-            clock.sleep(metric_s)
-
-        @property
-        def value(self):
-            return clock.sleep(metric_s, 0.0)
-
-    learn = classifier(16, metrics=[accuracy, Slow()], cbs=[*cbs, On(after_step=lambda learn: clock.sleep(2))])
-    learn.dls.valid.after_item = lambda item: clock.sleep(item_s, item)
-    return learn
 
 
 @pytest.mark.parametrize(("item_s", "metric_s", "hint"), [(1, 1, "loader.*CacheValidation"), (1, 10, "metric 'slow'")])
