@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Array', 'Ignored', 'Inputs', 'Task', 'plain_pair', 'counting_device', 'arranged', 'loss_axis', 'multi_label_doubt',
-           'relabelled', 'blocks', 'valid_labels']
+           'is_one_hot', 'relabel_size', 'relabelled', 'blocks', 'block_size', 'equal_to', 'valid_labels']
 
 # %% ../../nbs/api/metrics/inputs.ipynb #4814824a
 import math
@@ -31,6 +31,11 @@ class Task:
     kind: str  # "binary", "multi-class" or "multi-label"
     size: int  # the length of the class axis
     encoding: Hashable = None  # anything else that two states must share to be added
+
+    @property
+    def n_classes(self) -> int:
+        "How many classes or labels get a score. A binary task has two."
+        return 2 if self.kind == "binary" else self.size
 
 # %% ../../nbs/api/metrics/inputs.ipynb #66db8601
 def plain_pair(
@@ -138,18 +143,30 @@ def multi_label_doubt(
     return None
 
 # %% ../../nbs/api/metrics/inputs.ipynb #20c9c1b0
+def is_one_hot(task: Task, target: Tensor) -> bool:
+    "Whether an arranged target has a column for each class in place of an index."
+    return task.kind == "multi-class" and target.shape[1] > 1
+
+
+def relabel_size(task: Task, target: Tensor) -> int:
+    "A `limit` for `blocks` that keeps the copies made by `relabelled` small."
+    return 2**21 * task.size // target.shape[1]
+
+# %% ../../nbs/api/metrics/inputs.ipynb #09ec3819
 def relabelled(
     task: Task,  # What the batch is
     target: Tensor,  # `N,C,M` or `N,1,M`
     ignored: Sequence[int],  # The labels to leave out
 ) -> Tensor:
     "`target` with class indices for one-hot rows, and the first of the `ignored` labels for all of them."
+    if len(ignored) < 2 and not is_one_hot(task, target):
+        return target
     if target.dtype != torch.float64:  # wide enough to hold any ignored label
         target = target.float() if target.is_floating_point() else target.int() if target.itemsize < 4 else target
-    if task.kind == "multi-class" and target.shape[1] > 1:
+    if is_one_hot(task, target):
         top, labels = target.max(1, keepdim=True)
-        is_one_hot = (top == 1) & ((target != 0).sum(1, keepdim=True, dtype=torch.int32) == 1)
-        labels.masked_fill_(~is_one_hot, -(2**62))  # out of range, and so reported
+        has_one = (top == 1) & ((target != 0).sum(1, keepdim=True, dtype=torch.int32) == 1)
+        labels.masked_fill_(~has_one, -(2**62))  # out of range, and so reported
         for label in set(ignored) - {0, 1}:
             labels.masked_fill_((target == label).all(1, keepdim=True), label)
         target = labels
@@ -175,6 +192,26 @@ def blocks(
             yield pred[part], target[part]
 
 # %% ../../nbs/api/metrics/inputs.ipynb #2e669bfc
+def block_size(
+    pred: Tensor,  # A batch's predictions
+    on_cpu: int,  # The size that suits the CPU's cache
+    bytes_each: float = 64,  # The temporary memory that a kernel needs for each score
+) -> int:
+    "The `limit` for `blocks`. On an accelerator, temporaries may take the larger of 256 MiB and the size of `pred`."
+    return on_cpu if pred.is_cpu else int(max(2**28, pred.nbytes) / bytes_each)
+
+# %% ../../nbs/api/metrics/inputs.ipynb #a45c6562
+def equal_to(
+    target: Tensor,  # Of any type
+    label: int | None,  # Such as `ignore_index`
+) -> Tensor:
+    "Where `target` is `label`. With `==`, torch would take -100 for 156 in a tensor of bytes."
+    is_integer = not target.is_floating_point() and target.dtype != torch.bool
+    if label is None or (is_integer and not torch.iinfo(target.dtype).min <= label <= torch.iinfo(target.dtype).max):
+        return torch.zeros_like(target, dtype=torch.bool)
+    return target == label
+
+# %% ../../nbs/api/metrics/inputs.ipynb #08726887
 def valid_labels(
     target: Tensor,  # Of any type
     n_classes: int,  # Labels run from 0 to one below this
@@ -185,11 +222,7 @@ def valid_labels(
     counts = (labels >= 0) & (labels < n_classes)
     if target.is_floating_point():
         counts &= labels == target
-    ignored = (
-        torch.zeros_like(counts)
-        if ignore_index is None
-        else (target if target.is_floating_point() else labels) == ignore_index
-    )
+    ignored = equal_to(target, ignore_index)
     n_bad = (~(counts | ignored)).sum()
     counts &= ~ignored
     return labels * counts, counts, n_bad

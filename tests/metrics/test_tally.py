@@ -3,11 +3,13 @@
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from feeding import FLOATS, fed, seeds
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn import metrics as skm
 
 from fastai_distmetrics import all as dm
 from fastai_distmetrics.metrics import counts, tally
@@ -79,3 +81,22 @@ def test_on_a_gpu(device):
                 torch.cuda.set_sync_debug_mode("default")
             assert metric.counts.is_cuda == (device is None)
             assert metric.value == pytest.approx(fed(cls(), pred, y).value, abs=1e-5)
+
+
+@pytest.mark.parametrize("classes", [2, 4, 5, 300])  # by sums, by scattered adds and by sorting
+@pytest.mark.parametrize("by_row", [False, True])
+def test_the_plain_kernel(classes, by_row):
+    torch.manual_seed(0)
+    pred, y = torch.randn(3, classes, 200), torch.randint(-1, classes, (3, 1, 200))
+    y[..., :50] = pred[..., :50].argmax(1, keepdim=True)
+    got = torch.ones((3, 3, classes) if by_row else (3, classes), dtype=torch.int64)
+    tally.tally_classes_plain(got, torch.zeros(2, dtype=torch.int64), pred, y, -1)
+    tables = [skm.confusion_matrix(t[0], p.argmax(0), labels=range(classes)) for t, p in zip(y, pred, strict=True)]
+    want = np.array([[table.diagonal(), table.sum(0), table.sum(1)] for table in tables])
+    assert np.array_equal(got - 1, want if by_row else want.sum(0))
+
+
+def test_an_ignored_label_that_the_targets_type_cannot_hold():
+    for pred in (torch.randn(3, 2), torch.randn(3)):
+        with pytest.raises(ValueError, match="1 label"):
+            _ = fed(dm.StreamF1(ignore_index=-100), pred, torch.tensor([0, 1, 156], dtype=torch.uint8)).value
