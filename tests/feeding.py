@@ -1,8 +1,11 @@
-"""Feed streaming metrics without a learner, and their counterparts in scikit-learn."""
+"""Feed streaming metrics with given predictions, and their counterparts in scikit-learn."""
 
 from types import SimpleNamespace
 
 import torch
+from fastai.data.core import DataLoaders
+from fastai.data.load import DataLoader
+from fastai.learner import Learner
 from hypothesis import strategies as st
 from sklearn import metrics as skm
 
@@ -40,3 +43,22 @@ def fed(metrics, pred, y, n_batches=3, vocab=None):
 
 def rows(tensor, axis=1):
     return tensor.double().movedim(axis, -1).reshape(-1, tensor.shape[axis]).numpy()
+
+
+class PassOn(torch.nn.Linear):
+    """A model whose predictions are its inputs."""
+
+    def __init__(self):
+        super().__init__(1, 1)
+
+    def forward(self, x):
+        return x
+
+
+def validated(metrics, batches, loss=lambda pred, *yb: torch.zeros(())):
+    """The values of a real learner whose predictions are the first part of each batch."""
+    dls = DataLoaders(*[DataLoader(batches, bs=None, device="cpu")] * 2, device="cpu")
+    dls.train.n_inp = dls.valid.n_inp = 1
+    learn = Learner(dls, PassOn(), loss, metrics=metrics)
+    with learn.no_bar(), learn.no_logging():
+        return list(learn.validate()[1:])

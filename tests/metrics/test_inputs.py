@@ -5,11 +5,8 @@ from functools import partial
 
 import pytest
 import torch
-from fastai.data.core import DataLoaders
-from fastai.data.load import DataLoader
-from fastai.learner import Learner
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
-from feeding import fed, rows
+from feeding import fed, rows, validated
 from learners import assert_same, caught_warnings
 from sklearn import metrics as skm
 from torch import nn
@@ -60,23 +57,6 @@ def test_axis_settles_a_doubt():
     pred = torch.randn(4, 5, 5)
     for axis in (1, -1):
         assert fed(dm.StreamF1("micro", axis=axis), pred, pred.argmax(axis)).value == 1
-
-
-def validated(metrics, batches, loss=lambda pred, *yb: torch.zeros(()), n_inp=1):
-    """The values of a real learner whose predictions are the first part of each batch."""
-    dls = DataLoaders(*[DataLoader(batches, bs=None, device="cpu")] * 2, device="cpu")
-    dls.train.n_inp = dls.valid.n_inp = n_inp
-    learn = Learner(dls, PassOn(), loss, metrics=metrics)
-    with learn.no_bar(), learn.no_logging():
-        return list(learn.validate()[1:])
-
-
-class PassOn(nn.Linear):
-    def __init__(self):
-        super().__init__(1, 1)
-
-    def forward(self, x):
-        return x
 
 
 def masks(*shape):
