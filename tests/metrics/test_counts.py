@@ -1,12 +1,14 @@
 """The streaming counts against scikit-learn."""
 
+import numpy as np
 import pytest
 import torch
+from fastai.data.transforms import CategoryMap
 from fastai.vision.all import TensorImage, TensorMask
 from feeding import AVERAGED, FLOATS, WHOLE, fed, rows, seeds
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from learners import assert_same
+from learners import assert_same, caught_warnings
 from sklearn import metrics as skm
 
 from fastai_distmetrics import all as dm
@@ -77,3 +79,91 @@ def test_100_000_classes_and_names_from_the_vocab():
     metric = fed(dm.StreamF1(), pred, y, vocab=[["a", "word"], [f"c{i}" for i in range(100_000)]])
     assert metric.value == pytest.approx(skm.f1_score(y, pred.argmax(1), average="macro"))
     assert metric.counts.nbytes == 24 * 100_000 and metric.per_class().loc[f"c{y[0]}"].tolist() == [1, 1, 1, 1]
+
+
+def graded(n=200, classes=5, absent=None):
+    """Predictions and labels, in which the class `absent` never occurs."""
+    torch.manual_seed(0)
+    y = torch.randint(classes, (n,))
+    pred = torch.randn(n, classes) + torch.eye(classes)[y]
+    if absent is not None:
+        pred[:, absent], y[y == absent] = -9, 0
+    return pred, y
+
+
+@pytest.mark.parametrize("average", ["macro", "micro", "weighted", None, "samples"])
+@pytest.mark.parametrize("classes", [range(1, 5), [4, 2, 0], [2]])
+def test_classes_are_scikit_learns_labels(classes, average):
+    pred, y = graded(absent=2)
+    marks = torch.rand(pred.shape) < 0.3
+    for target, guess in ((marks, pred >= 0), (y, pred.argmax(1)))[: 1 if average == "samples" else 2]:
+        metrics = fed([cls(average=average, classes=classes) for cls in AVERAGED], pred, target)
+        want = [score(target, guess, labels=list(classes), average=average) for score in AVERAGED.values()]
+        assert_same([metric.value for metric in metrics], want, rtol=1e-12)
+        assert list(metrics[0].per_class().index) == list(classes)
+
+
+def test_classes_by_name_and_bad_classes():
+    pred, y = graded()
+    vocab = CategoryMap(list("abcde"))
+    for classes, labels in ((["d", 1], [3, 1]), ("e", [4]), (0, [0]), (torch.tensor([1, 2]), [1, 2])):
+        metric = fed(dm.StreamF1(None, classes=classes), pred, y, vocab=vocab)
+        assert_same(metric.value, skm.f1_score(y, pred.argmax(1), labels=labels, average=None))
+    for classes in ([5], [-1], ["f"], ["b", 1], [], [0.5], [True]):
+        with pytest.raises(ValueError, match="classes"):
+            _ = fed(dm.StreamF1(classes=classes), pred, y, vocab=vocab).value
+    with pytest.raises(ValueError, match="takes no classes"):
+        dm.StreamF1("binary", classes=[0])
+
+
+def test_a_head_is_named_only_from_a_vocab_that_must_be_its_own():
+    pred, y = graded(classes=2)
+    for vocab, names in (([["a", "b"], list("xyz")], ["a", "b"]), ([["a", "b"], ["x", "y"]], [0, 1])):
+        assert list(fed(dm.StreamF1(inputs=lambda *pair: pair), pred, y, vocab=vocab).per_class().index) == names
+
+
+def test_an_absent_class_warns_once_and_shows_as_nan():
+    pred, y = graded(absent=1)
+    with caught_warnings() as said:
+        metric, *quiet = fed([dm.StreamF1(None), dm.StreamF1(None, classes=range(5)), dm.StreamF1()], pred, y)
+        assert [np.size(m.value) for m in (metric, metric, *quiet)] == [4, 4, 5, 1]
+    assert len(said) == 1 and "classes=range(5)" in said[0]
+    want = skm.f1_score(y, pred.argmax(1), labels=range(5), average=None, zero_division=np.nan)
+    assert np.isnan(want[1])
+    assert_same(metric.per_class()[metric.name], want)
+
+
+@pytest.mark.parametrize("weights", [None, "linear", "quadratic"])
+@pytest.mark.parametrize("classes", [None, range(5), [3, 0, 4]])
+@pytest.mark.parametrize("absent", [None, 2, 4])
+def test_kappa(weights, classes, absent):
+    pred, y = graded(absent=absent)
+    with caught_warnings() as said:
+        value = fed(dm.StreamKappa(weights=weights, classes=classes), pred, y).value
+    labels = None if classes is None else list(classes)
+    assert value == pytest.approx(skm.cohen_kappa_score(y, pred.argmax(1), labels=labels, weights=weights))
+    assert len(said) == bool(weights and classes is None and absent == 2)
+
+
+def test_scores_of_the_whole_table_with_classes():
+    pred, y = graded()
+    guess = pred.argmax(1)
+    balanced, mcc = fed([dm.StreamBalancedAccuracy(classes=[1, 2, 3]), dm.StreamMCC(classes=[1, 2, 3])], pred, y)
+    assert balanced.value == pytest.approx(skm.recall_score(y, guess, labels=[1, 2, 3], average="macro"))
+    keep = (y % 4 > 0) & (guess % 4 > 0)
+    assert mcc.value == pytest.approx(skm.matthews_corrcoef(y[keep], guess[keep]))
+    assert_same(mcc.per_class().recall, skm.recall_score(y, guess, labels=[1, 2, 3], average=None))
+    assert not isinstance(mcc, dm.StreamRecall)
+
+
+@pytest.mark.parametrize("classes", [None, [0, 2]])
+def test_only_mcc_takes_multi_label(classes):
+    torch.manual_seed(0)
+    y = torch.randint(-1, 2, (50, 3, 4))
+    pred = torch.randn(y.shape) + y
+    value = fed(dm.StreamMCC(ignore_index=-1, classes=classes), pred, y).value
+    truth, guess = (t[:, classes or slice(None)] for t in (y, pred >= 0))
+    assert value == pytest.approx(skm.matthews_corrcoef(truth[truth >= 0], guess[truth >= 0]))
+    for metric in (dm.StreamKappa(), dm.StreamKappa(weights="linear"), dm.StreamBalancedAccuracy(classes=classes)):
+        with pytest.raises(ValueError, match="not defined for multi-label"):
+            _ = fed(metric, pred, y > 0).value
