@@ -129,7 +129,7 @@ class StreamMetric(MergeableMetric):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         "A metric that an earlier release exported may lack some states."
-        vars(self).update({name: copy.deepcopy(empty) for name, (empty, _) in self.states.items()} | state)
+        self.__dict__.update({name: copy.deepcopy(empty) for name, (empty, _) in self.states.items()} | state)
 
     def accumulate(self, learn: Learner) -> None:
         if self._follows:
