@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .models import ddp_of
+from .wire import Bytes
 
 _SLOT = 4096  # bytes that each rank sends first: 8 of length, then the start of its message
 _BUFFERS = 16 * 2**20
@@ -42,12 +43,12 @@ def _staged(tensor: Tensor) -> Tensor:
     return tensor.to(device).contiguous()
 
 # %% ../../nbs/api/core/comm.ipynb #d083fc47
-def _pieces(parts: Sequence[memoryview], total: int, length: int) -> Iterator[Tensor]:
+def _pieces(parts: Sequence[Bytes], total: int, length: int) -> Iterator[Tensor]:
     "The joined `parts`, padded to `total` bytes, in staged pieces of at most `length`."
     rest = deque(parts)
     for start in range(0, total, length):
         piece = torch.zeros(min(length, total - start), dtype=torch.uint8)
-        free = piece.numpy().data
+        free = piece.numpy()
         while rest and len(free):
             part = rest.popleft()
             n = min(len(part), len(free))
@@ -56,29 +57,29 @@ def _pieces(parts: Sequence[memoryview], total: int, length: int) -> Iterator[Te
         yield _staged(piece)
 
 
-def _all_gather(mine: Tensor, size: int) -> list[memoryview]:
+def _all_gather(mine: Tensor, size: int) -> list[Bytes]:
     parts = [torch.empty_like(mine) for _ in range(size)]
     _complete(dist.all_gather(parts, mine, async_op=True), mine)
-    return [part.cpu().numpy().data for part in parts]
+    return [part.cpu().numpy() for part in parts]
 
 
-def _broadcast(mine: Tensor, sender: int) -> dict[int, memoryview]:
+def _broadcast(mine: Tensor, sender: int) -> dict[int, Bytes]:
     _complete(dist.broadcast(mine, sender, async_op=True), mine)
-    return {sender: mine.cpu().numpy().data}
+    return {sender: mine.cpu().numpy()}
 
 
 def exchange(
-    parts: Sequence[memoryview],  # This rank's message
+    parts: Sequence[Bytes],  # This rank's message
     rank: int,  # This rank
     size: int,  # How many there are
-) -> dict[int, memoryview]:
+) -> dict[int, Bytes]:
     "The other ranks' messages. It takes one collective, unless a message overflows its slot."
-    header = memoryview(sum(map(len, parts)).to_bytes(8, "little"))
+    header = np.array([sum(map(len, parts))], "<i8").view(np.uint8)
     slots = _all_gather(next(_pieces([header, *parts], _SLOT, _SLOT)), size)
-    lengths = [int.from_bytes(slot[:8], "little") for slot in slots]
+    lengths = [int(slot[:8].view("<i8")[0]) for slot in slots]
     long, start = [r for r in range(size) if lengths[r] > _SLOT - 8], 0
     others = [r for r in range(size) if r != rank]
-    messages = {r: np.empty(lengths[r], np.uint8).data if r in long else slots[r][8:] for r in others}
+    messages = {r: np.empty(lengths[r], np.uint8) if r in long else slots[r][8:] for r in others}
     length = max(_SLOT, _BUFFERS // (1 if len(long) == 1 else size + 1))
     for piece in _pieces(parts, max(lengths) if long else 0, length):
         got = _broadcast(piece, long[0]) if len(long) == 1 else _all_gather(piece, size)
