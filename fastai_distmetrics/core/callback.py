@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from fastai.callback.core import Callback
 
+from .exporting import keep_trainer_out_of_exports
 from .ranks import Ranks, ranks_of
 from .run import Activity, Hooks, Run, run_of
 
@@ -36,6 +37,11 @@ class LoopCallback(Hooks, Callback):
         elif not hasattr(type(self), event_name) and event_name not in vars(self):
             return None  # fastai would search the learner and the model for the event, on every batch
         return super().__call__(event_name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        keep_trainer_out_of_exports(self.learn)  # for an export that comes before any run
+        state: dict[str, Any] = super().__getstate__()
+        return state
 
     @property
     def ranks(self) -> Ranks:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from fastai.learner import Learner
 from fastcore.imports import noop
 
+from .exporting import export_in_run, keep_trainer_out_of_exports
 from .generators import generator_state, set_generator_state
 from .guard import events_under_way, keeping_position
 from .loaders import LoaderView
@@ -105,7 +106,9 @@ class Run:
         calls = [name for name in ("validate", "get_preds", "tta", "summary") if hasattr(type(learn), name)]
         ours = {name: partial(self._evaluate, name, getattr(learn, name)) for name in calls}
         ours |= {name: getattr(self, name) for name in ("_with_events", "_call_one", "one_batch")}
+        ours["export"] = partial(export_in_run, learn, learn.export)
         self.cleanup.enter_context(patched(learn, _run=self, **ours))
+        keep_trainer_out_of_exports(learn)
         self.roster = Roster(learn)
         self.cleanup.enter_context(self.roster.answering())
         self._opening = self.cleanup.enter_context(ExitStack())
