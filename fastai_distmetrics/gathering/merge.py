@@ -225,10 +225,11 @@ def merge_states(
         filled = [share for share in shares if share is not None]
         for attr, rule in state.rules.items() if filled else ():
             parts = [share[attr] for share in filled]
+            own = getattr(state.holder, attr) if state.n_batches else None
             # Metrics may share one tensor, which is then summed once.
             key = tuple(map(id, parts)) if isinstance(parts[0], _Large) else None
             with blaming(f"merging metric {state.name!r}"):
-                merged = done[key] if key in done else _merged(rule, parts, getattr(state.holder, attr), ranks)
+                merged = done[key] if key in done else _merged(rule, parts, own, ranks)
             if key:
                 done[key] = merged
             setattr(state.holder, attr, merged)

@@ -8,19 +8,20 @@ __all__ = ['Pool']
 # %% ../../nbs/api/gathering/pool.ipynb #317e5146
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from fastai.learner import AvgSmoothLoss, Learner, Metric, ValueMetric
 from fastai.torch_core import to_detach
 from torch import Tensor
 
-from ..core.nested import map_leaves
+from ..core.nested import leaves, map_leaves, nearly_equal, outline
 from ..core.one_process import as_one_process
 from ..core.patching import patched
 from ..core.proxies import MetricProxy
 from ..core.ranks import Ranks, blaming, require_same
 from .merge import LossTrail, State, merge_plan, merge_states
+from .replay import Replay
 
 # %% ../../nbs/api/gathering/pool.ipynb #36e05c6a
 _PENDING = object()
@@ -38,10 +39,9 @@ class _Member(MetricProxy):
     "What the Recorder sees of a metric while it is pooled."
 
     def __init__(self, inner: Metric, pool: "Pool", is_local: Callable[[Metric], bool]) -> None:
-        while isinstance(inner, _Member):  # a callback's own `get_preds`, inside a phase
-            inner = inner.inner
         super().__init__(inner)
-        self.local = isinstance(self.metric, ValueMetric) or is_local(self.metric)
+        self.marked = is_local(self.metric)
+        self.local = self.marked or isinstance(self.metric, ValueMetric)
         if type(self.metric) is AvgSmoothLoss and not self.local:
             self.inner = self.metric = LossTrail(self.metric)
         plan = None if self.local else merge_plan(self.metric)
@@ -49,6 +49,7 @@ class _Member(MetricProxy):
         self.replayed = not self.local and plan is None
         self.culprit, self.pool = f"metric {self.name!r}", weakref.proxy(pool)
         self.agreed: Any = _PENDING
+        self.last: Any = None  # this rank's value, when it was last read
 
     def reset(self) -> None:
         with self.pool.holding_errors(), blaming(self.culprit):
@@ -61,7 +62,8 @@ class _Member(MetricProxy):
     @property
     def value(self) -> Any:
         with self.pool.holding_errors(), blaming(self.culprit):
-            return self.inner.value if self.agreed is _PENDING else self.agreed
+            self.last = self.inner.value if self.agreed is _PENDING else self.agreed
+            return self.last
         return None
 
 # %% ../../nbs/api/gathering/pool.ipynb #1b90084b
@@ -79,6 +81,10 @@ class Pool:
         self.members = [_Member(metric, self, is_local) for metric in metrics]
         self.replayed = [member for member in self.members if member.replayed]
         self.dealt = True  # if not, every rank sees every batch and there is nothing to pool
+        self.same_data = True  # if not, each rank sees batches of its own, and rank 0's count
+        self.is_feeding = False
+        self.differing: list[str] = []  # the replayed metrics whose values have differed between ranks
+        self._replay = Replay(learn, ranks)
         self._steps = 0
         self._batch: dict[str, Any] | None = None
         self._error: Exception | None = None
@@ -100,32 +106,44 @@ class Pool:
         if self._error is not None:
             raise self._error
 
+    def failed_in_replay(self) -> list[str]:
+        "The name of the metric whose exception is held, if that is a replayed one."
+        return [member.name for member in self.replayed if member.culprit == getattr(self._error, "_culprit", None)]
+
+    def reported_values(self) -> dict[str, Any]:
+        "Outlines of this rank's `ValueMetric`s, as the Recorder has read them, but for those marked local."
+        return {member.name: outline(member.last) for member in self.members if member.local and not member.marked}
+
     def take_batch(self) -> None:
         "Feed the learner's batch to the merged and local metrics, and set it aside for the replayed ones."
-        batch = {name: map_leaves(_detached, getattr(self.learn, name)) for name in ("xb", "yb", "pred", "loss")}
-        batch["iter"] = self.learn.iter
-        self._feed([member for member in self.members if not (member.replayed and self.dealt)], batch)
-        if self.replayed and self.dealt:
-            self._batch = batch
+        learn, replays = self.learn, bool(self.replayed) and self.dealt
+        batch = {name: getattr(learn, name) for name in ("xb", "yb", "pred", "loss")}
+        is_ready = not learn.training and not any(getattr(leaf, "requires_grad", False) for leaf in leaves(batch))
+        batch = (batch if is_ready else map_leaves(_detached, batch)) | {"iter": learn.iter}
+        own = [member for member in self.members if not (member.replayed and replays)]
+        self._feed(own, learn, None if is_ready else batch)
+        self._batch = batch if replays else None
 
-    def _feed(self, members: list[_Member], batch: dict[str, Any]) -> None:
+    def _feed(self, members: list[_Member], learn: Learner, batch: dict[str, Any] | None) -> None:
         if self._error is not None:
             return
-        with self.holding_errors(), as_one_process(), patched(self.learn, to_detach=_to_detach, **batch):
+        shown = nullcontext() if batch is None else patched(self.learn, to_detach=_to_detach, **batch)
+        self.is_feeding = True
+        with self.holding_errors(), as_one_process(), shown:
             for member in members:
                 with blaming(member.culprit):
-                    member.inner.accumulate(self.learn)
+                    member.inner.accumulate(learn)
                     if member.state is not None:
                         member.state.end_batch()
+        self.is_feeding = False
 
     def end_step(self) -> None:
         "Replay this step's batches, one from each rank, for the metrics that need it."
         self._steps += 1
         if self.replayed and self.dealt:
             mine, self._batch = self._batch, None
-            for batch in self.ranks.gather("replaying a batch", mine):
-                if batch is not None:
-                    self._feed(self.replayed, batch)
+            for learn, batch in self._replay.batches(mine):
+                self._feed(self.replayed, learn, batch)
 
     def finish(
         self,
@@ -135,8 +153,12 @@ class Pool:
         while self._steps < n_steps:
             self.end_step()
         self.raise_held()
-        if self.dealt:
-            merge_states([member.state for member in self.members if member.state is not None], self.ranks)
+        states = [member.state for member in self.members if member.state is not None]
+        if not self.same_data and self.ranks.rank:
+            for state in states:
+                state.n_batches = 0  # so that it takes up rank 0's
+        if self.dealt or not self.same_data:
+            merge_states(states, self.ranks)
         with as_one_process():
             values = [None if member.local else member.value for member in self.members]
         self.raise_held()
@@ -146,14 +168,18 @@ class Pool:
         self,
         work: Callable[[], list[Any]],  # Ends with `finish`
     ) -> None:
-        "Run `work`, and have every rank report rank 0's values."
+        "Run `work`, have every rank report rank 0's values, and note which replayed ones differed."
 
-        def outcome() -> tuple[int | None, list[Any] | None]:
+        def outcome() -> tuple[int | None, list[Any] | None, list[Any]]:
             values = work()
-            return None if self.dealt else self._steps, values if self.ranks.rank == 0 else None
+            replayed = [outline(member.last) for member in self.replayed if self.dealt]
+            steps = None if self.dealt or not self.same_data else self._steps
+            return steps, values if self.ranks.rank == 0 else None, replayed
 
-        steps, values = zip(*self.ranks.together("evaluating the metrics", outcome), strict=True)
+        steps, values, replayed = zip(*self.ranks.together("evaluating the metrics", outcome), strict=True)
         require_same("the number of batches that their loaders gave", steps)
+        for member, (first, *others) in zip(self.replayed, zip(*replayed, strict=True), strict=False):
+            self.differing += [member.name] * (not all(nearly_equal(first, other) for other in others))
         for member, value in zip(self.members, values[0], strict=True):
             if not member.local:
                 member.agreed = value
