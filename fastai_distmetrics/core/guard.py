@@ -20,10 +20,9 @@ from fastai.distributed import DistributedDL
 from fastai.learner import Learner, Recorder
 from fastcore.imports import noop
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from .generators import generator_state, set_generator_state
-from .models import device_of
+from .models import buffers_of, device_of, set_buffers
 from .patching import ABSENT, patched
 from .proxies import MetricProxy
 from .snapshot import Snapshot
@@ -93,22 +92,12 @@ def _keep_loaders(stack: ExitStack, learn: Learner) -> None:
 
 def _keep_model(stack: ExitStack, model: nn.Module) -> None:
     "Each layer's mode and hidden state, its buffers, and the gradients so far."
+    stack.callback(set_buffers, model, buffers_of(model))
     for layer in model.modules():
         _keep_attributes(stack, layer)
-        for name, buffer in layer.named_buffers(recurse=False):
-            if not is_lazy(buffer):
-                stack.callback(_put_back, layer, name, buffer.detach().clone())
     for parameter in model.parameters():
         stack.callback(_set_gradient, parameter, parameter.grad)
         parameter.grad = None
-
-
-def _put_back(layer: nn.Module, name: str, saved: torch.Tensor) -> None:
-    buffer = layer._buffers.get(name)
-    if buffer is None or buffer.shape != saved.shape:
-        layer._buffers[name] = saved
-    else:
-        buffer.data.copy_(saved)  # through `data`, or a backward pass that is still to come would refuse it
 
 
 def _set_gradient(parameter: nn.Parameter, gradient: torch.Tensor | None) -> None:

@@ -9,23 +9,27 @@ __all__ = ['GatherMetrics']
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
-from weakref import WeakSet
 
+import torch.utils.data as tud
+from fastai.callback.core import CancelEpochException, CancelFitException
 from fastai.learner import Metric
 
 from ..core.callback import LoopCallback
+from ..core.comm import share_buffers
+from ..core.loaders import on_models_device
 from ..core.once import warn_once
 from ..core.one_process import as_one_process
 from ..core.patching import patched
 from ..core.proxies import recording
 from ..core.ranks import require_same, trainer_of
 from ..core.run import Step, callbacks_of
+from .fallback import Fallback
 from .pool import Pool
-from .shard import ItemSkipped
 from .validation import Validation
 
 # %% ../../nbs/api/gathering/gather.ipynb #8b83af8c
-_skipping: WeakSet[Any] = WeakSet()  # the loaders that have been seen to skip an item
+def _loses_collate(loader: Any) -> bool:
+    return type(loader) is tud.DataLoader and loader.collate_fn not in (tud.default_collate, tud.default_convert)
 
 
 class GatherMetrics(LoopCallback):
@@ -46,67 +50,98 @@ class GatherMetrics(LoopCallback):
         self.split_loader = split
 
     def before_run(self) -> None:
-        self.learn._run.metrics_are_gathered = True
-        if (trainer := trainer_of(self.learn)) is not None and self.ranks.size > 1:
-            self.learn.dls.loaders[1:] = trainer.old_dls[1:]  # only the training loader stays fastai's
+        learn = self.learn
+        learn._run.metrics_are_gathered = True
+        if (trainer := trainer_of(learn)) is not None and self.ranks.size > 1:
+            learn.dls.loaders[1:] = trainer.old_dls[1:]  # only the training loader stays fastai's
+            self.until_run_ends(on_models_device(learn, trainer.old_dls))
+
+    def before_training(self) -> None:
+        if (
+            self.ranks.size > 1
+            and (trainer := trainer_of(self.learn)) is not None
+            and _loses_collate(trainer.old_dls[0])
+        ):
+            warn_once(
+                self.learn,
+                "collate_fn",
+                "On several ranks, fastai trains without the torch loader's collate_fn, while validation keeps it. "
+                "Use fastai's own loader: DataLoader(dataset, bs=bs, shuffle=True, create_batch=collate_fn).",
+            )
 
     def around_train(self, work: Step) -> None:
-        recorder = getattr(self.learn, "recorder", None)
-        if self._has_company() and recorder is not None and recorder.train_metrics and recorder.metrics:
-            pool = Pool(self.learn, recorder.metrics, self.ranks, self._is_local)
-            with recording(self.learn, metrics=list(pool.members)), self._during(pool):
-                work()
-            self.ranks.together("training", pool.raise_held)
-        else:
+        if not self._has_company():
             with as_one_process(self.ranks.size == 1):
                 work()
+            return
+        recorder, pool = getattr(self.learn, "recorder", None), None
+        with ExitStack() as stack:
+            if recorder is not None and recorder.train_metrics and recorder.metrics:
+                pool = Pool(self.learn, recorder.metrics, self.ranks, self._is_local)
+                stack.enter_context(recording(self.learn, metrics=list(pool.members)))
+            try:
+                with self._during(pool):
+                    work()
+            except (CancelFitException, CancelEpochException):  # no validation follows to make the models one again
+                share_buffers(self.learn.model)
+                raise
+        if pool is not None:
+            self.ranks.together("training", pool.raise_held)
+            self._speak_of_replay(pool)
 
     def around_validate(self, work: Step) -> None:
         if not self._has_company():
             with as_one_process(self.ranks.size == 1), self._during(None):
                 work()
             return
-        loader = self.learn.dl
-        try:
-            with self._validating(deal=self.split_loader and loader not in list(_skipping)):
+        if self._validation is not None:
+            self._validation.refuse("a callback evaluates inside a validation step|Move that to after_validate")
+        fallback = Fallback(self.learn)
+        if self.split_loader and not fallback.is_needed:
+            with fallback.trying(), self._validating(deal=True):
                 work()
-        except ItemSkipped:
-            _skipping.add(loader)
-            reason = "The loader skips items, which shifts its batches, so every rank evaluates all of it."
-            warn_once(self.learn, "skipped items", f"{reason} Take those items out of the dataset to share the work.")
+        if not self.split_loader or fallback.is_needed:
             with self._validating(deal=False):
                 work()
+            fallback.explain()
 
     def wrap_loader(self, dl: Any) -> Any:
         return dl if self._validation is None else self._validation.plan(dl)
 
     def around_batches(self, work: Step) -> None:
-        if (pool := self._pool) is None:
-            work()
-            return
-        if self._validation is None:
+        if self._validation is not None:
+            with self.ranks.sharing_failure("evaluating the metrics"):
+                work()
+            self._validation.settle()
+        elif (pool := self._pool) is not None:
             require_same("their metrics", self.ranks.gather("starting to train", pool.signature()))
             work()  # a rank that fails here must leave, for the launcher to end the rest: they wait in DDP
             pool.settle(pool.finish)
         else:
-            with self.ranks.sharing_failure("evaluating the metrics"):
-                work()
-            pool.settle(self._validation.finish)
-        if pool.replayed and pool.dealt:
-            names = ", ".join(member.name for member in pool.replayed)
-            warn_once(
-                self.learn,
-                "replay",
-                f"GatherMetrics replays every rank's batches for {names}, which is exact but slow. To avoid it, "
-                "declare the state in a MergeableMetric, or use GatherMetrics(local=[name]) for a metric that "
-                "combines the ranks itself, in `value`.",
-            )
+            work()
 
     def around_step(self, work: Step) -> None:
         with nullcontext() if self._validation is None else self._validation.stepping():
             work()
         if self._pool is not None:
             self._pool.end_step()
+
+    def after_cancel_batch(self) -> None:
+        if self._validation is not None:  # the Recorder would now score this rank's previous batch again
+            self._validation.refuse("a callback cancels a validation batch|Take those items out of the dataset")
+
+    def _speak_of_replay(self, pool: Pool) -> None:
+        for name in pool.differing:
+            problem = f"The training value of {name!r} is not exact, because that metric reads more than the batch"
+            warn_once(self.learn, f"inexact {name}", f"{problem}. Make it a MergeableMetric.")
+        if pool.dealt and (names := [member.name for member in pool.replayed if member.name not in pool.differing]):
+            warn_once(
+                self.learn,
+                "replay",
+                f"GatherMetrics replays every rank's batches for {', '.join(names)}, which is exact but slow. To avoid "
+                "it, declare the state in a MergeableMetric, or use GatherMetrics(local=[name]) for a metric that "
+                "combines the ranks itself, in `value`.",
+            )
 
     def _has_company(self) -> bool:
         "Whether there are other ranks, and this callback is not a second copy."
@@ -135,7 +170,9 @@ class GatherMetrics(LoopCallback):
                 stack.enter_context(recording(learn, loss=pool.members[0], metrics=list(pool.members[1:])))
             if (trainer := trainer_of(learn)) is not None:
                 stack.enter_context(patched(trainer, run=False))  # it would pad the loader
-            stack.enter_context(self._during(pool, Validation(pool, deal, stack)))
-            yield
-            pool.raise_held()
-        ranks.gather("validation", None)
+            validation = Validation(pool, deal, stack)
+            with self._during(pool, validation), validation.excusing_an_idle_rank():
+                yield
+                pool.raise_held()
+        validation.close()
+        self._speak_of_replay(pool)

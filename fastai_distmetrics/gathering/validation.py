@@ -7,21 +7,49 @@ __all__ = ['Validation']
 
 # %% ../../nbs/api/gathering/validation.ipynb #4ae2478e
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from fastai.callback.core import GatherPredsCallback
+from fastai.callback.core import CancelValidException, GatherPredsCallback
+from fastai.learner import Recorder
+from torch import Tensor
 
-from ..core.comm import share_buffers, without_collectives
+from ..core.comm import without_collectives
+from ..core.guard import events_under_way
+from ..core.loaders import on_models_device
+from ..core.models import buffers_of, ddp_of, set_buffers
+from ..core.nested import nearly_equal
 from ..core.once import warn_once
-from ..core.one_process import as_one_process
+from ..core.one_process import as_one_process, noticing_gathers
 from ..core.patching import patched
-from ..core.ranks import require_same
+from ..core.ranks import is_shared, require_same
+from ..core.roster import Entry
 from ..core.run import callbacks_of
+from .fallback import NotDealable, watchers
+from .fingerprint import Fingerprint, all_alike, fingerprint
 from .pool import Pool
 from .shard import Shard, interleave
 
+_COLLECTIVE = (
+    "A validation step made a collective, but ranks take unequal numbers of steps. Move a local "
+    "metric's all_reduce to `value`; for a model, loss or callback, use GatherMetrics(split=False)."
+)
+_IN_A_METRIC = "Collect the batches in a Metric instead"
+
 # %% ../../nbs/api/gathering/validation.ipynb #16cecd53
+@dataclass
+class _Plan:
+    metrics: list[str]
+    data: Fingerprint
+    dealt: bool
+    size: str
+    n_batches: int
+    order: int
+    callbacks: Entry
+    buffers: dict[str, Tensor]
+
+
 class Validation:
     "One pass over a loader, shared by the ranks."
 
@@ -35,59 +63,138 @@ class Validation:
     ) -> None:
         self.pool, self.learn, self.ranks, self.deal, self.cleanup = pool, pool.learn, pool.ranks, deal, cleanup
         self._collectors = callbacks_of(self.learn, GatherPredsCallback)
+        self._in_dealt_step = False
 
     def plan(
         self,
         dl: Any,  # The whole loader
     ) -> Shard:
-        "Agree with the other ranks on who takes which batches."
-        shard = self.shard = Shard(dl, self.ranks, self.deal)
-        plans = self.ranks.gather("starting to validate", (self.pool.signature(), shard.size(), shard.order))
-        signatures, sizes, orders = zip(*plans, strict=True)
-        require_same("their metrics", signatures)
-        require_same("the size of the validation set", sizes)
-        if len(set(orders)) > 1:
+        "Agree with the other ranks on who takes which batches, and return this rank's."
+        shard, ddp, roster = Shard(dl, self.ranks, self.deal), ddp_of(self.learn.model), self.learn._run.roster
+        self.cleanup.enter_context(on_models_device(self.learn, [shard.source]))
+        buffers = dict(ddp.module.named_buffers()) if ddp is not None and self.ranks.rank == 0 else {}
+        layout = shard.dealt, shard.size(), len(shard), shard.order
+        mine = _Plan(self.pool.signature(), fingerprint(shard.source), *layout, roster.entry(), buffers)
+        plans = self.ranks.gather("starting to validate", mine)
+        require_same("their metrics", [plan.metrics for plan in plans])
+        roster.compare([plan.callbacks for plan in plans])
+        self.pool.same_data = self._compare_data(plans, shard.source)
+        if not (self.pool.same_data and all(plan.dealt for plan in plans)):
+            shard = Shard(dl, self.ranks, deal=False)
+        elif len({plan.order for plan in plans}) > 1:
             shard.follow_first()
-        share_buffers(self.learn.model)
-        self.pool.dealt = shard.dealt
-        if shard.dealt and not self._collectors:
-            self.cleanup.enter_context(self._watching_to_detach())
+        if ddp is not None:
+            self._use_first_model(ddp, plans[0].buffers)
+        self.shard, self.pool.dealt = shard, shard.dealt
         return shard
+
+    def _compare_data(self, plans: list[_Plan], loader: Any) -> bool:
+        alike = all_alike([plan.data for plan in plans])
+        sizes = [plan.size if plan.dealt == plans[0].dealt else plans[0].size for plan in plans]
+        if self._collectors:  # each rank may predict for inputs of its own
+            alike &= len(set(sizes)) == 1
+        elif alike or len({plan.data.n for plan in plans}) > 1:
+            require_same("the size of the validation set", sizes, "If the split is random, give it a seed.")
+        own = [getattr(dl, "dataset", dl) for dl in self.learn.dls.loaders]
+        if not alike and any(getattr(loader, "dataset", loader) is dataset for dataset in own):
+            warn_once(
+                self.learn,
+                "other split",
+                "The ranks hold other validation items, or another order, so validation items are leaking into other "
+                "ranks' training. Give the split a seed, as in RandomSplitter(seed=42) or valid_pct=0.2, seed=42. "
+                "Until then each rank evaluates its whole set, and the values are those of rank 0's.",
+            )
+        elif not (alike or self._collectors):
+            problem = "The ranks' loaders hold other items, so each rank evaluates its whole set"
+            warn_once(self.learn, "other items", f"{problem}, and the values are those of rank 0's.")
+        return alike
+
+    def _use_first_model(self, ddp: Any, buffers: dict[str, Tensor]) -> None:
+        if self.ranks.rank:
+            own, synced = buffers_of(ddp.module), ddp.will_sync_module_buffers()
+            kept = {name: buffer for name, buffer in own.items() if not synced or name in ddp.parameters_to_ignore}
+            self.cleanup.callback(set_buffers, ddp.module, kept)  # training goes on from these
+            set_buffers(ddp.module, buffers)
+        self.cleanup.enter_context(patched(ddp, forward=ddp.module))
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
         "Around one batch."
-        with as_one_process(), self._watching_collectives():
-            yield
+        with as_one_process(), ExitStack() as stack:
+            if not self.shard.dealt:
+                yield
+                return
+            uneven_step, n_busy = divmod(len(self.shard), self.ranks.size)
+            if n_busy and self.learn.iter // self.ranks.size in (0, uneven_step):
+                stack.enter_context(without_collectives(_COLLECTIVE))
+            causes: list[str] = []
+            stack.enter_context(noticing_gathers(lambda: causes.extend(self._gatherer())))
+            stack.callback(setattr, self, "_in_dealt_step", False)
+            self._in_dealt_step = True
+            try:
+                yield
+            except CancelValidException:
+                self.refuse("a callback cancels the validation part way|Give it a shorter loader instead")
+            if causes:  # only now, since a step that is left half way may leave autocast on
+                self.refuse(f"{causes[0]} calls to_detach, which in a dealt step gathers nothing|{_IN_A_METRIC}")
 
-    def finish(self) -> list[Any]:
-        "Merge the metrics and the predictions, and return this rank's values."
+    def _gatherer(self) -> list[str]:
+        if self.pool.is_feeding:
+            return []
+        cb, event = next(iter(events_under_way(self.learn)), (None, ""))
+        if isinstance(cb, GatherPredsCallback | Recorder):
+            return []
+        return [f"{cb!r}.{event}" if cb is not None and self.learn._run.now.recorded else "a validation step"]
+
+    def refuse(
+        self,
+        reason: str,  # For `NotDealable`
+    ) -> None:
+        "Give up dealing, if this is inside a dealt step."
+        if self._in_dealt_step:
+            raise NotDealable(reason)
+
+    def settle(self) -> None:
+        "After the last batch: merge the metrics and the predictions."
+        self.pool.settle(self._finish)
+        self._refuse_replay(self.pool.differing)
+
+    def _finish(self) -> list[Any]:
         if not self.shard.dealt:
             return self.pool.finish()
-        values = self.pool.finish(n_steps=-(-len(self.shard) // self.ranks.size))
+        try:
+            values = self.pool.finish(n_steps=-(-len(self.shard) // self.ranks.size))
+        except Exception:
+            self._refuse_replay(self.pool.failed_in_replay())  # it may have read what only the batch's own rank has
+            raise
         for cb in self._collectors:
             mine = {name: vars(cb)[name] for name in cb._stateattrs if name in vars(cb)}
             shares = self.ranks.gather("gathering the predictions", mine)
             vars(cb).update({name: interleave([share[name] for share in shares]) for name in mine})
         return values
 
-    def _watching_collectives(self) -> AbstractContextManager[None]:
-        uneven_step, n_busy = divmod(len(self.shard), self.ranks.size)
-        if not (self.shard.dealt and n_busy and self.learn.iter // self.ranks.size in (0, uneven_step)):
-            return nullcontext()
-        return without_collectives(
-            "A validation step made a collective, but ranks take unequal numbers of steps. Move a local "
-            "metric's all_reduce to `value`; for a model, loss or callback, use GatherMetrics(split=False)."
-        )
+    def _refuse_replay(self, names: list[str]) -> None:
+        if names:
+            cure = "Make it a MergeableMetric"
+            raise NotDealable(f"the metric {names[0]!r} reads more than the batch, such as a hook's output|{cure}")
 
-    def _watching_to_detach(self) -> AbstractContextManager[None]:
-        real = self.learn.to_detach
+    @contextmanager
+    def excusing_an_idle_rank(self) -> Iterator[None]:
+        "Around the whole pass. What takes the mean of no batches, say, would not have failed in one process."
+        try:
+            yield
+        except Exception as error:
+            if is_shared(error) or not (hasattr(self, "shard") and self.shard.dealt) or self.shard.positions:
+                raise
+            raise NotDealable(f"a rank with no batch has failed with {error!r}|Use smaller batches") from error
 
-        def to_detach(b: Any, cpu: bool = True, gather: bool = True) -> Any:
-            if gather:
-                cause = "A callback calls learn.to_detach in validation, which under GatherMetrics gathers nothing"
-                cure = "Collect the batches in a Metric instead, or use GatherMetrics(split=False)."
-                warn_once(self.learn, "to_detach", f"{cause}: it sees this rank's batches only. {cure}")
-            return real(b, cpu, gather)
-
-        return patched(self.learn, to_detach=to_detach)
+    def close(self) -> None:
+        "The last exchange, after `after_validate`. It gives up a dealt pass whose values give it away."
+        watched = bool(watchers(self.learn))
+        shares = self.ranks.gather("validation", (watched, self.pool.reported_values()))
+        if not self.pool.dealt or self._collectors or not any(watched for watched, _ in shares):
+            return
+        for name, value in shares[0][1].items():
+            if not all(nearly_equal(value, values[name]) for _, values in shares):
+                cause = f"{name!r} differs between ranks, and a callback may have collected it from the batches"
+                raise NotDealable(f"{cause}|{_IN_A_METRIC}, or pass GatherMetrics(local=[{name!r}]),")
