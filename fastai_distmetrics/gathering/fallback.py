@@ -61,7 +61,11 @@ class Fallback:
         before: dict[str, Any] = {
             name: copy.copy(recorder[name]) for name in ("log", "cancel_valid") if name in recorder
         }
-        collected = Snapshot(watchers(self.learn), SMALL)
+        # A metric that is neither fastai's nor declared may keep something across `reset`.
+        unknown = [
+            m for m in self.learn.metrics if not (type(m).__module__.startswith("fastai.") or getattr(m, "states", ()))
+        ]
+        snapshots = Snapshot(watchers(self.learn), SMALL), Snapshot(unknown)
         try:
             yield
         except ItemSkipped:
@@ -72,7 +76,8 @@ class Fallback:
             return
         self.is_needed = True
         recorder.update(before)
-        collected.restore()
+        for snapshot in snapshots:
+            snapshot.restore()
 
     def explain(self) -> None:
         "After the whole pass has worked: remember to go straight to it, and say why once."

@@ -18,7 +18,7 @@ from fastai.metrics import AccumMetric, CorpusBLEUMetric, Dice, DiceMulti, LossM
 from fastai.torch_core import num_distrib
 from torch import Tensor
 
-from ..core.nested import combine
+from ..core.nested import combine, map_leaves
 from ..core.once import warn_once
 from ..core.ranks import Ranks, blaming, ranks_of
 from .shard import interleave
@@ -167,6 +167,15 @@ class State:
         self.name, self.holder, self.rules = name, holder, rules
         self.n_batches = 0
         self._ends = {attr: [0] for attr, rule in rules.items() if rule == "cat"}
+
+    def empty(self) -> None:
+        "Drop what has survived `reset`. Rank 0 keeps it, so that it counts once."
+        for attr, rule in self.rules.items():
+            value: Any = getattr(self.holder, attr) if rule in ("sum", "cat") else None
+            if rule == "sum" and not _is_zero(value):
+                setattr(self.holder, attr, map_leaves(lambda leaf: leaf if leaf is None else leaf * 0, value))
+            elif rule == "cat" and len(value):
+                setattr(self.holder, attr, value[:0])
 
     def end_batch(self) -> None:
         "Note where this batch's rows end."

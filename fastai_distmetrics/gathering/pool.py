@@ -132,6 +132,8 @@ class Pool:
         with self.holding_errors(), as_one_process(), shown:
             for member in members:
                 with blaming(member.culprit):
+                    if member.state is not None and not member.state.n_batches and self.dealt and self.ranks.rank:
+                        member.state.empty()
                     member.inner.accumulate(learn)
                     if member.state is not None:
                         member.state.end_batch()

@@ -15,7 +15,7 @@ from fastai.learner import Learner
 from fastcore.basics import camel2snake
 from torch import Tensor
 
-from ..core.nested import as_plain_tensor, map_leaves
+from ..core.nested import as_plain_tensor, leaves, map_leaves
 from .merge import MergeableMetric, Rule, warn_if_per_rank
 
 # %% ../../nbs/api/gathering/torch_metric.ipynb #100bf7b1
@@ -32,6 +32,26 @@ def _torchmetrics_rules(metric: Any) -> dict[str, Rule] | None:
             return None
         rules[name] = rule
     return rules
+
+
+def _parts(metric: Any) -> list[Any]:
+    "The metrics of a `MetricCollection`, or the metric itself."
+    return list(metric._modules.values()) if isinstance(metric, torch.nn.ModuleDict) else [metric]
+
+
+class _States:
+    "The states of a collection's metrics as the attributes of one object, such as `0.tp`."
+
+    def __init__(self, parts: list[Any]) -> None:
+        vars(self)["_parts"] = parts
+
+    def __getattr__(self, path: str) -> Any:
+        index, _, name = path.partition(".")
+        return getattr(self._parts[int(index)], name)
+
+    def __setattr__(self, path: str, value: Any) -> None:
+        index, _, name = path.partition(".")
+        setattr(self._parts[int(index)], name, value)
 
 
 class TorchMetric(MergeableMetric):
@@ -71,17 +91,30 @@ class TorchMetric(MergeableMetric):
 
     @property
     def value(self) -> Any:
-        if hasattr(self.metric, "_computed"):  # torchmetrics' cache, which a merge does not clear
-            self.metric._computed = None
+        for part in _parts(self.metric):
+            if hasattr(part, "_computed"):  # torchmetrics' cache, which a merge does not clear
+                part._computed = None
+            if self._placed is None:  # this rank has had no batch, and the merged state lies where the others' does
+                names = getattr(part, "_defaults", None) or getattr(part, "_state_name_to_default", ())
+                tensors = [leaf for leaf in leaves([getattr(part, n) for n in names]) if isinstance(leaf, Tensor)]
+                if tensors:
+                    part.to(self.device or tensors[0].device)
         return map_leaves(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, self.metric.compute())
 
     @property
     def name(self) -> str:
         return self._name
 
+    @property
+    def higher_is_better(self) -> bool | None:
+        "What the metric itself says, for trackers."
+        return getattr(self.metric, "higher_is_better", None)
+
     def merge_plan(self) -> tuple[Any, Mapping[str, Rule]] | None:
         if type(self).accumulate is not TorchMetric.accumulate:
             return None
+        if isinstance(self.metric, torch.nn.ModuleDict):
+            return self._collection_plan()
         if not hasattr(self.metric, "merge_state") or isinstance(self.metric, torch.nn.Module):
             rules = _torchmetrics_rules(self.metric)
             return None if rules is None else (self.metric, rules)
@@ -91,6 +124,17 @@ class TorchMetric(MergeableMetric):
         if all(isinstance(empty, list) and not empty for empty in empties.values()):
             return self.metric, dict.fromkeys(empties, "cat")
         return self, {"_torcheval_state": self._merge_torcheval}
+
+    def _collection_plan(self) -> tuple[Any, Mapping[str, Rule]] | None:
+        parts = _parts(self.metric)
+        plans = [_torchmetrics_rules(part) for part in parts]
+        if None in plans:
+            return None
+        if not self.metric._groups_checked:  # it would guess from this rank's first batch which states are the same
+            self.metric._enable_compute_groups = False
+        return _States(parts), {
+            f"{i}.{name}": rule for i, plan in enumerate(plans) for name, rule in (plan or {}).items()
+        }
 
     @property
     def _torcheval_state(self) -> dict[str, Any]:

@@ -153,3 +153,64 @@ def test_a_metric_that_is_left_per_rank_warns_once():
         return counts
 
     assert run_ranks(2, run) == [[1, 0, 1, 0], [0, 0, 0, 0]]
+
+
+class Remembering(tm.Metric):
+    """As FID with `reset_real_features=False`: a part of its state survives `reset`."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("n", torch.tensor(0), "sum")
+        self.add_state("rows", [], None)
+
+    def update(self, pred, y):
+        self.n += len(y)
+        self.rows.append(y)
+
+    def reset(self):
+        n, rows = self.n, list(self.rows)
+        super().reset()
+        self.n, self.rows = n, rows
+
+    def compute(self):
+        return [int(self.n), torch.cat(self.rows).tolist()]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_state_that_survives_reset_counts_once(restarts):
+    def values(cbs):
+        learn = classifier(8, metrics=TorchMetric(Remembering()), cbs=cbs)
+        learn.add_cb(On(after_batch=lambda learn: restarts and learn.to_detach(learn.y)))
+        with distributed(learn), caught_warnings() as said:
+            return [learn.validate()[1] for _ in range(3)], any("replays" in text for text in said)
+
+    assert run_ranks(3, lambda rank: values([GatherMetrics()])) == [values([])] * 3
+    assert [n for n, _ in values([])[0]] == [8, 16, 24]
+
+
+def test_a_collection_merges():
+    def collection():
+        kinds = (tm.F1Score, tm.Recall, tm.AUROC, tm.AveragePrecision)
+        return [(tm.MetricCollection([kind("multiclass", num_classes=3, average="macro") for kind in kinds]), None)]
+
+    def run(rank):
+        with distributed(through_fastai(collection, 7)) as learn, caught_warnings() as said:
+            return [learn.validate()[1] for _ in range(2)], any("replays" in text for text in said)
+
+    (want,) = by_hand(collection, 7)
+    for values, is_replayed in run_ranks(3, run):
+        assert not is_replayed and [list(got) for got in values] == [list(want)] * 2
+        assert_same([list(got.values()) for got in values], [list(want.values())] * 2)
+
+
+def test_a_rank_with_no_batch_moves_its_metric_to_the_merged_state():
+    metric = TorchMetric(tm.AUROC("binary", thresholds=5))
+    holder, _ = metric.merge_plan()
+    holder.confmat = holder.confmat.to("meta")
+    with mock.patch.object(metric.metric, "compute", lambda: 0.0):
+        assert metric.value == 0 and metric.metric.thresholds.is_meta
+
+
+def test_it_passes_on_the_direction():
+    metrics = tm.KLDivergence(), tm.R2Score(), te.R2Score()
+    assert [TorchMetric(metric).higher_is_better for metric in metrics] == [False, True, None]
