@@ -44,7 +44,7 @@ class ColumnsCallback(RowCallback):
     _headings: dict[str, str] = {}
 
     def column_values(self) -> Mapping[str, Any] | None:
-        "This rank's values for this epoch, by name. A name that is left out gives an empty cell."
+        "This rank's values for this row, by name. A name that is left out gives an empty cell."
         raise NotImplementedError(f"{type(self).__name__} must define column_values()")
 
     def rank_report(self) -> Any:
