@@ -8,7 +8,7 @@ __all__ = ['CacheValidation']
 # %% ../../nbs/api/gathering/cache.ipynb #f2058179
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,9 @@ from fastai.distributed import DistributedDL
 from torch import Tensor
 
 from ..core.callback import LoopCallback
+from ..core.generators import generator_state, set_generator_state
 from ..core.loaders import LoaderView
+from ..core.models import device_of
 from ..core.nested import as_plain_tensor, copied, map_leaves, retyped
 from ..core.once import warn_once
 from ..core.patching import patched
@@ -66,6 +68,24 @@ def _hand_out(leaf: Any) -> Any:
     return retyped(leaf.tensor.to(leaf.home, copy=True, non_blocking=leaf.home.type == "cuda"), leaf.kind, leaf.attrs)
 
 
+def _drawing_aside(dl: Iterable[Any], device: torch.device) -> Iterator[Any]:
+    "The batches of `dl`, made with a copy of the random generators. Loading then leaves no more trace than serving."
+    own, batches, end = generator_state(device), (batch for each in [dl] for batch in each), object()
+    while True:
+        outer = generator_state(device)
+        set_generator_state(own, device)
+        try:
+            batch, own = next(batches, end), generator_state(device)
+        finally:
+            set_generator_state(outer, device)
+        if batch is end:
+            return
+        yield batch
+
+
+_Key = tuple[str, bool]  # a set's name, and whether fastai has padded it
+
+
 @dataclass
 class _Cache:
     "One whole pass over one loader."
@@ -75,18 +95,19 @@ class _Cache:
     order: int | None
     batches: list[Any] | None  # `None` if they did not fit
     progress: list[int]  # a `DistributedDL`'s count of items at each batch, by which it takes its padding off
+    size: int = 0  # bytes
 
 # %% ../../nbs/api/gathering/cache.ipynb #776d4120
 class CacheValidation(LoopCallback):
     "Keep the validation batches, after all transforms, for the rest of the fit."
 
     order = 13  # inside `GatherMetrics`, so that each rank keeps its own share
-    _stateattrs = ("_cache",)
-    _cache: _Cache | None = None
+    _stateattrs = ("_caches",)
+    _caches: dict[_Key, _Cache] | None = None
 
     def __init__(
         self,
-        max_mib: float = 1024,  # The budget on each rank; a set that does not fit is loaded as usual
+        max_mib: float = 1024,  # The budget on each rank, for all sets; one that does not fit is loaded as usual
         device: str | torch.device | None = None,  # Where to keep them; by default the CPU, pinned if they go to a GPU
     ) -> None:
         if not max_mib >= 0:
@@ -94,42 +115,47 @@ class CacheValidation(LoopCallback):
         self.max_mib, self.cache_device = max_mib, torch.device(device or "cpu")
 
     def before_training(self) -> None:
-        self.until_run_ends(patched(self, _cache=None))  # which frees it
+        self.until_run_ends(patched(self, _caches={}))  # which frees them
 
     def wrap_loader(self, dl: Any) -> Any:
-        if self.phase != "validate":
+        caches, key = self._caches, (self.now.name, isinstance(dl, DistributedDL))
+        if caches is None or self.now.kind != "validate" or not self.now.name:
             return dl
         loader, positions, order = (dl.source, dl.positions, dl.order) if isinstance(dl, Shard) else (dl, None, None)
-        cache = self._cache
-        if cache is None or cache.loader is not loader or cache.positions != positions:
-            cache = self._cache = None
+        if key in caches and (caches[key].loader is not loader or caches[key].positions != positions):
+            del caches[key]
+        cache, loaded = caches.get(key), _drawing_aside(dl, device_of(self.learn))
         usable = cache is not None and cache.batches is not None
         if isinstance(dl, DistributedDL) or (cache is not None and cache.order != order):
             # That loader makes collectives, or has shuffled anew: either all ranks use their cache, or none does.
             usable = all(self.ranks.gather("CacheValidation", usable))
         if cache is None:
-            batches = self._fill(dl, _Cache(loader, positions, order, [], []))
+            batches = self._fill(dl, loaded, _Cache(loader, positions, order, [], []), caches, key)
         else:
-            batches = self._serve(dl, cache) if usable else dl
+            batches = self._serve(dl, cache) if usable else loaded
         view = LoaderView(dl, lambda: batches)
         view.if_slow = None if cache is None else "Raise CacheValidation's max_mib"  # the first pass fills the cache
         return view
 
-    def _fill(self, dl: Any, cache: _Cache) -> Iterator[Any]:
-        needed = 0
-        for batch in dl:
-            needed += _size(batch, self.cache_device)
-            if cache.batches is None or needed > self.max_mib * 2**20:
+    def _fill(
+        self, dl: Any, loaded: Iterator[Any], cache: _Cache, caches: dict[_Key, _Cache], key: _Key
+    ) -> Iterator[Any]:
+        taken = sum(other.size for other in caches.values() if other.batches is not None)
+        for batch in loaded:
+            cache.size += _size(batch, self.cache_device)
+            if cache.batches is None or taken + cache.size > self.max_mib * 2**20:
                 cache.batches = None
             else:
                 cache.batches.append(map_leaves(lambda leaf: _keep(leaf, self.cache_device), batch))
                 cache.progress.append(dl.i if isinstance(dl, DistributedDL) else 0)
             yield batch
-        self._cache = cache  # only now: a validation that was cut short leaves nothing
+        caches[key] = cache  # only now: a validation that was cut short leaves nothing
         if cache.batches is None:
-            need = f"the validation set needs {math.ceil(needed / 2**20)} MiB on rank {self.ranks.rank}"
+            which = "the validation set" if key[0] == "valid" else f"the set {key[0]!r}"
+            need = f"{which} needs {math.ceil(cache.size / 2**20)} MiB on rank {self.ranks.rank}"
+            need += f" beside the {math.ceil(taken / 2**20)} MiB that are kept already" if taken else ""
             message = f"CacheValidation: {need}, over max_mib={self.max_mib:g}; it is loaded as usual."
-            warn_once(self.learn, "cache budget", message, any_rank=True)
+            warn_once(self.learn, f"cache budget for {key[0]}", message, any_rank=True)
 
     def _serve(self, dl: Any, cache: _Cache) -> Iterator[Any]:
         for batch, progress in zip(cache.batches or (), cache.progress, strict=True):

@@ -99,7 +99,7 @@ def test_it_is_freed_when_the_fit_ends_and_never_exported(fails):
 
     def look(learn):
         learn.export()
-        refs.append(weakref.ref(learn.cache_validation._cache.batches[0][1].tensor))
+        refs.append(weakref.ref(learn.cache_validation._caches["valid", False].batches[0][1].tensor))
         if fails:
             raise OSError("x")
 
@@ -147,7 +147,9 @@ def test_without_gather_metrics_it_gives_fastais_numbers(all_fit):
 @pytest.mark.parametrize("device", [None, "cuda"])
 def test_on_a_gpu(device):
     kept = []
-    look = On(after_epoch=lambda learn: kept.append(learn.cache_validation._cache.batches[0][0].tensor))
+    look = On(
+        after_epoch=lambda learn: kept.append(learn.cache_validation._caches["valid", False].batches[0][0].tensor)
+    )
     assert rows(counted([CacheValidation(device=device), look], device="cuda")[0]) == rows(
         counted([], device="cuda")[0]
     )
