@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 from unittest import mock
 
+import fastai.callback.all  # noqa: F401  (it adds `summary` and `lr_find`)
 import numpy as np
 import pytest
 import torch
@@ -100,6 +101,8 @@ def test_nan_on_one_rank_restore_best_and_no_warning_with_gather():
     ("names", "minimises"),
     [
         ("valid_loss error_rate mse _rmse mae msle _exp_rmspe perplexity train_mse valid__rmse", True),
+        ("MSE val_mae L1Loss valMAE test-RMSE Error_Rate kl_divergence ood_WER brier top_ece mae_2 nrmse", True),
+        ("power piece F1 dancer IoU", False),
         ("cpu_used gpu_peak cpu_max py_max_used workers_max train_s valid_s data_s metric_s epoch_s", True),
         ("accuracy dice items_per_s mae_rank r2_score", False),
     ],
