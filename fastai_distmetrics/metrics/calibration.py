@@ -48,7 +48,8 @@ class ProbabilityMetric(StreamMetric):
             if self.logits:
                 probs = probs.softmax(1) if is_multi_class else probs.sigmoid_()
             labels, valid, n_bad = valid_labels(truth, task.size if is_multi_class else 2, self.ignore_index)
-            usable = (probs >= 0) & (probs <= 1)
+            shown = probs[:, :1] if is_multi_class and self.logits else probs  # a softmax spreads a NaN to all classes
+            usable = (shown >= 0) & (shown <= 1)
             usable = usable.all(1, keepdim=True) if is_multi_class else usable
             self.faults += torch.stack([n_bad, (valid & ~usable).sum()]).to(self.faults.device)
             self._add(task, probs, labels, valid & usable)

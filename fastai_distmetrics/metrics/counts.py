@@ -48,7 +48,7 @@ def _block_size(task: Task, pred: Tensor) -> int:
     if task.kind != "multi-class":
         return block_size(pred, 2**18)
     image = task.size * min(pred.shape[2], 2**20)  # a part of one would have to be copied
-    return block_size(pred, max(image, min(task.size * 2**16, 2**22)), 128 / task.size)
+    return block_size(pred, max(image, min(task.size * 2**17, 2**22)), 128 / task.size)
 
 
 def _columns(counts: Tensor, chosen: list[int] | None, dim: int) -> Tensor:

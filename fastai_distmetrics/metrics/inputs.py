@@ -10,6 +10,7 @@ __all__ = ['Array', 'Ignored', 'Inputs', 'Task', 'plain_pair', 'counting_device'
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -90,6 +91,26 @@ def _class_axis(pred: torch.Size, target: torch.Size, axis: int | None, usual_ax
 def _squeezed(shape: torch.Size) -> list[int]:
     return [length for length in shape if length != 1]
 
+
+@lru_cache(maxsize=64)
+def _layout(
+    pred: torch.Size, target: torch.Size, axis: int | None, kind: str | None, usual_axis: int | None
+) -> tuple[Task, tuple[int, ...], tuple[int, ...]]:
+    if kind == "binary" and pred and _squeezed(pred) == _squeezed(target):
+        shape = pred[0], 1, math.prod(pred[1:])
+        return Task(kind, 1), shape, shape
+    if len(pred) < 2:
+        pred, axis = torch.Size([pred.numel(), 1]), None
+    a = _class_axis(pred, target, axis, usual_axis)
+    rows, size, positions = math.prod(pred[:a]), pred[a], math.prod(pred[a + 1 :])
+    has_indices = size > 1 and pred != target
+    if kind is None or (kind == "binary" and size == 2):
+        kind = "binary" if size == 1 else "multi-class" if has_indices else "multi-label"
+    elif size == 1 if kind == "multi-class" else has_indices:
+        needs = "a score for each of two or more classes" if kind == "multi-class" else "a target for each score"
+        raise ValueError(f"task={kind!r} needs {needs}, but the batch has {_shapes(pred, target)}")
+    return Task(kind, size), (rows, size, positions), (rows, 1 if has_indices else size, positions)
+
 # %% ../../nbs/api/metrics/inputs.ipynb #f880c491
 def arranged(
     pred: Any,  # A batch's predictions
@@ -102,21 +123,8 @@ def arranged(
     pred, target = plain_pair(pred, target)
     if not pred.is_floating_point():
         raise TypeError(f"A streaming metric takes scores of a float type, not {pred.dtype}")
-    if kind == "binary" and pred.ndim and _squeezed(pred.shape) == _squeezed(target.shape):
-        shape = len(pred), 1, math.prod(pred.shape[1:])
-        return Task(kind, 1), pred.reshape(shape), target.reshape(shape)
-    if pred.ndim < 2:
-        pred, axis = pred.reshape(-1, 1), None
-    a = _class_axis(pred.shape, target.shape, axis, usual_axis)
-    rows, size, positions = math.prod(pred.shape[:a]), pred.shape[a], math.prod(pred.shape[a + 1 :])
-    has_indices = size > 1 and pred.shape != target.shape
-    if kind is None or (kind == "binary" and size == 2):
-        kind = "binary" if size == 1 else "multi-class" if has_indices else "multi-label"
-    elif size == 1 if kind == "multi-class" else has_indices:
-        needs = "a score for each of two or more classes" if kind == "multi-class" else "a target for each score"
-        raise ValueError(f"task={kind!r} needs {needs}, but the batch has {_shapes(pred.shape, target.shape)}")
-    target = target.reshape(rows, 1 if has_indices else size, positions)
-    return Task(kind, size), pred.reshape(rows, size, positions), target
+    task, pred_shape, target_shape = _layout(pred.shape, target.shape, axis, kind, usual_axis)
+    return task, pred.reshape(*pred_shape), target.reshape(*target_shape)
 
 # %% ../../nbs/api/metrics/inputs.ipynb #51a1d043
 def loss_axis(

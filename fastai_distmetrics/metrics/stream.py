@@ -164,13 +164,14 @@ class StreamMetric(MergeableMetric):
 
     def _read(self, learn: Learner) -> tuple[Task, Tensor, Tensor]:
         pair = self.inputs(learn.pred, *learn.yb) if self.inputs else (learn.pred, learn.y)
-        if not (isinstance(pair, tuple | list) and len(pair) == 2):
+        if not (isinstance(pair, (tuple, list)) and len(pair) == 2):
             raise TypeError(f"{self.name}: inputs= must return a pair, (predictions, target)")
         return self._arranged(*plain_pair(*pair), None if self.inputs else getattr(learn, "loss_func", None))
 
     def _arranged(self, pred: Tensor, target: Tensor, loss: Any) -> tuple[Task, Tensor, Tensor]:
         "The task, and the batch in the layout that `_count` takes."
-        task, scores, labels = arranged(pred, target, self.axis, self._kind, self._usual_axis or loss_axis(loss))
+        usual_axis = (self._usual_axis or loss_axis(loss)) if pred.ndim > 2 else None
+        task, scores, labels = arranged(pred, target, self.axis, self._kind, usual_axis)
         if pred.ndim > 2 and pred.shape != target.shape and pred.shape[1] != pred.shape[-1]:
             self._usual_axis = 1 if pred.shape[1] == task.size else -1
         is_guess = self.task is None and self._kind is None and task.kind == "multi-label"

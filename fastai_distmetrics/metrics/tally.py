@@ -113,9 +113,10 @@ def tally_classes_fast(
         return False
     (guess, labels), c, totals = clean, pred.shape[1], counts.numpy()
     if c * c <= len(labels):  # one count of pairs gives all three rows
-        guess += labels * c
+        guess *= c
+        guess += labels
         pairs = np.bincount(guess, minlength=c * c).reshape(c, c)
-        totals += pairs.diagonal(), pairs.sum(0), pairs.sum(1)
+        totals += pairs.diagonal(), pairs.sum(1), pairs.sum(0)
     else:
         np.add.at(totals.reshape(-1), np.concatenate([labels[labels == guess], guess + c, labels + 2 * c]), 1)
     return True
