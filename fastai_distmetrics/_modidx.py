@@ -1226,6 +1226,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'fastai_distmetrics/metrics/inputs.py'),
                                                    'fastai_distmetrics.metrics.inputs._class_axis': ( 'api/metrics/inputs.html#_class_axis',
                                                                                                       'fastai_distmetrics/metrics/inputs.py'),
+                                                   'fastai_distmetrics.metrics.inputs._layout': ( 'api/metrics/inputs.html#_layout',
+                                                                                                  'fastai_distmetrics/metrics/inputs.py'),
                                                    'fastai_distmetrics.metrics.inputs._shapes': ( 'api/metrics/inputs.html#_shapes',
                                                                                                   'fastai_distmetrics/metrics/inputs.py'),
                                                    'fastai_distmetrics.metrics.inputs._squeezed': ( 'api/metrics/inputs.html#_squeezed',

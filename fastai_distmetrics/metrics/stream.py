@@ -8,14 +8,15 @@ __all__ = ['StreamMetric', 'ratio']
 # %% ../../nbs/api/metrics/stream.ipynb #5438ea7b
 import copy
 import math
-import operator
 import warnings
 import weakref
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from fastai.learner import Learner
+from fastcore.foundation import CollBase
 from torch import Tensor
 
 from ..core.nested import map_leaves
@@ -38,6 +39,9 @@ from fastai_distmetrics.metrics.inputs import (
 )
 
 # %% ../../nbs/api/metrics/stream.ipynb #7e286b29
+_LISTS = list, tuple, CollBase, np.ndarray, pd.Index
+
+
 def _same_task(first: Task, second: Task) -> Task:
     if first != second:
         raise ValueError(f"The task changed between batches, from {first} to {second}; see task= and axis=")
@@ -51,19 +55,18 @@ def _either(first: Any, second: Any) -> Any:
 def _vocab_of(learn: Learner, task: Task, has_heads: bool) -> list[Any] | None:
     "The classes' names. Of several vocabs, a text classifier's is the last; a head's must be the only one that fits."
     vocab = getattr(getattr(learn, "dls", None), "vocab", None)
-    if vocab is None or not len(vocab):
+    if not isinstance(vocab, _LISTS) or not len(vocab):
         return None
-    is_several = not isinstance(vocab[-1], str) and hasattr(vocab[-1], "__len__")
-    options = [vocab] if not is_several else vocab if has_heads else [vocab[-1]]
-    fitting = [names for names in options if names is not None and len(names) == task.n_classes]
+    options = [vocab] if not isinstance(vocab[-1], _LISTS) else vocab if has_heads else [vocab[-1]]
+    fitting = [names for names in options if isinstance(names, _LISTS) and len(names) == task.n_classes]
     return list(fitting[0]) if len(fitting) == 1 else None
 
 
 def _as_labels(ignore_index: Any) -> list[int]:
-    try:
-        return [operator.index(label) for label in (ignore_index if np.iterable(ignore_index) else [ignore_index])]
-    except TypeError:
-        raise TypeError(f"ignore_index takes a whole number or several, not {ignore_index!r}") from None
+    labels = np.asarray(list(ignore_index) if np.iterable(ignore_index) else [ignore_index])
+    if labels.ndim > 1 or labels.dtype.kind not in "biuf" or not all(float(label).is_integer() for label in labels):
+        raise TypeError(f"ignore_index takes a whole number or several, not {ignore_index!r}")
+    return [int(label) for label in labels]
 
 
 def _tensors(nest: Any) -> list[Tensor]:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from fastai.data.transforms import CategoryMap
 from fastai.vision.all import TensorImage, TensorMask
+from fastcore.foundation import L
 from feeding import AVERAGED, FLOATS, WHOLE, fed, rows, seeds
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -120,6 +121,14 @@ def test_a_head_is_named_only_from_a_vocab_that_must_be_its_own():
     pred, y = graded(classes=2)
     for vocab, names in (([["a", "b"], list("xyz")], ["a", "b"]), ([["a", "b"], ["x", "y"]], [0, 1])):
         assert list(fed(dm.StreamF1(inputs=lambda *pair: pair), pred, y, vocab=vocab).per_class().index) == names
+
+
+def test_a_vocab_of_any_kind_gives_names_or_numbers():
+    pred, y = graded(classes=2)
+    for vocab in (CategoryMap(["a", "b"]), np.array(["a", "b"]), [None, L("a", "b")]):
+        assert list(fed(dm.StreamF1(), pred, y, vocab=vocab).per_class().index) == ["a", "b"]
+    for vocab in ({"b": 1, "a": 0}, object(), [], ["a", "b", "c"]):
+        assert list(fed(dm.StreamF1(), pred, y, vocab=vocab).per_class().index) == [0, 1]
 
 
 def test_an_absent_class_warns_once_and_shows_as_nan():

@@ -6,8 +6,9 @@ from functools import partial
 import pytest
 import torch
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
-from feeding import fed, rows, validated
-from learners import assert_same, caught_warnings
+from feeding import PassOn, fed, rows, validated
+from harness import distributed, run_ranks
+from learners import assert_same, caught_warnings, make_learner
 from sklearn import metrics as skm
 from torch import nn
 
@@ -161,7 +162,7 @@ def test_several_ignored_labels(dtype):
     torch.manual_seed(0)
     pred, y = torch.randn(90, 4).half(), torch.tensor([0, 1, 2, 3, 254, 255])[torch.randint(6, (90,))]
     options = {"ignore_index": (-100, 255, 254, 0)}
-    metrics = [dm.StreamF1(**options), dm.StreamF1(ignore_index=(-100, 255, 254))]
+    metrics = [dm.StreamF1(**options), dm.StreamF1(ignore_index={-100, 255.0, 254})]
     for metric, keep in zip(fed(metrics, pred, y.to(dtype)), ((y > 0) & (y < 4), y < 4), strict=True):
         assert metric.value == pytest.approx(skm.f1_score(y[keep], pred.argmax(1)[keep], average="macro"))
     keep = (y > 0) & (y < 4)
@@ -202,3 +203,21 @@ def test_probabilities_taken_for_logits_warn_once():
         ):
             assert fed(metric, scores, target).value > 0
     assert not said
+
+
+def test_on_ranks_the_warnings_come_once_and_look_at_the_whole_epoch():
+    """The second rank's only batch lies between 0 and 1, and for one metric so does the first rank's."""
+
+    def run(rank):
+        pred, y = masks(12, 4, 5)
+        pred[8:] = pred[8:].sigmoid()
+        squashed = dm.StreamF1(task="binary", inputs=lambda pred, y: (pred.sigmoid(), y))
+        metrics = [dm.StreamDice(), squashed]
+        learn = make_learner(pred, y, PassOn(), BCEWithLogitsLossFlat(), 4, 4, metrics=metrics, cbs=dm.GatherMetrics())
+        with distributed(learn), caught_warnings() as said:
+            learn.validate()
+            learn.validate()
+        return [text for text in said if text.startswith(("dice", "f1"))]
+
+    (layout, probabilities), others = run_ranks(2, run)
+    assert layout.startswith("dice reads") and probabilities.startswith("f1 takes") and not others
