@@ -6,6 +6,7 @@
 __all__ = ['Fingerprint', 'fingerprint', 'all_alike']
 
 # %% ../../nbs/api/gathering/fingerprint.ipynb #98c5b99d
+import math
 import os
 import re
 import zlib
@@ -28,6 +29,7 @@ from ..core.generators import seeded
 from ..core.nested import as_plain_tensor, leaves
 
 _LISTED, _LOADED = 2048, 8  # how many items each part looks at, evenly spread
+_VALUES = 2**15  # in the listed items together
 _LISTS = ("items", "indices", "tensors", "samples")  # of fastai's datasets, `Subset`, `TensorDataset`, `ImageFolder`
 
 # %% ../../nbs/api/gathering/fingerprint.ipynb #e5cc91f0
@@ -38,6 +40,8 @@ def _spread(n: int, most: int) -> list[int]:
 
 def _as_bytes(leaf: Any, most: int) -> bytes:
     "Up to `most` of its elements."
+    if isinstance(leaf, Image.Image):
+        leaf = leaf.resize((math.isqrt(most),) * 2, Image.Resampling.NEAREST)
     if isinstance(leaf, pd.Series | pd.DataFrame | Image.Image):
         leaf = np.asarray(leaf)
     if isinstance(leaf, Tensor):
@@ -113,7 +117,9 @@ def fingerprint(
         return known[1]
     found.n = len(dataset)
     with suppress(Exception):  # whatever is wrong with the dataset, the pass itself will say so
-        found.listed = _digest(_listed(dataset), 16)
+        items = _listed(dataset)
+        few = max(32, _VALUES // max(1, len(leaves(items[:1]))))  # wide rows and long texts get fewer
+        found.listed = _digest([items[i] for i in _spread(len(items), few)], 16)
     with suppress(Exception):
         found.loaded = _loaded(dataset)
     if dataset is not loader:
