@@ -15,6 +15,8 @@ from weakref import WeakKeyDictionary
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 
+from ..core.generators import generator_state, set_generator_state
+from ..core.models import device_of
 from ..core.once import warn_once
 from ..core.snapshot import SMALL, Snapshot
 from .shard import ItemSkipped
@@ -41,6 +43,10 @@ def watchers(
 _whole: WeakKeyDictionary[Learner, WeakKeyDictionary[Any, list[Any]]] = WeakKeyDictionary()
 
 
+def _may_survive_reset(metric: Any) -> bool:
+    return not type(metric).__module__.startswith("fastai.") and not getattr(metric, "states", None)
+
+
 class Fallback:
     "Whether to deal one validation, and what to do if that turns out wrong."
 
@@ -61,11 +67,8 @@ class Fallback:
         before: dict[str, Any] = {
             name: copy.copy(recorder[name]) for name in ("log", "cancel_valid") if name in recorder
         }
-        # A metric that is neither fastai's nor declared may keep something across `reset`.
-        unknown = [
-            m for m in self.learn.metrics if not (type(m).__module__.startswith("fastai.") or getattr(m, "states", ()))
-        ]
-        snapshots = Snapshot(watchers(self.learn), SMALL), Snapshot(unknown)
+        snapshots = Snapshot(watchers(self.learn), SMALL), Snapshot(filter(_may_survive_reset, self.learn.metrics))
+        draws = generator_state(device := device_of(self.learn))
         try:
             yield
         except ItemSkipped:
@@ -76,6 +79,7 @@ class Fallback:
             return
         self.is_needed = True
         recorder.update(before)
+        set_generator_state(draws, device)
         for snapshot in snapshots:
             snapshot.restore()
 

@@ -13,7 +13,7 @@ from fastai.callback.progress import CSVLogger
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Metric, Recorder
 from fastai.metrics import F1Score, accuracy
-from fastai.torch_core import set_seed
+from fastai.torch_core import num_distrib, set_seed
 from harness import distributed, run_ranks
 from learners import On, Trail, assert_same, classifier, weights
 from torch import nn
@@ -71,16 +71,19 @@ def outcome(cbs):
 
 
 def evaluating(call, moments, order):
-    """Once at each of these events, and at training steps 1 and 2; never from inside its own evaluation."""
+    """Once at each of these events, and at steps 1 and 2 of each phase that is not dealt; never from inside its own evaluation."""
     busy = []
 
     def event(learn, moment):
         if not busy and (
-            not moment.endswith(("batch", "pred", "backward")) or (learn.iter in (1, 2) and learn.training)
+            not moment.endswith(("batch", "pred", "backward"))
+            or (learn.iter in (1, 2) and (learn.training or not num_distrib()))
         ):
             busy.append(1)
-            call(learn)
-            busy.pop()
+            try:
+                call(learn)
+            finally:
+                busy.pop()
 
     return On(order, **{moment: lambda learn, moment=moment: event(learn, moment) for moment in moments})
 
