@@ -31,8 +31,10 @@ def _main(job, rank, size, folder, timeout, backend):
         if size > 1:
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", OMP_NUM_THREADS="1")
-            if backend == "nccl":
-                torch.cuda.set_device(rank)
+            if backend != "gloo":  # NCCL needs a GPU for each rank; short of that, gloo ranks share the first
+                backend, device = ("nccl", rank) if torch.cuda.device_count() >= size else ("gloo", 0)
+                os.environ["LOCAL_RANK"] = str(device)
+                torch.cuda.set_device(device)
             else:
                 os.environ.update(ACCELERATE_USE_CPU="1", CUDA_VISIBLE_DEVICES="")
             dist.init_process_group(
@@ -46,7 +48,10 @@ def _main(job, rank, size, folder, timeout, backend):
 
 
 def run_ranks(size, func, timeout=90, backend="gloo"):
-    """`func(rank)` from each of `size` processes, which start in an empty folder. One rank is a plain process."""
+    """`func(rank)` from each of `size` processes, which start in an empty folder. One rank is a plain process.
+
+    With `backend="gpu"`, each rank's GPU is the current one, `"cuda"`.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder, job = Path(name), cloudpickle.dumps(func)
         ranks = [CONTEXT.Process(target=_main, args=(job, r, size, folder, timeout, backend)) for r in range(size)]

@@ -434,3 +434,21 @@ def test_replay_sends_inputs_only_to_a_metric_that_reads_them():
     for rank, results in enumerate(run_ranks(2, run)):
         assert_same([value for value, _ in results], want)
         assert [n for _, n in results] == [0, 2 + (2, 1)[rank]]  # from the step that asked, in each phase
+
+
+@pytest.mark.cuda
+def test_the_readmes_lines_on_gpus_need_no_set_device():
+    def make(device):
+        return classifier(norm=True, device=device, metrics=[accuracy, StreamF1(), Trail()])
+
+    def run(rank):
+        peek = On(after_train=dist_evaluate)
+        with make("cuda:0").add_cbs([GatherMetrics(), peek]).distrib_ctx() as learn:
+            learn.fit(2)
+            rows = learn.get_preds()[0]
+        return list(learn.final_record[1:]), rows, {k: v.cpu() for k, v in learn.model.state_dict().items()}
+
+    ranks, plain = run_ranks(2, run, backend="gpu"), make("cpu")
+    plain.model.load_state_dict(ranks[0][2])
+    for values, rows, _ in ranks:
+        assert_same([*values, rows], [*plain.validate(), plain.get_preds()[0]], rtol=1e-2)

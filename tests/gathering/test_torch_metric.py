@@ -120,13 +120,13 @@ def test_collectives_that_refuse_what_nccl_refuses():
         assert {"all_gather", "all_reduce"} <= seen
 
 
-@pytest.mark.cuda(gpus=2)
-def test_a_cpu_state_under_nccl():
+@pytest.mark.cuda
+def test_a_cpu_state_beside_a_gpu_model():
     def run(rank):
-        with distributed(through_fastai(merged, 23, device=f"cuda:{rank}")) as learn:
+        with distributed(through_fastai(merged, 23, device="cuda")) as learn:
             return list(learn.validate()[1:])
 
-    for got in run_ranks(2, run, backend="nccl"):
+    for got in run_ranks(2, run, backend="gpu"):
         assert_same(got, by_hand(merged, 23), rtol=1e-3)
 
 
