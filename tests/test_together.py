@@ -79,7 +79,7 @@ def test_500_epochs_keep_nothing_but_their_rows():
         return sizes[1] - sizes[0], levels[1] - levels[0]
 
     def small(cbs):
-        return classifier(2, bs=1, n_train=2, metrics=make_learner().metrics[1:3], cbs=cbs)
+        return classifier(2, bs=1, n_train=2, metrics=[*make_learner().metrics[1:3], dm.StreamF1()], cbs=cbs)
 
-    for python_bytes, resident_mib in run_ranks(1, run, timeout=200):
+    for python_bytes, resident_mib in run_ranks(2, run, timeout=300):
         assert python_bytes < 30 * 250 and resident_mib < 8
