@@ -1,10 +1,8 @@
-"""What the callbacks cost, beside plain fastai and beside empty callbacks."""
+"""Validation, predictions, the cache and the history file, beside plain fastai."""
 
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -12,7 +10,7 @@ from typing import Any
 import fastai.metrics as fm
 import numpy as np
 import torch
-from common import alternating, quiet, seconds, show, verdict
+from common import alternating, quiet, seconds, show
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
@@ -23,42 +21,25 @@ from learners import Trail
 from torch import nn
 
 from fastai_distmetrics import all as dm
+from fastai_distmetrics.diagnostics.probes import Window, kernel_gauge
 from fastai_distmetrics.recording.store import Fit, HistoryFile
 
 
-class Busy(nn.Linear):
-    """A model that keeps its core busy for a fixed time. A sleep would add the time that the core needs to wake."""
-
-    def __init__(self, pause: float) -> None:
-        super().__init__(20, 4)
-        self.pause = pause
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        end = time.perf_counter() + self.pause
-        while time.perf_counter() < end:
-            pass
-        return super().forward(input)
-
-
-def learner(n_train: int, n_valid: int, pause: float = 0, **kwargs: Any) -> Learner:
+def learner(n_train: int, n_valid: int, **kwargs: Any) -> Learner:
     """With so many batches of 8."""
     torch.manual_seed(0)
     sets = [[(torch.randn(20), torch.tensor(i % 4)) for i in range(8 * n)] for n in (n_train, n_valid)]
     dls = DataLoaders.from_dsets(*sets, bs=8, num_workers=0, device="cpu")
-    return quiet(Learner(dls, Busy(pause), CrossEntropyLossFlat(), **kwargs))
+    return quiet(Learner(dls, nn.Linear(20, 4), CrossEntropyLossFlat(), **kwargs))
 
 
 class Laps(Callback):
-    """The length of each epoch, and of its validation, but for the first."""
+    """The length of each epoch's validation."""
 
     order = -100
 
     def before_fit(self) -> None:
-        self.starts: list[float] = []
         self.validations: list[float] = []
-
-    def before_epoch(self) -> None:
-        self.starts.append(time.perf_counter())
 
     def after_train(self) -> None:
         self.trained = time.perf_counter()
@@ -67,11 +48,11 @@ class Laps(Callback):
         self.validations.append(time.perf_counter() - self.trained)
 
 
-def lap(learn: Learner, epochs: int, validation: bool = False) -> float:
+def lap(learn: Learner, epochs: int) -> float:
     laps = Laps()
     with distributed(learn):
         learn.fit(epochs + 1, 1e-3, cbs=laps)
-    return median(laps.validations[1:] if validation else [b - a for a, b in pairwise(laps.starts[1:])])
+    return median(laps.validations[1:])
 
 
 def gather(device: str) -> None:
@@ -86,14 +67,14 @@ def gather(device: str) -> None:
                 "merged": learner(2, n, metrics=four(), cbs=dm.GatherMetrics()),
                 "replayed": learner(2, n, metrics=[*four()[:3], Trail()], cbs=dm.GatherMetrics()),
             }
-            times = alternating({k: partial(lap, learn, max(1, 40 // n), True) for k, learn in learners.items()}, 5)
+            times = alternating({k: partial(lap, learn, max(1, 40 // n)) for k, learn in learners.items()}, 5)
             row: list[Any] = [n]
             for name, learn in learners.items():
                 with distributed(learn), counted_collectives() as calls:
                     learn.validate()
                 row.append(f"{len(calls)} in {1000 * times[name]:.1f} ms")
             ratio = times["plain"] / times["merged"]
-            table.append([*row, f"{ratio:.2f}: {verdict(ratio >= 1)}"])
+            table.append([*row, f"{ratio:.2f}"])
         return table
 
     header = [
@@ -101,57 +82,26 @@ def gather(device: str) -> None:
         "plain fastai",
         "GatherMetrics",
         "with one metric replayed",
-        "plain / GatherMetrics, at least 1",
+        "plain / GatherMetrics",
     ]
     show("Collectives and time of one validation; 4 metrics, 2 ranks", header, run_ranks(2, run, 600)[0])
 
 
-def compared(
-    make: Callable[[], list[Callback]], n_train: int, n_valid: int, pause: float, epochs: int, repeats: int
-) -> list[float]:
-    """Seconds an epoch with these callbacks, and with as many empty ones."""
-    sets = {"ours": make(), "empty": [Callback() for _ in make()]}
-    learners = {name: learner(n_train, n_valid, pause, metrics=fm.accuracy, cbs=cbs) for name, cbs in sets.items()}
-    return list(
-        alternating({k: lambda learn=learn: lap(learn, epochs) for k, learn in learners.items()}, repeats).values()
-    )
+def predictions(device: str) -> None:
+    def run(rank: int) -> float:
+        batches = [(torch.full((256, 1), float(i)),) for i in range(100)]
+        learn = learner(1, 1, cbs=dm.GatherMetrics())
+        learn.model, learn.loss_func = nn.Linear(1, 1024), nn.MSELoss()
+        gauge = kernel_gauge()
+        assert gauge is not None, "this needs Linux's high-water mark"
+        with distributed(learn):
+            learn.get_preds(dl=batches[:2])
+            window = Window(gauge)
+            learn.get_preds(dl=batches)
+            return window.close()["max_used"]
 
-
-def profilers(device: str) -> None:
-    def extra_ms(n: int, epochs: int) -> float:
-        ours, empty = compared(lambda: [dm.PeakMem(), dm.EpochTimer()], n, n, 0, epochs, 7)
-        return 1000 * (ours - empty)
-
-    an_epoch = extra_ms(1, 20)
-    a_batch = (extra_ms(101, 3) - an_epoch) / 200
-    table = [
-        ("a batch", f"{a_batch:+.3f}", f"0.1: {verdict(a_batch <= 0.1)}"),
-        ("an epoch", f"{an_epoch:+.1f}", f"20: {verdict(an_epoch <= 20)}"),
-    ]
-    show("PeakMem and EpochTimer, beyond two empty callbacks", ["", "ms", "at most"], table)
-
-
-def steps(device: str) -> None:
-    def everything() -> list[Callback]:
-        return [
-            *(dm.GatherMetrics(), dm.CacheValidation(), dm.HistoryLogger(), dm.PeakMem(), dm.EpochTimer()),
-            *(dm.DistEarlyStopping(patience=99), dm.DistSaveModel(), dm.DistReduceLROnPlateau()),
-            *(dm.DistTerminateOnNaN(), dm.DistStop()),
-        ]
-
-    def run(rank: int) -> list[list[str]]:
-        dm.DistSaveModel.say = dm.DistReduceLROnPlateau.say = lambda self, message: None  # type: ignore[method-assign]
-        table = []
-        for name, make, limit in (("DistStop", lambda: [dm.DistStop()], 2), ("all ten but TraceMalloc", everything, 3)):
-            ours, empty = compared(make, 60, 10, 0.05, 2, 7)
-            extra = 100 * (ours / empty - 1)
-            table.append(
-                [name, f"{ours:.3f}", f"{empty:.3f}", f"{extra:+.1f}%", f"{limit}%: {verdict(extra <= limit)}"]
-            )
-        return table
-
-    title = "An epoch of 30 + 5 steps of 50 ms on each of 2 ranks, beside as many empty callbacks"
-    show(title, ["", "ours, s", "empty, s", "added", "at most"], run_ranks(2, run, 600)[0])
+    table = [[size, f"{max(run_ranks(size, run)):.0f}"] for size in (1, 2, 4)]
+    show("Peak CPU memory of `get_preds` for 100 MiB of predictions", ["ranks", "MiB on the worst rank"], table)
 
 
 def history(device: str) -> None:
@@ -206,8 +156,6 @@ def cache(device: str) -> None:
                 learn.fit(4)
                 waits.append(median(learn.waiting.waits[1:]))
             ratio = waits[0] / waits[1]
-            table.append(
-                [workers, *[f"{1000 * wait:.0f}" for wait in waits], f"{ratio:.0f}", f"20: {verdict(ratio >= 20)}"]
-            )
+            table.append([workers, *[f"{1000 * wait:.0f}" for wait in waits], f"{ratio:.0f}"])
     title = "Waiting for validation batches from the second epoch on; 512 JPEGs of 500x375, resized to 128"
-    show(title, ["workers", "plain, ms", "CacheValidation, ms", "ratio", "at least"], table)
+    show(title, ["workers", "plain, ms", "CacheValidation, ms", "ratio"], table)

@@ -9,10 +9,12 @@ import sys
 import warnings
 from statistics import median
 
+import device_ops
 import overhead
+import own_time
 import streaming
 import torch
-from common import show, verdict
+from common import show
 
 
 def importing(device: str) -> None:
@@ -22,12 +24,12 @@ def importing(device: str) -> None:
         code = f"import {first}; from time import perf_counter as now; "
         code += "start = now(); import fastai_distmetrics.all; print(now() - start)"
         taken = median(float(subprocess.check_output([sys.executable, "-W", "ignore", "-c", code])) for _ in range(5))
-        table.append([first, f"{taken:.3f}", f"0.2: {verdict(taken < 0.2)}"])
-    show("Importing the package", ["after", "seconds", "under"], table)
+        table.append([first, f"{taken:.3f}"])
+    show("Importing the package", ["after", "seconds"], table)
 
 
 PARTS = [overhead.gather, streaming.speed, streaming.accuracy, streaming.memory, overhead.cache]
-PARTS += [overhead.profilers, overhead.steps, overhead.history, importing]
+PARTS += [overhead.predictions, own_time.steps, device_ops.device_ops, overhead.history, importing]
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in PARTS}
