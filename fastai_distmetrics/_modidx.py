@@ -656,6 +656,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                   'fastai_distmetrics/gathering/fallback.py'),
                                                        'fastai_distmetrics.gathering.fallback.NotDealable': ( 'api/gathering/fallback.html#notdealable',
                                                                                                               'fastai_distmetrics/gathering/fallback.py'),
+                                                       'fastai_distmetrics.gathering.fallback._may_survive_reset': ( 'api/gathering/fallback.html#_may_survive_reset',
+                                                                                                                     'fastai_distmetrics/gathering/fallback.py'),
                                                        'fastai_distmetrics.gathering.fallback.watchers': ( 'api/gathering/fallback.html#watchers',
                                                                                                            'fastai_distmetrics/gathering/fallback.py')},
             'fastai_distmetrics.gathering.fingerprint': { 'fastai_distmetrics.gathering.fingerprint.Fingerprint': ( 'api/gathering/fingerprint.html#fingerprint',
