@@ -92,14 +92,21 @@ class _Source:
         self.feeder: _Column | None = None
         self.merger: _Column | None = None
         self.computed: list[Any] = []  # the metric's value, until its state changes
+        self.cleared: list[tuple[Any, str, Any]] = []  # what the pool has replaced before the first batch
 
     def reset(self) -> None:
-        self.feeder, self.merger, self.computed = None, None, []
+        self.feeder, self.merger, self.computed, self.cleared = None, None, [], []
         self.metric.reset()
 
     def accumulate(self, column: "_Column", learn: Learner) -> None:
         self.feeder, self.computed = self.feeder or column, []
-        if column is self.feeder and not self._is_fed_by_another(getattr(learn, "metrics", ())):
+        if column is not self.feeder:
+            return
+        cleared, self.cleared = self.cleared, []
+        if self._is_fed_by_another(getattr(learn, "metrics", ())):
+            for holder, name, value in cleared:  # it has just been given this batch, which must stay
+                setattr(holder, name, value)
+        else:
             self.metric.accumulate(learn)
 
     def _is_fed_by_another(self, metrics: Iterable[Metric]) -> bool:
@@ -144,7 +151,7 @@ class _Source:
         return value[key]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"feeder": None, "merger": None, "computed": []}
+        return vars(self) | {"feeder": None, "merger": None, "computed": [], "cleared": []}
 
 
 class _Holder:
@@ -158,6 +165,8 @@ class _Holder:
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._source.computed = []
+        if self._source.feeder is None:
+            self._source.cleared.append((self._holder, name, getattr(self._holder, name, None)))
         setattr(self._holder, name, value)
 
 # %% ../../nbs/api/gathering/metric_columns.ipynb #ed7d45ef
