@@ -6,24 +6,21 @@
 __all__ = ['DistTerminateOnNaN', 'DistStop']
 
 # %% ../../nbs/api/control/stop.ipynb #f8895be8
-import os
 import signal
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from fastai.callback.core import CancelFitException
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .ending import Ending
+from .signals import listening
 from ..core.callback import LoopCallback
 from ..core.nested import as_plain_tensor
 from ..core.ranks import require_same
-from ..core.run import Step
+from ..core.run import Step, outermost
 
 # %% ../../nbs/api/control/stop.ipynb #de75c782
 class DistTerminateOnNaN(LoopCallback):
@@ -31,6 +28,8 @@ class DistTerminateOnNaN(LoopCallback):
 
     name = "dist_terminate_on_nan"  # fastai would make it `dist_terminate_on_na_n`
     order = -9
+    shares = (Ending,)
+    on_every_rank = True
     _stateattrs = ("_stats", "_saved_stats", "_valid_ok")
     reason: str | None = None  # says which rank, and where
 
@@ -56,7 +55,8 @@ class DistTerminateOnNaN(LoopCallback):
     def after_backward(self) -> None:
         if self.phase != "train":
             return
-        if self._on_some_rank(self._loss_is_finite(), f"step {self.learn.iter}"):
+        is_finite = self._loss_is_finite()
+        if self.ranks.sum((~is_finite).long()) and self._on_some_rank(is_finite, f"step {self.learn.iter}"):
             self.learn.opt.zero_grad()
             self._copy(self._stats, self._saved_stats)
             raise CancelFitException(self.reason)
@@ -82,6 +82,7 @@ class DistTerminateOnNaN(LoopCallback):
                 f"the loss is NaN or infinite on rank {' and rank '.join(bad)} at epoch {self.learn.epoch}, {where}"
             )
             self.say(f"Stopping: {self.reason}.")
+            self.learn._run.shared(Ending).met_nan = True
         return bool(bad)
 
     @staticmethod
@@ -91,23 +92,19 @@ class DistTerminateOnNaN(LoopCallback):
 
 # %% ../../nbs/api/control/stop.ipynb #8f844695
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
-_listeners: list["DistStop"] = []
-
-
-@cache
-def _spare_workers() -> None:
-    "`torchrun` signals a rank's whole process group, and a loader's workers die of SIGTERM. Have them leave the group."
-    if hasattr(os, "register_at_fork"):  # a hook cannot be taken off, so it acts only while a `DistStop` listens
-        os.register_at_fork(after_in_child=lambda: os.setpgrp() if _listeners else None)
+_VALIDATION_STEPS = 4  # between checks, where ranks have to leave a validation together
 
 
 class DistStop(LoopCallback):
     "Stop all ranks at the same step: on request, on a signal, or when time is up."
 
-    order = 100  # so that the other callbacks finish the step
+    order = 100
+    shares = (Ending,)
+    on_every_rank = True
     _stateattrs = ("_request", "_since", "reason")
     _request: str | None
     _since: float | None
+    _is_signalled = _has_trained = _has_left = False
     reason: str | None  # set on all ranks once they have agreed to stop
 
     def __init__(
@@ -130,55 +127,83 @@ class DistStop(LoopCallback):
 
     def reset(self) -> None:
         "Forget the stop and restart the time budget, so that later fits run."
-        self.__dict__.update(_request=None, _since=None, reason=None)
+        self.__dict__.update(_request=None, _since=None, reason=None, _is_signalled=False)
 
     _init_state = reset
 
     def before_training(self) -> None:
-        require_same("how often DistStop checks", self.ranks.gather("starting DistStop", self.every))
-        self._since = self._since or time.monotonic()
-        if threading.current_thread() is threading.main_thread():  # only it may handle signals
-            self.until_run_ends(self._listening())
+        self._since, self._has_trained = self._since or time.monotonic(), False
+        self.until_run_ends(listening(self.signals, self._on_signal))
+        everys, requests = zip(*self.ranks.gather("starting DistStop", (self.every, self._own_request())), strict=True)
+        require_same("how often DistStop checks", everys)
+        ending = self.learn._run.shared(Ending)
+        ending.may_stop = True
+        if any(requests):
+            ending.stop()
 
     def before_train(self) -> None:
-        if self.phase == "train" and self.learn.train_iter == 0:
+        if self.phase == "train" and not self._has_trained:  # no sooner, or MixUp fails in `after_cancel_fit`
+            self._has_trained = True
             self._check("Not training until learn.dist_stop.reset()")
 
-    def after_batch(self) -> None:
-        if (
-            self.phase == "train"
-            and self.learn.train_iter % self.every == 0
-            and self.learn.iter + 1 < self.learn.n_iter
-        ):
-            self._check(f"Stopping at epoch {self.learn.epoch}, step {self.learn.iter}")
+    @outermost  # so that the other callbacks finish the step
+    def around_step(self, work: Step) -> None:
+        work()
+        learn = self.learn
+        if self.phase == "train":
+            if learn.train_iter % self.every == 0 and learn.iter + 1 < learn.n_iter:
+                self._check(f"Stopping at epoch {learn.epoch}, step {learn.iter}")
+        elif self._can_leave() and learn.iter + 1 < learn.n_iter and self._is_time_to_leave():
+            self._has_left = True
+            raise CancelFitException(self._request)
 
+    def _can_leave(self) -> bool:
+        "Whether this is a validation that follows an epoch's training."
+        return (
+            self.now.kind == "validate"
+            and bool(self.now.name)
+            and "epoch" in self.scopes
+            and "train" not in self.scopes
+        )
+
+    def _is_time_to_leave(self) -> bool:
+        if self.ranks.size == 1 or getattr(self.learn.dl, "dealt", False):
+            return self._is_signalled  # the others hear of it at their next exchange
+        if self.learn.iter % min(self.every, _VALIDATION_STEPS):
+            return False
+        return any(self.ranks.gather("checking for a signal", self._is_signalled))
+
+    @outermost
+    def around_validate(self, work: Step) -> None:
+        can_leave, self._has_left = self._can_leave(), False
+        try:
+            work()
+        except CancelFitException:
+            if can_leave and any(self.ranks.gather("leaving the validation", self._has_left)):
+                self._check(f"Stopping in the validation of epoch {self.learn.epoch}")
+            raise
+
+    @outermost
     def around_epoch(self, work: Step) -> None:
         work()
-        if self.learn.train_iter:
+        if self._has_trained:
             self._check(f"Stopping after epoch {self.learn.epoch}")
 
-    def _check(self, lead: str) -> None:
+    def _on_signal(self, name: str) -> None:
+        self.request(f"{name} was received")
+        self.__dict__["_is_signalled"] = True
+
+    def _own_request(self) -> str | None:
         if self.max_seconds is not None and self._since and time.monotonic() - self._since >= self.max_seconds:
             self.request(f"the time budget of {self.max_seconds:g} s is spent")
-        requests = self.ranks.gather("checking for a stop", self._request)
+        return self._request
+
+    def _check(self, lead: str) -> None:
+        requests = self.ranks.gather("checking for a stop", self._own_request())
         for rank, request in enumerate(requests):
             if request is not None:
                 self.reason = request
-                self.learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
                 self.say(f"{lead}: {request}" + (f" (rank {rank})." if len(requests) > 1 else "."))
+                self.learn._run.shared(Ending).stop()
+                self.learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
                 raise CancelFitException(request)
-
-    @contextmanager
-    def _listening(self) -> Iterator[None]:
-        def handle(number: int, frame: Any) -> None:
-            self.request(f"{signal.Signals(number).name} was received")
-
-        before = {number: signal.signal(number, handle) for number in dict.fromkeys(self.signals)}
-        _spare_workers()
-        _listeners.extend([self] * bool(self.signals))
-        try:
-            yield
-        finally:
-            _listeners[:] = [cb for cb in _listeners if cb is not self]
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
