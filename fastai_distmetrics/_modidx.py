@@ -1048,6 +1048,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                            'fastai_distmetrics/gathering/metric_columns.py'),
                                                              'fastai_distmetrics.gathering.metric_columns._Column.reset': ( 'api/gathering/metric_columns.html#_column.reset',
                                                                                                                             'fastai_distmetrics/gathering/metric_columns.py'),
+                                                             'fastai_distmetrics.gathering.metric_columns._Column.stay_local': ( 'api/gathering/metric_columns.html#_column.stay_local',
+                                                                                                                                 'fastai_distmetrics/gathering/metric_columns.py'),
                                                              'fastai_distmetrics.gathering.metric_columns._Column.value': ( 'api/gathering/metric_columns.html#_column.value',
                                                                                                                             'fastai_distmetrics/gathering/metric_columns.py'),
                                                              'fastai_distmetrics.gathering.metric_columns._Holder': ( 'api/gathering/metric_columns.html#_holder',

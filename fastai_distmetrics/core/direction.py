@@ -23,9 +23,10 @@ def declared_by(
         higher = higher.get(key) if isinstance(higher, Mapping) else higher
         if higher is not None:
             return bool(higher)
-        metric = next(
-            (inner for name in ("metric", "func") if (inner := getattr(metric, name, None)) is not None), None
-        )
+        if isinstance(key, str) and hasattr(metric, "items") and key in (members := dict(metric.items())):
+            return declared_by(members[key])  # of a torchmetrics collection
+        wrapped = (getattr(metric, name, None) for name in ("metric", "func"))
+        metric = next((inner for inner in wrapped if inner is not None), None)
     return None
 
 # %% ../../nbs/api/core/direction.ipynb #edb2f552

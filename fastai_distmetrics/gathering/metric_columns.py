@@ -175,9 +175,12 @@ class _Column(MergeableMetric):
 
     def __init__(self, source: _Source, name: str, key: Any) -> None:
         self.source, self.metric, self._name, self.key = source, source.metric, name, key
-        self.stay_local = isinstance(self.metric, ValueMetric) or getattr(self.metric, "stay_local", False)
         higher = declared_by(self.metric, key)
         self.higher_is_better = False if higher is None and ends_like_an_error(self.metric.name) else higher
+
+    @property
+    def stay_local(self) -> bool:
+        return isinstance(self.metric, ValueMetric) or getattr(self.metric, "stay_local", False)
 
     def reset(self) -> None:
         self.source.reset()

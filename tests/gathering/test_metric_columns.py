@@ -13,7 +13,8 @@ from fastai.metrics import F1Score, accuracy
 from harness import distributed, run_ranks
 from learners import On, Trail, assert_same, caught_warnings, classifier, scripted
 from sklearn import metrics as skm
-from torchmetrics.classification import MulticlassRecall
+from torchmetrics import MetricCollection
+from torchmetrics.classification import MulticlassHammingDistance, MulticlassRecall
 
 from fastai_distmetrics.all import DistEarlyStopping, GatherMetrics, MergeableMetric, StreamF1
 from fastai_distmetrics.gathering.metric_columns import metric_columns
@@ -140,10 +141,12 @@ def test_trackers_and_csv_logger_take_them():
 
     metrics = metric_columns(Declares(), ["a", "b", "c_mae"])
     metrics += metric_columns(ValueMetric(lambda: torch.ones(2), "mae"), ["x", "y"])
+    both = MetricCollection({"off": MulticlassHammingDistance(3), "lossless": MulticlassRecall(3)}, prefix="my_")
+    metrics += metric_columns(both, ["my_off", "my_lossless"])
     trackers = [DistEarlyStopping(metric.name) for metric in metrics]
     classifier(metrics=metrics, cbs=[*trackers, CSVLogger()]).fit(1)
-    assert [tracker.minimises for tracker in trackers] == [True, False, True, True, True]
-    assert pd.read_csv("history.csv").iloc[0, 3:-1].tolist() == [1, 2, 3, 1, 1]
+    assert [tracker.minimises for tracker in trackers] == [True, False, True, True, True, True, False]
+    assert pd.read_csv("history.csv").iloc[0, 3:8].tolist() == [1, 2, 3, 1, 1]
 
 
 def test_a_whole_dict_shows_no_tensor_and_a_tracker_names_the_cure(capsys):
