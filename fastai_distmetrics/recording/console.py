@@ -6,6 +6,7 @@
 __all__ = ['without_tensors', 'ConsoleTable']
 
 # %% ../../nbs/api/recording/console.ipynb #840bea50
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from ..core.nested import map_leaves
 
 _WIDEST = 60  # characters of one cell; a history file has the rest
+_MOST_NUMBERS = 1000  # of one tensor; beyond that, torch does not print it whole either
 
 # %% ../../nbs/api/recording/console.ipynb #a8a44c7c
 def without_tensors(
@@ -29,6 +31,8 @@ def without_tensors(
 def _printable(leaf: Any) -> Any:
     if not isinstance(leaf, Tensor | np.ndarray | np.generic):
         return leaf
+    if math.prod(leaf.shape) > _MOST_NUMBERS:
+        return f"[{' x '.join(map(str, leaf.shape))} values]"
     digits = 7 if leaf.itemsize <= 4 else 17  # or a float32 of 0.1 would print as 0.10000000149011612
     return map_leaves(lambda x: float(f"{x:.{digits}g}") if isinstance(x, float) else x, leaf.tolist())
 

@@ -57,7 +57,7 @@ class ValidateEvery(ColumnsCallback):
         if learn.train_iter == 1:
             self._skipped = learn.epoch * learn.n_iter
         step = self._steps_so_far()
-        if step % self.every == 0 and learn.iter + 1 < learn.n_iter and step != self.row_builder.last_step:
+        if step % self.every == 0 and learn.iter + 1 != learn.n_iter and step != self.row_builder.last_step:
             self._validate()
 
     def _validate(self) -> None:
