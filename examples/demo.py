@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,9 @@ import torch
 from common import use_gpus
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
-from fastai.learner import Learner, Metric
+from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
-from fastai.metrics import DiceMulti, F1Score, accuracy
+from fastai.metrics import DiceMulti, accuracy
 from fastai.torch_core import default_device, rank_distrib, set_seed
 from fastprogress import fastprogress
 from sklearn.datasets import load_digits
@@ -25,11 +26,10 @@ from fastai_distmetrics import all as dm
 OUT = Path(sys.argv[1] if len(sys.argv) > 1 else "out/demo")
 
 
-class WorstRecall(Metric):
+class WorstRecall(dm.MergeableMetric):
     """A user's own metric, which knows nothing of ranks: the recall of the digit that is found least often."""
 
-    def reset(self) -> None:
-        self.found, self.seen = torch.zeros(2, 10)
+    states = {"found": (torch.zeros(10), "sum"), "seen": (torch.zeros(10), "sum")}
 
     def accumulate(self, learn: Learner) -> None:
         self.found += learn.y[learn.pred.argmax(1) == learn.y].bincount(minlength=10).cpu()
@@ -40,20 +40,13 @@ class WorstRecall(Metric):
         return float((self.found / self.seen).min())
 
 
-class Note(dm.ColumnsCallback):
-    columns = {"note": "rank0"}
-
-    def column_values(self) -> dict[str, str]:
-        return {"note": "first, so slow" if self.epoch == 0 else "cached"}
-
-
 def make_learner() -> Learner:
     set_seed(0)
     digits = load_digits()  # the UCI Optical Recognition of Handwritten Digits data, by E. Alpaydin and C. Kaynak
     items = list(zip(torch.tensor(digits.data / 16).float(), torch.tensor(digits.target), strict=True))
     dls = DataLoaders.from_dsets(items[:1400], items[1400:], bs=64, num_workers=0, device=default_device())
     model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
-    metrics = [accuracy, F1Score(average="macro"), DiceMulti(), WorstRecall(), dm.StreamF1(), dm.StreamRocAuc()]
+    metrics = [accuracy, DiceMulti(), WorstRecall(), dm.StreamRocAuc()]
     return Learner(dls, model, CrossEntropyLossFlat(), metrics=metrics, path=OUT)
 
 
@@ -66,10 +59,11 @@ def on_each_rank() -> None:
     sync_bn = use_gpus()
     learn, stopper = make_learner(), dm.DistEarlyStopping("worst_recall", patience=2)
     cbs: list[Callback] = [dm.GatherMetrics(), dm.CacheValidation(), stopper, dm.DistSaveModel("worst_recall")]
-    cbs += [dm.HistoryLogger(append=False), Note(), dm.PeakMem(), dm.TraceMalloc(), dm.EpochTimer()]
+    cbs += [dm.HistoryLogger(append=False), dm.PeakMem()]
     with learn.distrib_ctx(sync_bn=sync_bn):
         learn.fit(30, 2e-2, cbs=cbs)
-        without = validated(learn)
+        with warnings.catch_warnings(action="ignore"):  # which would tell us to add GatherMetrics
+            without = validated(learn)
         with_gather = validated(learn.add_cb(dm.GatherMetrics()))
     result = {"without": without, "with": with_gather, "stopped": stopper.stopped_epoch, "sum": weight_sum(learn)}
     (OUT / f"rank{rank_distrib()}.json").write_text(json.dumps(result))
@@ -104,14 +98,8 @@ def main() -> None:
         )
 
     history = dm.read_history(OUT / "history.csv")
-    print(
-        "\n"
-        + history[["epoch", "valid_loss", "worst_recall", "note", "cpu_max", "py_peak", "data_s", "time"]].to_string(
-            index=False
-        )
-    )
     dm.plot_history(history, ncols=4).savefig(OUT / "history.png")
-    print(f"\nThe history is in {OUT / 'history.csv'}, and its plot in {OUT / 'history.png'}.")
+    print(f"\nThe history of {len(history)} epochs is in {OUT / 'history.csv'}, and its plot in {OUT / 'history.png'}.")
 
 
 if __name__ == "__main__":
