@@ -64,7 +64,9 @@ def callbacks() -> dict[str, list[Any]]:
 def steps(device: str) -> None:
     def run(rank: int) -> list[list[str]]:
         table = []
-        for name, cbs in (callbacks() | {"All of these": [cb for cbs in callbacks().values() for cb in cbs]}).items():
+        for name, cbs in (
+            callbacks() | {"All of these": [cb for group in callbacks().values() for cb in group]}
+        ).items():
             spent.clear()
             learn = learner(2 * STEPS, 2 * STEPS, metrics=accuracy, cbs=cbs)
             with distributed(learn), measuring(), mock.patch.object(LoopCallback, "say"):

@@ -71,7 +71,7 @@ def outcome(cbs):
 
 
 def evaluating(call, moments, order):
-    """Once at each of these events, and at steps 1 and 2 of each phase that is not dealt; never from inside its own evaluation."""
+    """At each of these events, and at steps 1 and 2 of a phase that is not dealt; never inside its own call."""
     busy = []
 
     def event(learn, moment):
