@@ -8,7 +8,7 @@ export PYTHONWARNINGS := ignore::FutureWarning
 QUARTO_ENV ?= $(CURDIR)/.quarto-env
 WITH_QUARTO = $(if $(wildcard $(QUARTO_ENV)/bin/quarto),micromamba run -p $(QUARTO_ENV))
 
-.PHONY: demo test bench export outputs docs readme quarto has-quarto release-check
+.PHONY: demo test bench gpu export outputs docs readme quarto has-quarto release-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,14 @@ test: .venv/installed
 # For example: make bench ARGS="speed --device cuda"
 bench: .venv/installed
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
+
+# With the interpreter that it is given, which needs fastai, pytest, hypothesis and the two peers: make gpu PYTHON=python
+gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/tests:$(PYTHONPATH)
+gpu:
+	@$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no GPU here.')"
+	$(PYTHON) -m torch.distributed.run --standalone --nproc_per_node gpu -m fastai_distmetrics.check
+	$(PYTHON) -m pytest -q -m cuda
+	$(PYTHON) benchmarks/run.py speed cache --device cuda
 
 export: .venv/installed
 	$(BIN)/ruff format nbs

@@ -40,7 +40,10 @@ def main(lowest: bool) -> None:
         for source in (wheel, sdist, f"git+{clone.as_uri()}"):
             run(python, "-m", "pip", "install", "-q", source, *pins, cwd=work)
             run(python, "-c", IS_INSTALLED, cwd=work)
-            run(python, clone / "examples/demo.py", cwd=work)
+            torchrun = [python.with_name("torchrun"), "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
+            run(*torchrun, "-m", "fastai_distmetrics.check", cwd=work)
+            if source == wheel:
+                run(python, clone / "examples/demo.py", cwd=work)
             run(python, "-m", "pip", "uninstall", "-qy", "fastai_distmetrics", cwd=work)
             print(f"Installed and trained on 2 ranks: {source}", flush=True)
         if lowest:

@@ -1,0 +1,51 @@
+"""`python -m fastai_distmetrics.check` passes, and each of its lines can fail."""
+
+import io
+import subprocess
+import sys
+from contextlib import ExitStack, redirect_stdout
+from unittest import mock
+
+import pytest
+from harness import run_ranks
+
+from fastai_distmetrics import check
+
+FAULTS = {
+    "Long messages": ("core.comm.all_reduce", lambda counts: counts),
+    "Metrics and predictions": ("gathering.pool.merge_states", lambda states, ranks: None),
+    "Streaming metrics": ("gathering.pool.merge_states", lambda states, ranks: None),
+    "Ranks that disagree": ("control.decisions.DistEarlyStopping.decide", lambda self, value: None),
+    "The best model": ("control.decisions.DistSaveModel.after_training", lambda self: None),
+    "A history": ("recording.store.encode", lambda value: f"{value:.3f}" if type(value) is float else str(value)),
+    "An allocation": ("diagnostics.probes.Gauge.hand_out", lambda self: 0),
+    "Validating in mid-epoch": ("core.guard.set_generator_state", lambda state, device: None),
+}
+
+
+def checked(faults=()):
+    with ExitStack() as stack, redirect_stdout(io.StringIO()) as out:
+        for target, replacement in faults:
+            stack.enter_context(mock.patch(f"fastai_distmetrics.{target}", replacement))
+        return check.main(), out.getvalue().splitlines()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_it_passes_and_says_where_it_ran(size):
+    (status, lines), *others = run_ranks(size, lambda rank: checked())
+    assert status == 0 and others == [(0, [])] * (size - 1), lines
+    assert "torch 2." in lines[0] and f"{size} rank(s), backend" in lines[1]
+    assert sum(line.startswith("ok ") for line in lines) == len(FAULTS)
+
+
+def test_each_line_fails_on_a_planted_fault():
+    (status, lines), (other, _) = run_ranks(2, lambda rank: checked(FAULTS.values()))
+    assert status == other == 1
+    for start in FAULTS:
+        assert any(line.startswith(f"FAILED  {start}") and "AssertionError" in line for line in lines), lines
+
+
+@pytest.mark.cuda
+def test_one_process_on_a_gpu_uses_nccl():
+    done = subprocess.run([sys.executable, "-m", "fastai_distmetrics.check"], capture_output=True, text=True)
+    assert done.returncode == 0 and "1 rank(s), backend nccl" in done.stdout, done.stdout + done.stderr
