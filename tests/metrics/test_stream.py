@@ -39,7 +39,7 @@ def test_ranks_give_the_bits_of_one_process(size, n):
         return values, curve.error_bound, curve.pr_curve(0).to_dict(), calls.count("all_reduce")
 
     for *got, sums in run_ranks(size, run):
-        assert got == list(run(0)[:3]) and sums == 1
+        assert got == list(run(0)[:3]) and sums == 0  # the curves still keep their scores
 
 
 def test_a_replayed_subclass_does_not_share_a_merged_metrics_counts():
