@@ -9,29 +9,27 @@ __all__ = ['dist_launch']
 import logging
 import multiprocessing
 import os
-import re
 import signal
 import socket
 import sys
 import threading
 import time
-import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 import psutil
 import torch
-from accelerate import PartialState, notebook_launcher
-from accelerate.state import AcceleratorState
+from accelerate import PartialState, notebook_launcher  # type: ignore[import-untyped]
+from accelerate.state import AcceleratorState  # type: ignore[import-untyped]
 from fastai.torch_core import default_device, num_distrib, rank_distrib
 from torch import nn
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from .relay import Outbox, pack, show_output, unpack
+from .relay import Failure, Inbox, Outbox, is_alive, pack, unpack
 from ..core.generators import generator_state, set_generator_state
 
 _T = TypeVar("_T")
@@ -53,21 +51,23 @@ def dist_launch(
     context = multiprocessing.get_context("fork")
     readers, writers = zip(*(context.Pipe(duplex=False) for _ in range(nproc + 1)), strict=True)
     job = _Job(func, args, nproc, cpu, writers, generator_state(_CPU), logging.root.manager.disable)
-    launcher, news = context.Process(target=_launch, args=(job,)), _News(nproc)
+    launcher, inbox = context.Process(target=_launch, args=(job,)), Inbox(nproc)
     try:
         launcher.start()
         for writer in writers:
             writer.close()
-        news.follow(readers, launcher.is_alive)
+        inbox.follow(readers, launcher.is_alive)
     finally:
         if launcher.pid is not None:
-            _end(launcher.pid, list(news.pids.values()))
+            _end(launcher.pid, list(inbox.pids.values()))
             launcher.join()
         for pipe in (*readers, *writers):
             pipe.close()
-    if (error := news.error()) is not None:
+    if (error := inbox.error()) is not None:
+        if "forked subprocess" in str(error) or "fork-based multiprocessing" in str(error):
+            error.add_note(_RESTART)
         raise error
-    return unpack(news.results[0])  # type: ignore[no-any-return]
+    return unpack(inbox.results[0])  # type: ignore[no-any-return]
 
 # %% ../../nbs/api/control/launch.ipynb #b711f585
 def _check(func: Any, nproc: Any, cpu: bool) -> bool:
@@ -99,49 +99,9 @@ class _Job:
     muted_log_level: int
 
 # %% ../../nbs/api/control/launch.ipynb #eb540522
-class _RankTraceback(Exception):
-    "Carries the text of a traceback from another process."
-
-
-@dataclass
-class _Failure:
-    "An exception, on its way to the notebook."
-
-    where: str
-    summary: str
-    trace: str
-    packed: bytes
-    is_echo: bool  # whether it only repeats another rank's, as `Ranks.together` has it do
-
-    @classmethod
-    def of(cls, error: BaseException, where: str) -> "_Failure":
-        packed = b""
-        with suppress(Exception):
-            packed = pack(error)
-        blamed = re.search(r" failed (on rank \d+): ", str(error))
-        summary, trace = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
-        return cls(where, summary, trace, packed, blamed is not None and blamed[1] != where)
-
-    def exception(self) -> BaseException:
-        error: BaseException = RuntimeError(self.summary)
-        with suppress(Exception):  # not every exception survives pickling
-            error = unpack(self.packed)
-        error.__cause__ = _RankTraceback(f"{self.where}\n{self.trace}")
-        error.add_note(f"Raised {self.where}; the traceback from there is above.")
-        if "forked subprocess" in self.summary or "fork-based multiprocessing" in self.summary:
-            error.add_note(_RESTART)
-        return error
-
-# %% ../../nbs/api/control/launch.ipynb #3b1bb86f
-def _is_alive(pid: int) -> bool:
-    with suppress(psutil.Error):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def _wait_until_gone(pids: Sequence[int], seconds: float) -> None:
     deadline = time.monotonic() + seconds
-    while any(map(_is_alive, pids)) and time.monotonic() < deadline:
+    while any(map(is_alive, pids)) and time.monotonic() < deadline:
         time.sleep(0.02)
 
 
@@ -156,7 +116,7 @@ def _family(launcher: int) -> list[psutil.Process]:
 
 
 def _kill(processes: Sequence[psutil.Process]) -> list[int]:
-    others = [process for process in processes if process.pid != os.getpid() and _is_alive(process.pid)]
+    others = [process for process in processes if process.pid != os.getpid() and is_alive(process.pid)]
     for process in others:
         with suppress(psutil.Error):
             process.kill()
@@ -177,76 +137,7 @@ def _end(launcher: int, ranks: Sequence[int] = ()) -> None:
     finally:  # a second interrupt cuts the wait short
         _wait_until_gone(_kill(family + _family(launcher)), 5)
 
-# %% ../../nbs/api/control/launch.ipynb #788dec26
-class _News:
-    "What the notebook has heard from the ranks and their launcher."
-
-    def __init__(self, nproc: int) -> None:
-        self.nproc = nproc
-        self.pids: dict[int, int] = {}
-        self.results: dict[int, bytes] = {}
-        self.failures: list[_Failure] = []
-        self.exit_codes: dict[int, int] = {}
-        self.dead: list[int] = []  # the ranks that went without a word
-        self._reported: set[int] = set()
-
-    def follow(self, pipes: Sequence[Connection], launcher_is_alive: Callable[[], bool]) -> None:
-        "Show the output until all ranks are done, or until the cause of a failure is known."
-        listening, trouble_since = {pipe: rank for rank, pipe in enumerate(pipes)}, None
-        while True:
-            # Look for the dead first, so that their last words are read before they are counted.
-            over, gone = not launcher_is_alive(), [rank for rank, pid in self.pids.items() if not _is_alive(pid)]
-            ready: list[Any] = wait(list(listening), 0 if over else 0.1)
-            for pipe in ready:
-                try:
-                    message = pipe.recv()
-                except (EOFError, OSError):
-                    del listening[pipe]
-                else:
-                    self._take(listening[pipe], *message)
-            unread = [listening.get(pipe) for pipe in ready]
-            self.dead = self.dead or [rank for rank in gone if rank not in (*self._reported, *unread)]
-            if over and not ready:
-                return
-            if self.failures or self.dead:
-                trouble_since = trouble_since or time.monotonic()
-                if time.monotonic() - trouble_since > self._patience():
-                    return
-
-    def _take(self, rank: int, kind: str, content: Any) -> None:
-        if kind == "pid":
-            self.pids[rank] = content
-        elif kind == "exit_codes":
-            self.exit_codes = content
-        elif kind == "result":
-            self.results[rank] = content
-            self._reported.add(rank)
-        elif kind == "failure":
-            self.failures.append(content)
-            self._reported.add(rank)
-        else:
-            show_output(kind, content)
-
-    def _patience(self) -> float:
-        "Seconds to wait for a better account: the first rank to speak may only have lost its peer."
-        if self.dead or all(failure.is_echo for failure in self.failures):
-            return 10
-        return 0 if self._reported >= set(range(self.nproc)) else 0.5
-
-    def error(self) -> BaseException | None:
-        "What to raise in the notebook, if anything."
-        if len(self.results) == self.nproc:
-            return None
-        for rank in [*self.exit_codes, *self.dead]:
-            code = self.exit_codes.get(rank, 0)
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited (code {code or 'unknown'})"
-            hint = " That is what Linux does when memory runs out." * (code == -signal.SIGKILL)
-            return RuntimeError(f"Rank {rank} {how} before its function had returned.{hint}")
-        if self.failures:
-            return min(self.failures, key=lambda failure: failure.is_echo).exception()
-        return RuntimeError("The launcher died before the ranks had finished")
-
-# %% ../../nbs/api/control/launch.ipynb #cd918cca
+# %% ../../nbs/api/control/launch.ipynb #3b1bb86f
 _NOT_COLAB = "KAGGLE_DIST_LAUNCH"  # on Colab, accelerate silently runs one process, unless it takes it for Kaggle
 
 
@@ -271,7 +162,7 @@ def _launch(job: _Job) -> None:
     except ChildFailedError as error:
         outbox.send("exit_codes", {rank: failure.exitcode for rank, failure in error.failures.items()})
     except BaseException as error:
-        outbox.send("failure", _Failure.of(error, "in the launcher"))
+        outbox.send("failure", Failure.of(error, "in the launcher"))
 
 
 def _end_with_notebook() -> None:
@@ -280,7 +171,7 @@ def _end_with_notebook() -> None:
     _end(os.getpid())
     os._exit(1)
 
-# %% ../../nbs/api/control/launch.ipynb #859de217
+# %% ../../nbs/api/control/launch.ipynb #788dec26
 def _run_rank(job: _Job) -> None:
     rank = rank_distrib() if job.nproc > 1 else 0
     outbox = Outbox(job.pipes[rank])
@@ -295,7 +186,7 @@ def _run_rank(job: _Job) -> None:
         outbox.send("result", _packed_result(result if rank == 0 else None))
     except BaseException as error:
         with suppress(KeyboardInterrupt):
-            outbox.send("failure", _Failure.of(error, f"on rank {rank}"))
+            outbox.send("failure", Failure.of(error, f"on rank {rank}"))
             if not isinstance(error, KeyboardInterrupt):
                 threading.Event().wait()  # were it to leave, the others would fail too, and hide the cause
         os._exit(1)
@@ -308,7 +199,7 @@ def _prepare_rank(job: _Job) -> None:
     set_generator_state(job.generators, _CPU)  # Python seeds each fork anew, while torch and NumPy do not
     if job.cpu:
         default_device(False)
-        nn.SyncBatchNorm.convert_sync_batchnorm = _keep_batch_norm  # type: ignore[method-assign,assignment]
+        nn.SyncBatchNorm.convert_sync_batchnorm = _keep_batch_norm  # type: ignore[method-assign]
     PartialState(cpu=job.cpu).wait_for_everyone()  # it also makes this rank's GPU the one that new loaders go to
 
 
