@@ -73,7 +73,9 @@ class RankZero(LoopCallback):
         self.cb, self.every, self.order = cb, every, cb.order
         self._members = [cb]  # with the callbacks that it adds
         self._defaults: list[Callback] = []  # those that it adds to a new learner, for want of a better one
-        vars(self).update({mark: True for mark in ("remove_on_fetch", "_only_train_loop") if getattr(cb, mark, False)})
+        self.__dict__.update(
+            {mark: True for mark in ("remove_on_fetch", "_only_train_loop") if getattr(cb, mark, False)}
+        )
 
     def __repr__(self) -> str:
         return f"RankZero({type(self.cb).__name__})"
@@ -81,7 +83,7 @@ class RankZero(LoopCallback):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "learn":  # how `add_cb` and `remove_cb` make themselves known
             for cb in self._members:
-                if self.learn is not None and vars(self.learn).get(cb.name) is cb:
+                if getattr(self.learn, cb.name, None) is cb:
                     delattr(self.learn, cb.name)
                 if value is not None:
                     setattr(value, cb.name, cb)
@@ -94,9 +96,9 @@ class RankZero(LoopCallback):
             return
         part = event.rpartition("_")[2]
         if event == "before_fit":
-            vars(self).update(_held=None, _draws=None)
+            self.__dict__.update(_held=None, _draws=None)
         elif event.startswith("after") and isinstance(self._held, _TOO_LATE.get(part, ())):
-            vars(self)["_held"] = None
+            self.__dict__["_held"] = None
         is_wanted = rank_distrib() == 0 and self._held is None and any(_handles(cb, event) for cb in self._active())
         if part in _STEP_PARTS and not is_wanted:
             return
@@ -107,7 +109,7 @@ class RankZero(LoopCallback):
             except Exception as error:
                 if not has_company:
                     raise
-                vars(self)["_held"] = _as_shareable(error, self)
+                self.__dict__["_held"] = _as_shareable(error, self)
         # After a failure at the start of `validate`, fastai would keep its lock. So that waits for `before_validate`.
         is_opening = event == "before_fit" or (event == "before_epoch" and self.now.kind != "epoch")
         if part not in _STEP_PARTS and not is_opening and has_company:
@@ -154,7 +156,7 @@ class RankZero(LoopCallback):
         if event == "after_create":
             self._defaults += [cb for cb in own if cb not in self._members]
             for cb in self._defaults:
-                vars(self.learn).pop(cb.name, None)
+                self.learn.__dict__.pop(cb.name, None)
         self._members[:] = [cb for cb in own if cb not in self._defaults]
 
     @contextmanager
@@ -166,13 +168,13 @@ class RankZero(LoopCallback):
         try:
             yield
         finally:
-            vars(self)["_draws"] = generator_state(device)
+            self.__dict__["_draws"] = generator_state(device)
             set_generator_state(training, device)
 
     def _meet(self, when: str) -> None:
         "One exchange: raise on all ranks what is held, and give them what has changed on rank 0."
         model, opt, held = unwrapped(self.learn.model), self.learn.opt, self._held
-        vars(self)["_held"] = None
+        self.__dict__["_held"] = None
 
         def mine() -> tuple[Any, ...]:
             if held is not None and type(held) not in CANCELS:

@@ -20,13 +20,13 @@ from torch.utils.data import TensorDataset
 from fastai_distmetrics.all import DistEarlyStopping, DistStop, DistTerminateOnNaN, GatherMetrics, PeakMem
 from fastai_distmetrics.control.rank_zero import RankZero
 
-OUTER = "before_fit before_epoch before_train after_train before_validate after_validate after_epoch after_fit".split()
+OUTER = [f"{side}_{part}" for side in ("before", "after") for part in ("fit", "epoch", "train", "validate")]
 
 
 def fitted(*cbs, epochs=2, **kwargs):
     learn = classifier(norm=True, metrics=[accuracy, Trail()], cbs=list(cbs), **kwargs)
     learn.model.insert(3, nn.Dropout(0.3))
-    learn.dls.n_inp  # finding it out draws random numbers, once
+    assert learn.dls.n_inp == 1  # finding it out draws random numbers, once
     with distributed(learn):
         learn.fit(epochs)
     return learn
@@ -164,6 +164,10 @@ def test_steps_make_no_exchange():
 def test_fastais_trackers_decide_for_all_ranks():
     def run(rank):
         ends = []
+
+        def note(learn):
+            ends.append(weights(learn)[:40].tolist())
+
         for wrap in (RankZero, lambda cb: cb):
             trackers = (
                 SaveModelCallback("score"),
@@ -171,10 +175,10 @@ def test_fastais_trackers_decide_for_all_ranks():
                 EarlyStoppingCallback("score", patience=2),
             )
             learn = scripted(classifier(norm=True, cbs=list(map(wrap, trackers))), [1, 3, 2, 2, 9])
-            learn.add_cb(On(62, after_train=lambda learn: ends.append(weights(learn)[:40].tolist())))
+            learn.add_cb(On(62, after_train=note))
             with distributed(learn):
                 learn.fit(5)
-            ends += [weights(learn).tolist(), learn.opt.hypers[0]["lr"]]
+            ends.extend([weights(learn).tolist(), learn.opt.hypers[0]["lr"]])
         return ends
 
     first, second = run_ranks(2, run)
@@ -227,7 +231,7 @@ class Exporting(Callback):
         self.learn.export()
 
 
-def test_what_it_exports_loads_in_one_process(tmp_path):
+def test_what_it_exports_loads_in_one_process(tmp_path, monkeypatch):
     def run(rank):
         learn = synth_learner(cbs=[GatherMetrics(), RankZero(Exporting)], path=tmp_path)
         with distributed(learn), mock.patch.object(TensorDataset, "new_empty", lambda self: self, create=True):
@@ -236,6 +240,7 @@ def test_what_it_exports_loads_in_one_process(tmp_path):
 
     final, learn = run_ranks(2, run)[0], load_learner(Path("export.pkl"))
     assert (weights(learn) == final).all()
+    monkeypatch.setattr(learn, "export", list)
     learn.fit(1)
     assert learn.exporting.epochs == 3
 
