@@ -25,7 +25,8 @@ import psutil
 import torch
 from accelerate import PartialState, notebook_launcher  # type: ignore[import-untyped]
 from accelerate.state import AcceleratorState  # type: ignore[import-untyped]
-from fastai.torch_core import default_device, num_distrib, rank_distrib
+from fastai.torch_core import num_distrib, rank_distrib
+from fastcore.basics import defaults
 from torch import nn
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
@@ -197,8 +198,8 @@ def _prepare_rank(job: _Job) -> None:
     os.environ.pop(_NOT_COLAB)
     logging.disable(job.muted_log_level)
     set_generator_state(job.generators, _CPU)  # Python seeds each fork anew, while torch and NumPy do not
+    defaults.use_cuda = not job.cpu  # the notebook may have set it, to keep itself off the GPUs
     if job.cpu:
-        default_device(False)
         nn.SyncBatchNorm.convert_sync_batchnorm = _keep_batch_norm  # type: ignore[method-assign]
     PartialState(cpu=job.cpu).wait_for_everyone()  # it also makes this rank's GPU the one that new loaders go to
 
