@@ -21,12 +21,19 @@ from sklearn.datasets import load_digits
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from fastai_distmetrics.all import DistEarlyStopping, DistSaveModel, GatherMetrics, HistoryLogger, PeakMem, TraceMalloc
+from fastai_distmetrics.all import (
+    DistEarlyStopping,
+    DistSaveModel,
+    GatherMetrics,
+    HistoryLogger,
+    LogRows,
+    PeakMem,
+    TraceMalloc,
+    ValidateEvery,
+    ValidateOn,
+    metric_columns,
+)
 from fastai_distmetrics.control.rank_zero import RankZero
-from fastai_distmetrics.gathering.metric_columns import metric_columns
-from fastai_distmetrics.recording.log_rows import LogRows
-from fastai_distmetrics.recording.validate_every import ValidateEvery
-from fastai_distmetrics.recording.validate_on import ValidateOn
 
 
 def hits(pred: Tensor, targ: Tensor) -> dict[str, Tensor]:

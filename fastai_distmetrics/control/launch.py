@@ -23,8 +23,8 @@ from typing import Any, TypeVar
 
 import psutil
 import torch
-from accelerate import PartialState, notebook_launcher  # type: ignore[import-untyped]
-from accelerate.state import AcceleratorState  # type: ignore[import-untyped]
+from accelerate import PartialState, notebook_launcher
+from accelerate.state import AcceleratorState
 from fastai.torch_core import num_distrib, rank_distrib
 from fastcore.basics import defaults
 from torch import nn

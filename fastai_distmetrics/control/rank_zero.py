@@ -83,10 +83,11 @@ class RankZero(LoopCallback):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "learn":  # how `add_cb` and `remove_cb` make themselves known
             for cb in self._members:
-                if getattr(self.learn, cb.name, None) is cb:
-                    delattr(self.learn, cb.name)
+                key = cb.name
+                if getattr(self.learn, key, None) is cb:
+                    delattr(self.learn, key)
                 if value is not None:
-                    setattr(value, cb.name, cb)
+                    setattr(value, key, cb)
             for cb in (*self._members, *self._defaults):
                 cb.learn = value
         super().__setattr__(name, value)
