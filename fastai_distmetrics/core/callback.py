@@ -18,8 +18,18 @@ from .run import Activity, Hooks, Run, run_of
 _C = TypeVar("_C")
 
 # %% ../../nbs/api/core/callback.ipynb #6ae20fec
+class _Now:
+    "What is running. Unlike a property, it lets a subclass keep an attribute of its own under this name."
+
+    def __get__(self, cb: Any, kind: type | None = None) -> Activity:
+        run = None if cb is None or cb.learn is None else run_of(cb.learn)
+        return Activity("idle") if run is None else run.now
+
+
 class LoopCallback(Hooks, Callback):
     "A callback that can tell a real fit from other runs, and wrap parts of the loop."
+
+    now = _Now()
 
     def __init__(self) -> None:
         pass
@@ -49,15 +59,9 @@ class LoopCallback(Hooks, Callback):
         return ranks_of(self.learn)
 
     @property
-    def now(self) -> Activity:
-        "What is running."
-        run = run_of(self.learn)
-        return Activity("idle") if run is None else run.now
-
-    @property
     def phase(self) -> str | None:
         "'train' or 'validate' in a real epoch's own phases; `None` anywhere else, such as a callback's `get_preds`."
-        now = self.now
+        now = _Now().__get__(self)
         return now.kind if now.recorded and now.name else None
 
     @property

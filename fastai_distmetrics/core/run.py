@@ -169,7 +169,8 @@ class Run:
 
     def _members(self) -> list[Hooks]:
         callbacks = [cb for cb in callbacks_of(self.learn, Hooks) if cb.run]
-        shared = [self.shared(kind) for kind in dict.fromkeys(kind for cb in callbacks for kind in cb.shares)]
+        kinds = dict.fromkeys(kind for cb in callbacks for kind in type(cb).shares)
+        shared = [self.shared(kind) for kind in kinds]
         return sorted([*shared, *callbacks], key=lambda member: member.order)
 
     def _hooks(self, name: str) -> list[Any]:
@@ -232,7 +233,7 @@ class Run:
 
     def one_batch(self, i: int, batch: Any) -> None:
         "The learner's own, inside the hooks, and with the batch's position in the whole loader as `learn.iter`."
-        dl = self.learn.dl
+        dl = vars(self.learn).get("dl")  # a loop of the user's own may have none
         self.learn.iter = dl.position(i) if isinstance(dl, LoaderView) else i
         _chained(self._step_hooks, partial(self._step, self.learn.iter, batch))()
 

@@ -120,3 +120,25 @@ def test_memory_and_seconds_are_short_on_screen_and_whole_in_the_file(capsys):
     shown, kept = dict(zip(header, row, strict=True)), dm.read_history("history.csv").iloc[0]
     assert (shown["cpu_max"], shown["train_s"]) == (f"{kept.cpu_max:.1f}", f"{kept.train_s:.2f}")
     assert shown["valid_loss"] == f"{kept.valid_loss:.6f}" and kept.train_s != round(kept.train_s, 6)
+
+
+def test_a_subclass_keeps_its_own_attributes_under_names_that_we_use():
+    class Own(dm.ColumnsCallback):
+        columns = ["a"]
+
+        def before_epoch(self):
+            self.now, self.shares = 12.5, [0.3, 0.7]
+
+        def column_values(self):
+            return {"a": self.now + self.shares[0]}
+
+    learn = classifier(cbs=Own())
+    learn.fit(2)
+    assert learn.final_record[-1] == 12.8
+
+
+def test_a_loop_of_the_users_own():
+    learn = classifier(cbs=dm.GatherMetrics())
+    learn(["before_fit", "before_epoch", "before_validate"])
+    learn.one_batch(3, learn.dls.valid.one_batch())
+    assert learn.iter == 3

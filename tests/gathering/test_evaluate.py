@@ -202,3 +202,15 @@ def test_test_time_augmentation_from_a_callback():
     rows = []
     calls = evaluating(lambda learn: rows.append(len(learn.tta(n=2)[0])) or learn.summary(), ["after_batch"], 0)
     assert trained([calls]) == trained([]) and set(rows) == {23}
+
+
+def test_outside_a_fit_on_several_ranks():
+    def run(rank):
+        with distributed(classifier(norm=True, metrics=[accuracy, Trail()])) as learn:
+            before = learn.model, list(learn.dls.loaders), list(learn.cbs)
+            values = dist_evaluate(learn)
+            assert (learn.model, learn.dls.loaders, learn.cbs) == before
+            learn.fit(1)
+        return list(values.values())
+
+    assert_same(run_ranks(2, run), [classifier(norm=True, metrics=[accuracy, Trail()]).validate()] * 2)
