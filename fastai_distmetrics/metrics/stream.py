@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 import torch
 from fastai.learner import Learner
+from fastcore.basics import nested_attr
 from fastcore.foundation import CollBase
 from torch import Tensor
 
@@ -40,6 +41,8 @@ from fastai_distmetrics.metrics.inputs import (
 
 # %% ../../nbs/api/metrics/stream.ipynb #7e286b29
 _LISTS = list, tuple, CollBase, np.ndarray, pd.Index
+# `after_item` has the codes of a `MaskBlock`, and `dl` is the loader that a `DistributedDL` hides.
+_VOCABS = "dls.vocab", "dls.after_item.vocab", "dls.dl.vocab", "dls.dl.after_item.vocab"
 
 
 def _same_task(first: Task, second: Task) -> Task:
@@ -54,7 +57,7 @@ def _either(first: Any, second: Any) -> Any:
 
 def _vocab_of(learn: Learner, task: Task, has_heads: bool) -> list[Any] | None:
     "The classes' names. Of several vocabs, a text classifier's is the last; a head's must be the only one that fits."
-    vocab = getattr(getattr(learn, "dls", None), "vocab", None)
+    vocab = next((found for path in _VOCABS if (found := nested_attr(learn, path)) is not None), None)
     if not isinstance(vocab, _LISTS) or not len(vocab):
         return None
     options = [vocab] if not isinstance(vocab[-1], _LISTS) else vocab if has_heads else [vocab[-1]]

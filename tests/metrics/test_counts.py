@@ -3,10 +3,19 @@
 import numpy as np
 import pytest
 import torch
-from fastai.data.transforms import CategoryMap
-from fastai.vision.all import TensorImage, TensorMask
+from fastai.vision.all import (
+    CategoryMap,
+    DataBlock,
+    ImageBlock,
+    IndexSplitter,
+    Learner,
+    MaskBlock,
+    TensorImage,
+    TensorMask,
+)
 from fastcore.foundation import L
 from feeding import AVERAGED, FLOATS, WHOLE, fed, rows, seeds
+from harness import distributed, run_ranks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import assert_same, caught_warnings
@@ -129,6 +138,27 @@ def test_a_vocab_of_any_kind_gives_names_or_numbers():
         assert list(fed(dm.StreamF1(), pred, y, vocab=vocab).per_class().index) == ["a", "b"]
     for vocab in ({"b": 1, "a": 0}, object(), [], ["a", "b", "c"]):
         assert list(fed(dm.StreamF1(), pred, y, vocab=vocab).per_class().index) == [0, 1]
+
+
+def test_masks_are_named_from_their_codes_also_on_ranks():
+    def segmenter():
+        masks = np.random.RandomState(0).randint(0, 3, (8, 6, 6)).astype(np.uint8)
+        getters = {"get_x": lambda i: np.dstack([100 * masks[i]] * 3), "get_y": lambda i: masks[i]}
+        block = DataBlock((ImageBlock, MaskBlock(["void", "car", "road"])), **getters, splitter=IndexSplitter(range(4)))
+        dls = block.dataloaders(range(8), bs=2, num_workers=0, device="cpu")
+        torch.manual_seed(0)
+        return Learner(dls, torch.nn.Conv2d(3, 3, 1), metrics=dm.StreamDice(None, classes=["road", "car"]))
+
+    def run(rank):
+        with distributed(segmenter().add_cb(dm.GatherMetrics())) as learn:
+            learn.validate()
+        return learn.metrics[0].value, list(learn.metrics[0].per_class().index)
+
+    scores, y = segmenter().get_preds()
+    want = skm.f1_score(y.flatten(), scores.argmax(1).flatten(), labels=[2, 1], average=None)
+    for value, names in (run(0), *run_ranks(3, run)):
+        assert_same(value, want)
+        assert names == ["road", "car"]
 
 
 def test_an_absent_class_warns_once_and_shows_as_nan():
