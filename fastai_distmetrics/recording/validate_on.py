@@ -9,6 +9,10 @@ __all__ = ['ValidateOn']
 from collections.abc import Sized
 from typing import Any
 
+import pandas as pd
+from fastai.data.core import DataLoaders, FilteredBase
+from torch.utils.data import Dataset
+
 from ..core.direction import declared_by, higher_by_name
 from ..core.names import unique
 from ..core.once import warn_once
@@ -31,7 +35,7 @@ class ValidateOn(ColumnsCallback):
     ) -> None:
         if not isinstance(name, str) or name in ("", "train", "valid"):
             raise ValueError(f"ValidateOn(name, dl) needs a name other than 'train' and 'valid', not {name!r}")
-        if isinstance(dl, str) or not isinstance(dl, Sized) or hasattr(dl, "loaders"):
+        if isinstance(dl, (str, DataLoaders, Dataset, FilteredBase, pd.DataFrame)) or not isinstance(dl, Sized):
             raise TypeError(f"ValidateOn({name!r}, dl) needs one loader with a length, not a {type(dl).__name__}")
         self.set_name, self._loader = name, dl
 

@@ -64,7 +64,7 @@ def test_mistakes_are_named():
     learn = classifier()
     with pytest.raises(ValueError, match="other than 'train' and 'valid'"):
         ValidateOn("valid", learn.dls.valid)
-    for not_one in (learn.dls, iter(learn.dls.valid), None):
+    for not_one in (learn.dls, iter(learn.dls.valid), None, torch.utils.data.TensorDataset(torch.ones(2))):
         with pytest.raises(TypeError, match="one loader"):
             ValidateOn("a", not_one)
     with pytest.raises(ValueError, match="Two ValidateOn callbacks are called 'a'"):
