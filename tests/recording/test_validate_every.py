@@ -196,3 +196,16 @@ def test_other_runs_make_no_rows():
     )
     learn.lr_find(num_it=20, show_plot=False, suggest_funcs=None)
     assert rows == []
+
+
+def test_ranks_that_would_validate_apart_get_an_error():
+    def run(rank):
+        for cbs, cause in (
+            ([ValidateEvery(1 + rank)], "how often ValidateEvery validates"),
+            ([ValidateEvery(1)] * (rank == 0), "ValidateEvery"),
+            ([ValidateOn("a", classifier().dls.valid)] * (rank == 0), "ValidateOn"),
+        ):
+            with pytest.raises(ValueError, match=cause), distributed(classifier(cbs=cbs)) as learn:
+                learn.fit(1)
+
+    run_ranks(2, run)
