@@ -8,12 +8,15 @@ __all__ = ['GatherMetrics', 'MergeableMetric', 'TorchMetric', 'dist_evaluate', '
            'StreamJaccard', 'StreamBalancedAccuracy', 'StreamMCC', 'StreamKappa', 'StreamConfusion', 'StreamRocAuc',
            'StreamAveragePrecision', 'StreamBrier', 'StreamECE', 'StreamRMSE', 'StreamR2', 'StreamExplainedVariance',
            'StreamPearson', 'DistEarlyStopping', 'DistSaveModel', 'DistReduceLROnPlateau', 'DistTerminateOnNaN',
-           'DistStop', 'dist_lr_find', 'PeakMem', 'TraceMalloc', 'EpochTimer', 'ColumnsCallback', 'HistoryLogger',
-           'HistoryError', 'LogRows', 'read_history', 'plot_history']
+           'DistStop', 'DistCheckpoint', 'RankZero', 'dist_launch', 'dist_lr_find', 'PeakMem', 'TraceMalloc',
+           'EpochTimer', 'ColumnsCallback', 'HistoryLogger', 'HistoryError', 'LogRows', 'read_history', 'plot_history']
 
 # %% ../nbs/api/all.ipynb #5fe29341
+from .control.checkpoint import DistCheckpoint
 from .control.decisions import DistEarlyStopping, DistReduceLROnPlateau, DistSaveModel
+from .control.launch import dist_launch
 from .control.lr_find import dist_lr_find
+from .control.rank_zero import RankZero
 from .control.stop import DistStop, DistTerminateOnNaN
 from .diagnostics.memory import PeakMem, TraceMalloc
 from .diagnostics.timer import EpochTimer
@@ -25,19 +28,11 @@ from .gathering.metric_columns import metric_columns
 from .gathering.torch_metric import TorchMetric
 from .metrics.calibration import StreamBrier, StreamECE
 from .metrics.confusion import StreamConfusion
-from fastai_distmetrics.metrics.counts import (
-    StreamBalancedAccuracy,
-    StreamDice,
-    StreamF1,
-    StreamFBeta,
-    StreamJaccard,
-    StreamKappa,
-    StreamMCC,
-    StreamPrecision,
-    StreamRecall,
-)
+from .metrics.counts import StreamF1, StreamFBeta, StreamPrecision, StreamRecall
 from .metrics.curves import StreamAveragePrecision, StreamRocAuc
+from .metrics.overlap import StreamDice, StreamJaccard
 from .metrics.regression import StreamExplainedVariance, StreamPearson, StreamR2, StreamRMSE
+from .metrics.table import StreamBalancedAccuracy, StreamKappa, StreamMCC
 from .recording.columns import ColumnsCallback
 from .recording.history import read_history
 from .recording.log_rows import LogRows
@@ -80,6 +75,9 @@ _all_ = [
     DistReduceLROnPlateau,
     DistTerminateOnNaN,
     DistStop,
+    DistCheckpoint,
+    RankZero,
+    dist_launch,
     dist_lr_find,
     PeakMem,
     TraceMalloc,

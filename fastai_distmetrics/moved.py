@@ -16,13 +16,14 @@ from typing import Any
 _FOLDERS = {
     "core": "nested",
     "gathering": "merge torch_metric pool gather cache",
-    "metrics": "tally counts bins curves",
+    "metrics": "tally bins curves",
     "recording": "cells console columns sheets history logger plots",
     "control": "tracker decisions stop lr_find",
     "diagnostics": "probes memory timer",
 }
 _SPLIT = {
     "comm": "core.comm core.wire core.ranks core.one_process",
+    "counts": "metrics.counts metrics.overlap metrics.table",
     "loop": "core.patching core.run core.callback core.proxies core.once",
     "rows": "core.names recording.rows",
     "shard": "core.loaders gathering.shard",
