@@ -134,7 +134,8 @@ def _draw(ax: Axes, title: str, columns: Sequence[str], runs: dict[str, _Curves]
     ax.set_ylabel(next((unit for unit, names in _UNITS.items() if re.fullmatch(f"({names})(_[0-9]+)?", title)), ""))
     ax.set_title(title, parse_math=False)
     ax.set_xlabel("epoch")
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    several = any(len(curves.numbers) > 1 for curves in runs.values())  # within one epoch, ticks are fractions
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1 + several))
     if any(labels):
         legend = ax.legend(lines, ["-"] * len(lines), fontsize="small", frameon=False)
         for text, label in zip(legend.get_texts(), labels, strict=True):
