@@ -64,7 +64,11 @@ class ColumnsCallback(RowCallback):
 
     def before_run(self) -> None:
         if hasattr(self.learn, "recorder"):
-            self._headings = self.row_builder.add_columns(list(self._rules()), self.higher_is_better, self.digits)
+            # A subclass may have attributes of its own under these two names.
+            declared: Any = [
+                value if isinstance(value, Mapping) else {} for value in (self.higher_is_better, self.digits)
+            ]
+            self._headings = self.row_builder.add_columns(list(self._rules()), *declared)
 
     def before_training(self) -> None:
         name = type(self).__name__

@@ -124,7 +124,7 @@ def test_memory_and_seconds_are_short_on_screen_and_whole_in_the_file(capsys):
 
 def test_a_subclass_keeps_its_own_attributes_under_names_that_we_use():
     class Own(dm.ColumnsCallback):
-        columns = ["a"]
+        columns, digits, higher_is_better = ["a"], 3, True
 
         def before_epoch(self):
             self.now, self.shares = 12.5, [0.3, 0.7]
