@@ -221,10 +221,11 @@ class Work:
     n_batches: int
     repeats: int = 5
     n_trial: int = 1  # the batches on which a peer is first tried; all, where its final computation is most of its time
+    margin: float = 1.5  # how far behind the best it may be in that trial, to be timed in full
 
 
 WORK = [
-    Work("Macro precision, recall and F1; 10,000 classes, batches of 128", many_classes, 200, n_trial=2),
+    Work("Macro precision, recall and F1; 10,000 classes, batches of 128", many_classes, 200, n_trial=2, margin=4),
     Work("Macro Dice and Jaccard; 21 classes, batches of 8x256x256", segmentation, 12),
     Work("ROC AUC and average precision; 4 labels, batches of 4x4x512x512", partial(curves, flat=False), 12),
     Work("The same, flattened to two axes", partial(curves, flat=True), 12),
@@ -254,7 +255,7 @@ def timed(work: Work, device: str) -> dict[str, float]:
     if device != "cpu":
         alternating(trials, 1)  # a GPU loads each kernel when it is first used
     times = alternating(trials, 1)
-    close = {name: contenders[name] for name, ms in times.items() if ms < max(1, 3 * min(times.values()))}
+    close = {name: contenders[name] for name, ms in times.items() if ms < max(1, work.margin * min(times.values()))}
     close |= {"ours": contenders["ours"], "one read": lambda: [one_read]}
     return times | alternating({name: per_batch(make, batches, device) for name, make in close.items()}, work.repeats)
 
