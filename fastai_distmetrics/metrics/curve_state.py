@@ -224,6 +224,6 @@ class CurveState(StreamMetric):
         "The state, ready to be read."
         task = self._sound_task()
         if self._rows.nbytes <= self._room(task):
-            return ExactScores(self._rows.checked, task.size, self._scale, self._room(task))
+            return ExactScores(self._rows.checked, task.size, self._scale)
         self._bin_rows(task)
         return Histogram(self.counts, self.rounded, self._binning)

@@ -6,6 +6,8 @@
 __all__ = ['KeptRows', 'ExactScores']
 
 # %% ../../nbs/api/metrics/kept.ipynb #1a7a7877
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -14,8 +16,8 @@ import torch
 from torch import Tensor
 
 from .bins import as_array
-from .inputs import Array, blocks
-from .scale import Scale
+from .inputs import Array
+from .scale import RowSoftmax, Scale
 
 # %% ../../nbs/api/metrics/kept.ipynb #abfff036
 @dataclass
@@ -30,35 +32,45 @@ class KeptRows:
         return KeptRows(self.nbytes + other.nbytes, self.checked + other.checked, self.unchecked + other.unchecked)
 
 # %% ../../nbs/api/metrics/kept.ipynb #b8c38ad9
-def _around(scores: Array, steps: Array) -> Array:
-    "How many of the sorted `scores` lie above the highest of the sorted `steps`, on it, below it, on the next..."
-    ends = np.empty(2 * len(steps) + 2, np.int64)
-    ends[0], ends[-1] = 0, len(scores)
-    ends[1:-1:2] = ends[2:-1:2] = below = scores.searchsorted(steps)
-    if len(scores) and (scores.take(below, mode="clip") == steps).any():
-        ends[2:-1:2] = scores.searchsorted(steps, "right")
-    return (ends[1:] - ends[:-1])[::-1]
+def _ranks(scores: Array, steps: Array) -> tuple[Array, Array]:
+    "Row by row, how many `scores` are below each of the sorted `steps`, and how many are not above it."
+    scores.sort()
+    below = np.stack([row.searchsorted(own) for row, own in zip(scores, steps, strict=True)])
+    if not (np.take_along_axis(scores, np.minimum(below, scores.shape[1] - 1), 1) == steps).any():
+        return below, below
+    return below, np.stack([row.searchsorted(own, "right") for row, own in zip(scores, steps, strict=True)])
 
 
-def _table(negatives: Array, positives: Array) -> tuple[Array, Array]:
-    negatives.sort()
-    positives.sort()
-    is_edge = np.ones(len(positives) + 1, bool)  # between runs of equal scores
-    is_edge[1:-1] = positives[1:] != positives[:-1]
-    edges = is_edge.nonzero()[0]
-    on_steps = np.zeros(2 * len(edges) - 1, np.int64)
-    on_steps[1::2] = edges[1:] - edges[:-1]
-    return _around(negatives, positives[edges[:-1]]), on_steps[::-1]
+@np.errstate(over="ignore")
+def _ranks_of_few(scores: Array, steps: Array) -> tuple[Array, Array]:
+    "The same, in a faster sort: in float32 unless that makes a tie, and with no order below the lowest step."
+    rough, rough_steps = scores.astype(np.float32), steps.astype(np.float32)
+    np.maximum(rough, np.nextafter(rough_steps[:, :1], np.float32(-math.inf)), out=rough)
+    below, not_above = _ranks(rough, rough_steps)
+    return (below, below) if not_above is below else _ranks(scores, steps)
 
 
-def _stacked(tables: list[tuple[Array, Array]]) -> tuple[Array, Array, Array]:
-    "Several labels' tables, padded with empty columns. No column holds unequal scores whose order matters."
-    stack = np.zeros((2, len(tables), max(len(negatives) for negatives, _ in tables)), np.int64)
-    for row, (negatives, positives) in enumerate(tables):
-        stack[0, row, : len(negatives)], stack[1, row, : len(positives)] = negatives, positives
-    return stack[0], stack[1], np.zeros(stack.shape[2], bool)
+def _table(scores: Array, is_positive: Array, is_negative: Array) -> tuple[Array, Array, Array]:
+    "The tables of some labels, which have a row in each argument. It overwrites `scores`."
+    n_positives, n_negatives = (np.array([[np.count_nonzero(row)] for row in t]) for t in (is_positive, is_negative))
+    places = np.arange(1, n_positives.max() + 1)
+    steps = np.full((len(scores), len(places)), math.inf, scores.dtype)
+    steps[places <= n_positives] = scores[is_positive]
+    steps.sort()
+    np.copyto(scores, -math.inf, where=~is_negative)
+    below, not_above = (_ranks_of_few if 0 < len(places) <= 256 else _ranks)(scores, steps)
+    is_last = np.ones(steps.shape, bool)  # equal positives share the column of the last of them
+    is_last[:, :-1] = steps[:, :-1] != steps[:, 1:]
+    # How many lie up to the end of each column, from the lowest score on.
+    negatives, positives = np.zeros((2, len(scores), 2 * len(places) + 2), np.int64)
+    negatives[:, 1:-1:2], negatives[:, 2:-1:2] = below, np.where(is_last, not_above, below)
+    negatives[:, -1] = scores.shape[1]
+    negatives = np.maximum(negatives - (scores.shape[1] - n_negatives), 0)
+    positives[:, 2:-1:2] = np.minimum(places, n_positives) * is_last
+    positives = np.maximum.accumulate(positives, 1)
+    return np.diff(negatives)[:, ::-1], np.diff(positives)[:, ::-1], np.zeros(2 * len(places) + 1, bool)
 
-# %% ../../nbs/api/metrics/kept.ipynb #3cb54a4f
+# %% ../../nbs/api/metrics/kept.ipynb #2ea7ccc2
 @dataclass(frozen=True)
 class ExactScores:
     "The tables of kept rows, as `Histogram` gives those of binned ones."
@@ -66,7 +78,6 @@ class ExactScores:
     parts: list[tuple[Tensor, Tensor]]  # checked rows
     size: int  # how many classes or labels there are
     scale: Scale
-    room: int  # the bytes that scores may take at a time
 
     def tables(
         self,
@@ -74,51 +85,59 @@ class ExactScores:
     ) -> Iterator[tuple[Array, Array, Array]]:
         "The arguments of `roc_auc`, for a few labels at a time."
         if labels is None:
-            yield _stacked([_table(*map(np.concatenate, zip(*self._split(range(self.size)), strict=True)))])
-            return
-        tables, widest = [], 0
-        for label, scores in zip(labels, self._split(labels), strict=True):
-            tables.append(_table(*scores))
-            widest = max(widest, len(tables[-1][0]))
-            if widest * len(tables) > 2**15 or label == labels[-1]:
-                yield _stacked(tables)
-                tables, widest = [], 0
+            groups = zip(*self._groups(range(self.size)), strict=True)
+            yield _table(*(np.concatenate(arrays).reshape(1, -1) for arrays in groups))
+        else:
+            yield from itertools.starmap(_table, self._groups(labels))
 
     def points(
         self,
         labels: Sequence[int],  # Their indices
     ) -> Iterator[tuple[Array, Array, Array]]:
         "For each label: the thresholds, and the negatives and positives that each of them adds."
-        for scores in self._split(labels):
-            steps = np.unique(np.concatenate(scores))
-            negatives, positives = (_around(np.sort(part), steps)[1::2] for part in scores)
-            yield steps[::-1].astype(float) + 0.0, negatives, positives  # which makes 0.0 of -0.0
+        for group in self._groups(labels):
+            for scores, is_positive, is_negative in zip(*group, strict=True):
+                counts = is_positive | is_negative
+                steps, where = np.unique(-scores[counts], return_inverse=True)
+                negatives, positives = (
+                    np.bincount(where[t[counts]], None, len(steps)) for t in (is_negative, is_positive)
+                )
+                yield 0.0 - steps.astype(float), negatives, positives
 
-    def _split(self, labels: Sequence[int]) -> Iterator[tuple[Array, Array]]:
-        "Each label's scores: of its negatives, and of its positives."
+    def _groups(self, labels: Sequence[int]) -> Iterator[tuple[Array, Array, Array]]:
+        "For a few labels at a time, each in a row: the scores, where they are positives, and where negatives."
         target = np.concatenate([y.cpu().numpy()[:, :, 0] for _, y in self.parts] or [np.empty((0, self.size))])
-        has_indices, counts = target.shape[1] < self.size, target[:, 0] >= 0
-        step = max(1, self.room // max(1, 8 * len(target)))
+        columns = self._columns(range(2) if self.scale.classes == 2 else labels)
+        softmax = RowSoftmax(self._blocks()) if self.scale.classes > 2 and self.parts else None
+        step = max(1, 2**16 // max(1, len(target)))
         for start in range(0, len(labels), step):
-            group = list(labels[start : start + step])
-            for label, scores in zip(group, self._scores(group, len(target)), strict=True):
-                if has_indices:
-                    is_positive = target[:, 0] == label
-                    yield scores[counts ^ is_positive], scores[is_positive]
-                else:
-                    marks = np.ascontiguousarray(target[:, label])
-                    yield scores[marks == 0], scores[marks == 1]
+            group, pred = np.array(labels[start : start + step], np.int32), columns[start : start + step]
+            if self.scale.classes == 2:
+                with np.errstate(invalid="ignore"):  # a row that is left out may hold anything
+                    scores = columns[group].astype(float) - columns[1 - group]
+            else:
+                scores = softmax.scores(group, pred) if softmax else self._alone(pred)
+            if target.shape[1] < self.size:
+                is_positive = group[:, None] == target.T
+                yield scores, is_positive, is_positive ^ (target.T >= 0)
+            else:
+                marks = target.T[group]
+                yield scores, marks == 1, marks == 0
 
-    def _scores(self, labels: list[int], n_rows: int) -> Array:
-        "A row for each of `labels`. A softmax is taken in float64, so that close logits stay apart."
-        parts, end = self.parts, 0
-        is_narrow = self.scale == Scale(True, 1) and all(pred.itemsize <= 4 for pred, _ in parts)
-        result = np.empty((len(labels), n_rows), np.float32 if is_narrow else np.float64)
-        chosen = slice(None) if labels == list(range(self.size)) else np.array(labels)
-        for pred, _ in parts:
-            for block, _ in blocks(pred, pred, max(2**17, 32 * self.size)):
-                columns = np.ascontiguousarray(as_array(block.cpu()).T, result.dtype)
-                scores = self.scale.scores(torch.from_numpy(columns)).numpy()[0]
-                start, end = end, end + len(block)
-                result[:, start:end] = scores[chosen]
-        return result
+    def _alone(self, pred: Array) -> Array:
+        return pred if self.scale.logits else self.scale.scores(torch.from_numpy(pred)).numpy()
+
+    def _columns(self, labels: Sequence[int]) -> Array:
+        "A row for each of `labels`, with its predictions."
+        chosen = slice(None) if labels == range(self.size) else list(labels)
+        dtype = np.float32 if all(pred.itemsize <= 4 for pred, _ in self.parts) else np.float64
+        columns, end = np.empty((len(labels), sum(len(pred) for pred, _ in self.parts)), dtype), 0
+        for block in self._blocks():
+            start, end = end, end + len(block)
+            columns[:, start:end] = block[:, chosen].T
+        return columns
+
+    def _blocks(self) -> Iterator[Array]:
+        "The predictions as `N,C`, in pieces that fit the cache."
+        for pred, _ in self.parts:
+            yield from map(as_array, pred[:, :, 0].cpu().split(max(16, 2**16 // self.size)))

@@ -120,6 +120,17 @@ def test_scikit_learns_value_lies_inside_the_bound(seed, kind, n, max_mib, cente
     assert metric.counts.nbytes + metric.rounded.nbytes + metric.faults.nbytes <= max_mib * 2**20
 
 
+@pytest.mark.parametrize("n", [0, 5])
+@pytest.mark.parametrize("multi_class", [False, True])
+def test_no_rows_or_no_positives(multi_class, n):
+    pred, y = torch.randn(n, 3), torch.full((n,), 9) if multi_class else torch.zeros(n, 3)
+    for average in ("macro", "micro"):
+        auc, ap = fed([cls(average, ignore_index=9) for cls in CURVES], pred, y, 1)
+        assert math.isnan(auc.value) and ap.value == 0 and not ap.per_class().support.any()
+    assert len(auc.roc_curve(0)) == 1 + len(ap.pr_curve(0)) == 1 + n * (not multi_class)
+    assert len(ap.best_threshold()) == len(ap.plot().lines) == 3
+
+
 def test_10_000_labels_are_exact_for_1024_rows():
     torch.manual_seed(0)
     pred, y = (t.repeat(1, 500) for t in scores_of("ordinary", 1024, labels=20))
@@ -195,12 +206,15 @@ def test_multi_class_curves_rank_by_softmax(classes, scale):
         assert fed(dm.StreamRocAuc(), pred, y).value == pytest.approx(theirs.value, abs=1e-6)
 
 
-def test_classes_that_need_several_passes_and_names_from_the_vocab():
-    """In float64, the scores of these half-precision rows take three times the room."""
+def test_many_classes_with_few_rows_each_and_names_from_the_vocab():
+    """Some rows are equal, and some differ by less than float32 can tell after the softmax."""
     torch.manual_seed(0)
     pred, y = class_scores(400, 30)
-    metric = kept(dm.StreamRocAuc, pred.half(), y, None, max_mib=0.03, vocab=[f"c{i}" for i in range(30)])
-    want = skm.roc_auc_score(np.eye(30)[y], true_odds(pred.half()), average=None)
+    pred[:50], pred[50:100], pred[100, y[100]], pred[101, y[101]] = pred[-50:], pred[-100:-50], math.inf, -math.inf
+    pred = pred.double()
+    pred[50:100] += 1e-9 * torch.randn(50, 30)
+    metric = kept(dm.StreamRocAuc, pred, y, None, vocab=[f"c{i}" for i in range(30)])
+    want = skm.roc_auc_score(np.eye(30)[y], true_odds(pred).clip(-1e300, 1e300), average=None)
     assert (
         metric.value == pytest.approx(want, abs=1e-12) and metric.per_class().loc["c7", metric.name] == metric.value[7]
     )
