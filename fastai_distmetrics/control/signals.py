@@ -8,12 +8,15 @@ __all__ = ['listening']
 # %% ../../nbs/api/control/signals.ipynb #803c570e
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from multiprocessing import forkserver, get_all_start_methods, get_start_method, util
 from typing import Any
+
+from torch.utils.data._utils import signal_handling
 
 # %% ../../nbs/api/control/signals.ipynb #cb3da9ad
 _ENDING = (signal.SIGTERM, signal.SIGINT)  # a child must not survive these
@@ -31,9 +34,25 @@ def _release_signals() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def _obey_only_the_rank(set_torchs_handlers: Callable[[], None]) -> None:
+    "In a loader's worker. SLURM sends SIGTERM to every process of a job, whatever its group."
+
+    def wait(rank: int) -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != rank:
+            pass
+        os._exit(0)
+
+    set_torchs_handlers()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=wait, args=[os.getppid()], daemon=True).start()
+
+
 def _leave_group() -> None:
     if _replaced:
         os.setpgrp()
+        if sys.platform == "linux":  # elsewhere, a signal's sender is not known
+            torchs: Any = signal_handling
+            torchs._set_worker_signal_handlers = partial(_obey_only_the_rank, torchs._set_worker_signal_handlers)
     while _replaced:
         _set_handlers({number: handler for number, handler in _replaced.pop().items() if number in _ENDING})
     _release_signals()

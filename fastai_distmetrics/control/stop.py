@@ -180,6 +180,7 @@ class DistStop(LoopCallback):
             work()
         except CancelFitException:
             if can_leave and any(self.ranks.gather("leaving the validation", self._has_left)):
+                self._has_left = False  # or a validation around this one would say it again
                 self._check(f"Stopping in the validation of epoch {self.learn.epoch}")
             raise
 
@@ -188,6 +189,10 @@ class DistStop(LoopCallback):
         work()
         if self._has_trained:
             self._check(f"Stopping after epoch {self.learn.epoch}")
+
+    def after_cancel_fit(self) -> None:
+        if self.learn._run.shared(Ending).is_stopped:
+            self.learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
 
     def _on_signal(self, name: str) -> None:
         self.request(f"{name} was received")
@@ -205,5 +210,4 @@ class DistStop(LoopCallback):
                 self.reason = request
                 self.say(f"{lead}: {request}" + (f" (rank {rank})." if len(requests) > 1 else "."))
                 self.learn._run.shared(Ending).stop()
-                self.learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
                 raise CancelFitException(request)

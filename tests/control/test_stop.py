@@ -13,7 +13,7 @@ from fastai.callback.mixup import MixUp
 from fastai.callback.schedule import slide, valley
 from fastai.callback.training import GradientAccumulation
 from fastai.optimizer import Adam
-from harness import distributed, run_ranks
+from harness import counted_collectives, distributed, run_ranks
 from learners import On, classifier, raising, scripted, weights
 
 from fastai_distmetrics.all import (
@@ -200,3 +200,16 @@ def test_lazy_batch_norm():
     learn.model[1] = torch.nn.LazyBatchNorm1d(affine=False)
     learn.fit(2)
     assert len(learn.recorder.values) == 2
+
+
+def test_the_nan_check_reduces_one_flag():
+    def run(rank):
+        made = []
+        with counted_collectives() as calls:
+            start = On(-20, after_backward=lambda learn: calls.clear())
+            end = On(20, before_step=lambda learn: made.append(list(calls)))
+            with distributed(classifier(cbs=[start, DistTerminateOnNaN(), end])) as learn:
+                learn.fit(1)
+        return made
+
+    assert run_ranks(2, run) == [[["all_reduce"]] * 2] * 2

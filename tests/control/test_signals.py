@@ -1,0 +1,103 @@
+"""Signals during validation, and what they do to child processes."""
+
+import multiprocessing
+import os
+import signal
+import time
+
+import psutil
+import pytest
+from harness import distributed, run_ranks
+from learners import On, Trail, classifier
+from resumable import sigterm
+
+from fastai_distmetrics.all import DistStop, GatherMetrics
+
+
+@pytest.mark.parametrize(
+    ("size", "gathering", "signalled"),
+    [(1, None, [0]), (2, None, [1]), (2, {"split": False}, [1]), (3, {}, [0, 1, 2]), (3, {}, [1])],
+)
+def test_a_signal_ends_a_validation(size, gathering, signalled):
+    def run(rank):
+        outcomes = []
+        for metrics in ([], [Trail()]):  # merged, and replayed at each step
+            steps = []
+
+            def step(learn, steps=steps):
+                steps.extend([learn.iter] * (not learn.training))
+                if len(steps) == 2 and rank in signalled:
+                    sigterm(learn)
+
+            cbs = [DistStop(), On(after_batch=step), *([] if gathering is None else [GatherMetrics(**gathering)])]
+            with distributed(classifier(n_valid=61, bs=2, metrics=metrics, cbs=cbs)) as learn:
+                learn.fit(2)
+                outcomes.append((len(steps), learn.dist_stop.reason, len(learn.recorder.values)))
+                assert learn.validate()[0] > 0  # they are still in step
+        return outcomes
+
+    for rank, outcomes in enumerate(run_ranks(size, run)):
+        for steps, reason, rows in outcomes:
+            assert (reason, rows) == ("SIGTERM was received", 0) and (steps <= 5 or rank not in signalled)
+
+
+def test_a_process_that_is_forked_during_a_fit_can_be_terminated():
+    def run(rank):
+        codes = []
+
+        def start_and_end(learn):
+            child = multiprocessing.Process(target=time.sleep, args=[30])
+            child.start()
+            time.sleep(0.1 * learn.iter)  # at once, and when it is running
+            child.terminate()
+            child.join()
+            codes.append(child.exitcode)
+
+        learn = classifier(n_train=8, cbs=[DistStop(every=1), On(after_step=start_and_end)])
+        learn.fit(1)
+        return codes, learn.dist_stop.reason
+
+    assert run_ranks(1, run) == [([-signal.SIGTERM] * 2, None)]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_workers_survive_a_scheduler_that_signals_every_process(number):
+    def run(rank):
+        def signal_all(learn):
+            if learn.train_iter == 3:
+                processes = [os.getpid(), *[child.pid for child in psutil.Process().children()]]
+                assert len(processes) == 3
+                scheduler = multiprocessing.Process(target=lambda: [os.kill(pid, number) for pid in processes])
+                scheduler.start()
+                scheduler.join()
+
+        learn = classifier(n_train=200, cbs=[DistStop(every=20), On(after_batch=signal_all)])
+        learn.dls.train.fake_l.num_workers = 2
+        learn.fit(1)
+        return learn.train_iter, learn.dist_stop.reason
+
+    assert run_ranks(1, run) == [(20, f"{number.name} was received")]
+
+
+def test_a_fork_server_that_was_started_before_the_fit_is_replaced():
+    def run(rank):
+        from multiprocessing import forkserver
+
+        os.setpgrp()  # as torchrun starts a rank
+        forkserver._forkserver.__init__()  # this process has inherited the harness's
+        multiprocessing.set_start_method("forkserver", force=True)
+        multiprocessing.set_forkserver_preload([])
+        forkserver.ensure_running()
+        survived = []
+
+        def signal_the_group(learn):
+            with multiprocessing.Pool(1) as pool:
+                worker = pool.apply(os.getpid)
+                os.killpg(os.getpid(), signal.SIGTERM)
+                survived.append((pool.apply(os.getpid) == worker, forkserver._forkserver._forkserver_pid))
+
+        classifier(n_train=4, cbs=[DistStop(), On(after_step=signal_the_group)]).fit(1)
+        return survived
+
+    (((survived, server),),) = run_ranks(1, run)
+    assert survived and server
