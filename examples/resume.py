@@ -1,10 +1,10 @@
 """`fine_tune` with mixed precision, gradient accumulation and MixUp: stopped by SIGTERM, resumed, and exported.
 
     python examples/resume.py --sigterm-at 1    # sends itself the signal, as a scheduler would
-    python examples/resume.py                   # goes on from the last whole epoch, and exports
+    python examples/resume.py                   # goes on from that step, and exports
     python examples/resume.py --predict         # loads the export
 
-fastai's mixed precision has an effect only on a GPU.
+It ends with the weights of a run that was never stopped. fastai's mixed precision has an effect only on a GPU.
 """
 
 import argparse
@@ -12,31 +12,15 @@ import os
 import signal
 from collections.abc import Sequence
 
-import torch
 from common import callbacks, parser, say, use_gpus
 from fastai.vision import all as vision
 from masks import small_encoder
 from sklearn.datasets import load_digits
 
 from fastai_distmetrics.all import StreamF1
+from fastai_distmetrics.control.checkpoint import DistCheckpoint
 
 LR = 2e-2
-
-
-def trackers(learn: vision.Learner) -> list[vision.Callback]:
-    return [cb for cb in learn.cbs if hasattr(type(cb), "load_state_dict")]
-
-
-class Checkpoint(vision.Callback):
-    """After each epoch of the unfrozen fit, save all that is needed to go on."""
-
-    order = 70  # after the trackers
-
-    def after_epoch(self) -> None:
-        if self.opt.frozen_idx == 0 and self.train_iter and vision.rank_distrib() == 0:
-            parts = [vision.get_model(self.model), self.opt, *trackers(self.learn)]
-            torch.save((self.epoch + 1, [part.state_dict() for part in parts]), self.path / "checkpoint.tmp")
-            os.replace(self.path / "checkpoint.tmp", self.path / "checkpoint.pt")
 
 
 class Preempt(vision.Callback):
@@ -45,8 +29,8 @@ class Preempt(vision.Callback):
     def __init__(self, at: int | None) -> None:
         self.at = at
 
-    def before_train(self) -> None:
-        if (self.epoch, self.opt.frozen_idx, vision.rank_distrib()) == (self.at, 0, 0):
+    def after_backward(self) -> None:
+        if (self.epoch, self.iter, self.opt.frozen_idx, vision.rank_distrib()) == (self.at, 0, 0, 0):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -61,6 +45,7 @@ def pictures() -> list[tuple[object, int]]:
 def options(argv: Sequence[str] | None = None) -> argparse.Namespace:
     known = parser("resume", epochs=4)
     known.add_argument("--sigterm-at", type=int, help="send SIGTERM to this process in that unfrozen epoch")
+    known.add_argument("--workers", type=int, default=0, help="processes that load the data, for each rank")
     known.add_argument("--predict", action="store_true", help="load the export, and classify some pictures")
     known.add_argument("--pretrained", action="store_true", help="start from a ResNet-18 with ImageNet weights")
     return known.parse_args(argv)
@@ -74,7 +59,9 @@ def make_learner(args: argparse.Namespace) -> vision.Learner:
         splitter=vision.RandomSplitter(seed=0),
         item_tfms=vision.Resize(32),
     )
-    dls = block.dataloaders(pictures()[: 90 if args.tiny else None], bs=8 if args.tiny else 32, num_workers=0)
+    dls = block.dataloaders(
+        pictures()[: 90 if args.tiny else None], bs=8 if args.tiny else 32, num_workers=args.workers
+    )
     arch, metrics = vision.resnet18 if args.pretrained else small_encoder, [vision.accuracy, StreamF1()]
     return vision.vision_learner(dls, arch, pretrained=args.pretrained, metrics=metrics, path=args.out)
 
@@ -89,17 +76,10 @@ def predict(args: argparse.Namespace) -> list[int]:
 def main(args: argparse.Namespace) -> vision.Learner:
     sync_bn = use_gpus()
     learn = make_learner(args).to_fp16().add_cbs(callbacks("accuracy", args.trace))
-    cbs = [vision.GradientAccumulation(2 * learn.dls.bs), vision.MixUp(), Checkpoint(), Preempt(args.sigterm_at)]
+    learn.add_cb(DistCheckpoint())
+    cbs = [vision.GradientAccumulation(2 * learn.dls.bs), vision.MixUp(), Preempt(args.sigterm_at)]
     with learn.distrib_ctx(sync_bn=sync_bn):
-        if (args.out / "checkpoint.pt").exists():
-            start, states = torch.load(args.out / "checkpoint.pt", learn.dls.device, weights_only=False)
-            learn.unfreeze()
-            for part, state in zip([learn.model, learn.opt, *trackers(learn)], states, strict=True):
-                part.load_state_dict(state)
-            say(f"Resuming at epoch {start}")
-            learn.fit_one_cycle(args.epochs, slice(LR / 8, LR / 2), pct_start=0.3, div=5.0, start_epoch=start, cbs=cbs)
-        else:
-            learn.fine_tune(args.epochs, LR, lr_mult=4, cbs=cbs)  # whose second fit is the one above
+        learn.fine_tune(args.epochs, LR, lr_mult=4, cbs=cbs)
     if learn.dist_stop.reason is None:
         learn.export()
         say(f"Exported the best model to {args.out / 'export.pkl'}")

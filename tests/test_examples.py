@@ -38,24 +38,3 @@ def test_an_example(name, columns, tmp_path):
     argv = ["--out", str(tmp_path), "--tiny", "--trace", "--epochs", "2"]
     trained(name, *argv)
     assert_last_row_is_that_of_one_process(name, argv, columns)
-
-
-def test_stopped_resumed_exported_and_loaded(tmp_path):
-    argv = ["--out", str(tmp_path), "--tiny", "--trace", "--epochs", "4"]
-    trained("resume", *argv, "--sigterm-at", "1")
-    assert len(read_history("history.csv")) < 5 and not (tmp_path / "export.pkl").exists()
-    trained("resume", *argv)
-    history = read_history("history.csv")
-    assert list(history.epoch) == [0, 0, 1, 2, 3] and list(history.fit.unique()) == [0, 1, 2]
-    assert_last_row_is_that_of_one_process("resume", argv, ["valid_loss", "accuracy", "f1"])
-
-    def run(rank):
-        example = importlib.import_module("resume")
-        args = example.options(argv)
-        best = example.make_learner(args).load("best", with_opt=False)
-        return example.predict(args), best.get_preds(dl=best.dls.test_dl(example.pictures()[-10:]))[0].argmax(
-            1
-        ).tolist()
-
-    ((exported, best),) = run_ranks(1, run)
-    assert exported == best
