@@ -34,6 +34,7 @@ class DistCheckpoint(LoopCallback):
     order = 110  # after the callbacks that restore the best weights, and inside `DistStop`
     shares = (Ending,)
     on_every_rank = _only_train_loop = True
+    _stateattrs = ("_fit",)
     _fit: SavedFit | None = None  # while this callback is in charge of one
     _has_begun = False
 
@@ -73,8 +74,8 @@ class DistCheckpoint(LoopCallback):
             if not script.is_interrupted:
                 script.enter(self.learn)
             return
-        getattr(self.learn.dls, "n_inp", None)  # or the first step finds it out, by transforming an item at random
         fit = self._fit = SavedFit(self.learn, script, self.resume, self.every_s)
+        getattr(self.learn.dls, "n_inp", None)  # or the first step finds it out, by transforming an item at random
         self._ending.before_stop.append(fit.save_for_stop)
         if fit.plan.news:
             self.say(fit.plan.news)

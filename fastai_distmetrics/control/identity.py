@@ -10,6 +10,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -29,6 +30,7 @@ from ..core.run import callbacks_of
 
 # %% ../../nbs/api/control/identity.ipynb #46963ac7
 _SAMPLES = 512
+_COLUMNS = 4
 _VALUES = 16  # of one item
 
 
@@ -86,11 +88,17 @@ def _size(dl: Any) -> int | None:
         return None
 
 
-def _marks(dl: Any, known: dict[int, tuple[Any, list[float]]]) -> list[float]:
+def _marks(dl: Any, known: dict[int, Any]) -> list[list[float]]:
     if id(dataset := _dataset(dl)) not in known:
-        columns = _columns(dataset, n) if (n := _size(dl)) else ()
-        known[id(dataset)] = dataset, [_mark(item) for item in zip(*columns, strict=True)]
-    return known[id(dataset)][1]
+        columns = islice(_columns(dataset, n), _COLUMNS) if (n := _size(dl)) else ()
+        known[id(dataset)] = dataset, [[_mark(item) for item in column] for column in columns]
+    marks: list[list[float]] = known[id(dataset)][1]
+    return marks
+
+
+def _has_changed(old: list[float], new: list[float]) -> bool:
+    "A column of one value says nothing of the split: it may be a counter, or a store that is yet to be filled."
+    return len(old) == len(new) and len(set(old)) > 1 < len(set(new)) and not np.allclose(old, new, rtol=0, atol=1e-3)
 
 
 def _shown(value: Any) -> str:
@@ -115,11 +123,11 @@ def _optimiser(opt: Any) -> str:
 # %% ../../nbs/api/control/identity.ipynb #8f8786f8
 def describe_fit(
     learn: Learner,  # At the start of a fit
-    known: dict[int, tuple[Any, list[float]]],  # The datasets that earlier calls have looked at; it is added to
+    known: dict[int, Any],  # The datasets that earlier calls have looked at; it is added to
 ) -> dict[str, Any]:
     "What must be the same for a checkpoint to belong to this fit."
     loaders = [dl.dl if isinstance(dl, DistributedDL) else dl for dl in learn.dls.loaders[:2]]
-    tensors = {name: t for name, t in unwrapped(learn.model).named_parameters()}
+    tensors = dict(unwrapped(learn.model).named_parameters())
     settings = {
         "the number of epochs": learn.n_epoch,
         "the learning rate": _hyper(learn, "lr"),
@@ -152,7 +160,6 @@ def differences(
     found += shapes[:3] + [f"{len(shapes) - 3} more shapes differ"] * (len(shapes) > 3)
     for name, marks in here["items"].items():
         old, size = saved["items"].get(name, []), f"the size of the {name} data"
-        is_comparable = saved["settings"].get(size) == here["settings"][size] and len(old) == len(marks)
-        if is_comparable and not np.allclose(old, marks, rtol=0, atol=1e-3):
+        if saved["settings"].get(size) == here["settings"][size] and any(map(_has_changed, old, marks)):
             found.append(f"the {name} data has other items, or another order (does the split have a seed?)")
     return found

@@ -41,12 +41,22 @@ _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     GradientAccumulation: ("count",),
     MixedPrecision: ("scales",),
     TrackerCallback: ("best", "wait", "new_best", "last_saved_path"),
-    Tracker: ("_loaded", "_fit_is_new", "reason", "stopped_epoch"),  # `load_state_dict` alone would cancel a reset
+    Tracker: ("_loaded", "_fit_is_new", "reason", "stopped_epoch", "stopped_step", "last_saved_path"),
 }
 
 
+def _storable(cell: Any) -> Any:
+    "A metric's value may be any object. Its text will do for the Recorder's earlier rows."
+    try:
+        packed(cell)
+    except TypeError:
+        return str(cell)
+    return cell
+
+
 def _some(obj: Any, names: Any) -> dict[str, Any]:
-    return {name: vars(obj)[name] for name in names if name in vars(obj)}
+    found = {name: vars(obj)[name] for name in names if name in vars(obj)}
+    return found | {name: map_leaves(_storable, found[name]) for name in ("values", "final_record") if name in found}
 
 
 def _has_state_dict(cb: Callback) -> bool:
@@ -239,10 +249,11 @@ def restore_best_files(
 def not_finite(
     learn: Learner,  # On any rank
 ) -> set[str]:
-    "The names of the weights, buffers and gradients that hold a NaN or an infinity."
+    "A phrase for each weight, buffer and gradient that holds a NaN or an infinity."
     model, scaler = unwrapped(learn.model), vars(learn).get("scaler")
     tensors = {name: t for name, t in (*model.named_parameters(), *model.named_buffers()) if not is_lazy(t)}
     if scaler is None or not scaler.is_enabled():  # a scaler expects overflows, and skips their step
         tensors |= {f"{name}.grad": p.grad for name, p in model.named_parameters() if p.grad is not None}
     dense = {name: as_plain_tensor(t) for name, t in tensors.items() if t.layout == torch.strided}
-    return {name for name, t in dense.items() if t.is_floating_point() and not t.isfinite().all()}
+    spoiled = {name: t for name, t in dense.items() if t.is_floating_point() and not t.isfinite().all()}
+    return {f"{name} is {'NaN' if t.isnan().any() else 'infinite'}" for name, t in spoiled.items()}

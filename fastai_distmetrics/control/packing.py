@@ -71,7 +71,7 @@ def packed(
     value: Any,  # Numbers, text, paths, arrays and tensors, in the usual containers
 ) -> Any:
     "A copy of `value` on the CPU, made of plain values and tensors."
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float, str, torch.dtype, torch.device):
         return _tagged("int", hex(value)) if type(value) is int and value.bit_length() > 63 else value
     if isinstance(value, Tensor):
         tensor = as_plain_tensor(value).to("cpu", copy=True)
@@ -80,6 +80,8 @@ def packed(
         return _tagged("scalar", value.tobytes().hex(), value.dtype.str)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufcmMUS":
         return _tagged("array", _as_tensor(value.tobytes()), value.dtype.str, list(value.shape))
+    if isinstance(value, float | str):
+        return float(value) if isinstance(value, float) else str(value)
     if isinstance(value, bytes):
         return _tagged("bytes", _as_tensor(value))
     if isinstance(value, PurePath):

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from fastai.learner import Learner
@@ -27,7 +28,7 @@ from fastai_distmetrics.control.learner_state import (
     shared_state,
 )
 from .packing import checksum, packed
-from .script import Plan, Script, position_of
+from .script import Script, position_of
 from .training_pass import Position, TrainingPass, why_whole_epochs
 from ..core.models import unwrapped
 from ..core.once import warn_once
@@ -85,10 +86,7 @@ class SavedFit:
         self.writes = self.ranks.rank == 0 and not (self.ranks.size == 1 and rank_distrib())  # as `learn.save`
         self.whole_epochs = why_whole_epochs(learn.dls.train, unwrapped(learn.model))
 
-        def plan() -> Plan:
-            script.enter(learn)
-            return script.plan(resume, self.ranks.size, self.whole_epochs)
-
+        plan = partial(script.plan, learn, resume, self.ranks.size, self.whole_epochs)
         self.plan = self.ranks.from_first("DistCheckpoint", plan)
         self.pending, self.plan.state = self.plan.state, None  # the checkpoint, until it has been loaded
         self.batches: TrainingPass | None = None
@@ -101,7 +99,7 @@ class SavedFit:
         self._taken: tuple[Position, dict[str, Any]] | None = None
         self._is_in_file = self.pending is not None
         if script.never_finite is None:
-            script.never_finite = not_finite(learn)
+            script.never_finite = {fault for fault in not_finite(learn) if fault.endswith("infinite")}
 
     def key(self, *place: Any) -> tuple[Any, ...]:
         "What to seed from at this `place` in the fit."
@@ -172,7 +170,7 @@ class SavedFit:
 
     def save_for_stop(self) -> None:
         "Save the training that the file does not have yet."
-        if self.at.stage == "training" and self.at != self.saved_at:
+        if self.at.stage == "training" and self.at != self.saved_at and self.pending is None:
             self.take()
         self.write()
 
@@ -195,7 +193,7 @@ class SavedFit:
 
         spoiled, in_step, sums = zip(*self.ranks.together("copying the state", survey), strict=True)
         if any(spoiled):
-            cause = f"{max(spoiled)[0]} is NaN or infinite"
+            cause = max(spoiled)[0]
             warn_once(
                 self.learn,
                 "not finite",

@@ -79,7 +79,7 @@ class Script:
     has_reported: bool = False
     end_is_saved: bool = False  # The file holds the end of the last finished fit
     never_finite: set[str] | None = None  # What held an infinity before any training, such as an attention mask
-    datasets: dict[int, tuple[Any, list[float]]] = field(default_factory=dict)
+    datasets: dict[int, Any] = field(default_factory=dict)
 
     def enter(
         self,
@@ -113,11 +113,21 @@ class Script:
 
     def plan(
         self,
+        learn: Learner,  # At the start of a fit
         resume: bool,  # Pass `False` to disregard the file
         size: int,  # The number of ranks
         whole_epochs: str | None,  # From `why_whole_epochs`
     ) -> Plan:
-        "What to do with the fit that was entered last."
+        "Count this fit, and decide what to do with it."
+        interrupted = list(self.calls) if self.is_interrupted else None
+        self.enter(learn)
+        try:
+            return self._plan(resume, size, whole_epochs)
+        except CheckpointError:
+            self.calls = interrupted or self.calls  # the interrupted cell may still be run again
+            raise
+
+    def _plan(self, resume: bool, size: int, whole_epochs: str | None) -> Plan:
         number = len(self.calls) - 1
         state = self.file.read() if resume and self.is_behind else None
         if state is not None and number < len(state["fits"]):
