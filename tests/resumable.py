@@ -91,7 +91,7 @@ def outcome(learn):
     recorder = learn.recorder
     return {
         "weights": weights(learn).tolist(),
-        "losses": [loss.item() for loss in recorder.losses],
+        "losses": torch.stack(recorder.losses).tolist(),
         "lrs": list(recorder.lrs),
         "iters": list(recorder.iters),
         "values": [[repr(value) for value in row] for row in recorder.values],

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
@@ -36,7 +37,7 @@ from ..core.ranks import blaming
 
 # %% ../../nbs/api/control/learner_state.ipynb #3a6b303f
 _ATTRIBUTES: dict[type, tuple[str, ...]] = {
-    Recorder: ("lrs", "iters", "losses", "values", "hps"),
+    Recorder: ("lrs", "iters", "values", "hps"),
     ParamScheduler: ("hps",),
     GradientAccumulation: ("count",),
     MixedPrecision: ("scales",),
@@ -82,7 +83,22 @@ def _load_callback(cb: Callback, state: dict[str, Any]) -> None:
         cb.load_state_dict(state["state"])
     vars(cb).update(state["attributes"])
 
-# %% ../../nbs/api/control/learner_state.ipynb #d670c967
+# %% ../../nbs/api/control/learner_state.ipynb #7b69172f
+def _losses(recorder: Recorder) -> Any:
+    losses = recorder.losses
+    n = sum(isinstance(loss, np.floating) for loss in losses)
+    losses[:n] = torch.from_numpy(np.array(losses[:n])).unbind()
+    with torch._C.DisableTorchFunctionSubclass():  # fastai's subclasses are slow to ask
+        stacked = as_plain_tensor(torch.stack(losses)) if losses else torch.zeros(0)
+    return stacked.to("cpu", torch.promote_types(stacked.dtype, torch.float32)).numpy()
+
+
+def _load_losses(recorder: Recorder, is_finished: bool, losses: Any) -> None:
+    vars(recorder)["losses"] = list(losses)
+    if is_finished:
+        _losses(recorder)
+
+# %% ../../nbs/api/control/learner_state.ipynb #78b5b510
 def _gradients(model: nn.Module) -> dict[str, Any]:
     "fastai steps a parameter whose gradient is zero, and not one that has none, so both are recorded."
     held = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
@@ -143,6 +159,7 @@ def _parts(learn: Learner, stage: str) -> dict[str, tuple[Callable[[], Any], Cal
     }
     if (recorder := vars(learn).get("recorder")) is not None:
         in_epoch = recorder.train_metrics and stage not in ("start", "finished")
+        parts["losses"] = partial(_losses, recorder), partial(_load_losses, recorder, stage == "finished")
         metrics = {f"metric {i} {m.name}": m for i, m in enumerate(recorder.metrics) if in_epoch}
         for name, metric in {"smooth loss": recorder.smooth_loss, **metrics}.items():
             parts[name] = partial(metric_state, metric), partial(load_metric_state, learn, metric)

@@ -32,7 +32,6 @@ _REBUILD: dict[str, Callable[..., Any]] = {
     "scalar": lambda data, dtype: np.frombuffer(bytes.fromhex(data), dtype)[0],
     "numbers": lambda array: array.tolist(),
     "scalars": list,
-    "tensors": lambda tensor: list(tensor.unbind()),
 }
 
 
@@ -50,10 +49,6 @@ def _packed_list(items: list[Any]) -> Any:
         return _tagged("numbers", packed(array))
     if kinds and kinds <= {float, np.float64}:
         return _tagged("scalars", packed(np.array(items)))
-    if kinds and all(issubclass(kind, Tensor) for kind in kinds):
-        with torch._C.DisableTorchFunctionSubclass():  # fastai's subclasses are slow to ask
-            if len({(item.ndim, item.dtype, item.device) for item in items}) == 1 and items[0].ndim == 0:
-                return _tagged("tensors", packed(torch.stack(items)))
     return [packed(item) for item in items]
 
 
