@@ -9,7 +9,7 @@ __all__ = ['RankZero']
 import copy
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partialmethod
 from typing import Any
@@ -29,6 +29,7 @@ from fastai.torch_core import rank_distrib
 from fastcore.foundation import L
 from torch import Tensor
 
+from .learner_state import _callback_state, _load_callback
 from ..core.callback import LoopCallback
 from ..core.generators import generator_state, set_generator_state
 from ..core.models import device_of, unwrapped
@@ -92,19 +93,24 @@ class RankZero(LoopCallback):
                 cb.learn = value
         super().__setattr__(name, value)
 
-    def _pass_on(self, event: str) -> None:
+    def __call__(self, event_name: str) -> Any:
         if self._is_inside:  # the event comes from the callback's own `get_preds`, and reaches it directly
-            return
+            return None
+        if event_name.endswith(_STEP_PARTS) and not self._is_wanted(event_name):
+            return None
+        return super().__call__(event_name)
+
+    def _is_wanted(self, event: str) -> bool:
+        return rank_distrib() == 0 and self._held is None and any(_handles(cb, event) for cb in self._active())
+
+    def _pass_on(self, event: str) -> None:
         part = event.rpartition("_")[2]
         if event == "before_fit":
             self.__dict__.update(_held=None, _draws=None)
         elif event.startswith("after") and isinstance(self._held, _TOO_LATE.get(part, ())):
             self.__dict__["_held"] = None
-        is_wanted = rank_distrib() == 0 and self._held is None and any(_handles(cb, event) for cb in self._active())
-        if part in _STEP_PARTS and not is_wanted:
-            return
         has_company = self._has_company(event)
-        if is_wanted:
+        if self._is_wanted(event):
             try:
                 self._run_members(event)
             except Exception as error:
@@ -130,6 +136,21 @@ class RankZero(LoopCallback):
         if self.learn.train_iter % self.every == 0 and self.phase == "train" and self.ranks.size > 1:
             self._meet("a step")
 
+    def state_dict(self) -> dict[str, Any]:
+        "What `DistCheckpoint` would keep of `cb`, and its random state."
+        return {"format": 1, "cb": None if rank_distrib() else _callback_state(self.cb), "draws": self._draws}
+
+    def load_state_dict(
+        self,
+        state: Mapping[str, Any],  # From `state_dict`
+    ) -> None:
+        "Take up `state`, in a fit that has started."
+        if state.get("format") != 1 or not {"cb", "draws"} <= set(state):
+            raise ValueError(f"This is not the state of a RankZero in format 1: it has {list(state)}")
+        if state["cb"] is not None and rank_distrib() == 0:
+            _load_callback(self.cb, state["cb"])
+            self.__dict__["_draws"] = state["draws"]
+
     def _has_company(self, event: str) -> bool:
         "Whether other ranks have this event too. `validate` fires its last two even while one rank is failing."
         if event in ("after_epoch", "after_fit") and sys.exception() and self not in self.learn._run.started:
@@ -142,7 +163,7 @@ class RankZero(LoopCallback):
     def _run_members(self, event: str) -> None:
         "Fire `event` with the members in `learn.cbs`, so that they can find, add and remove callbacks."
         learn, active = self.learn, self._active()
-        with on_its_own(learn), self._own_draws(), _sparing(learn, event.rpartition("_")[2] not in _STEP_PARTS):
+        with on_its_own(learn), self._own_draws(), _sparing(learn, not event.endswith(_STEP_PARTS)):
             shared, at = list(learn.cbs), learn.cbs.index(self) + (event != "before_fit")
             cbs, names = L(*shared[:at], *active, *shared[at:]), {cb.name: cb for cb in active if cb in self._defaults}
             try:
@@ -180,7 +201,8 @@ class RankZero(LoopCallback):
         def mine() -> tuple[Any, ...]:
             if held is not None and type(held) not in CANCELS:
                 raise held
-            tensors = model.state_dict().values() if when == "after_fit" else model.parameters()  # buffers: see DDP
+            # Until the fit ends, DDP itself sends rank 0's buffers.
+            tensors = model.state_dict().values() if when == "after_fit" else model.parameters()
             cancel = held and (CANCELS.index(type(held)), str(held))
             return _checksum(tensors), [dict(hypers) for hypers in opt.hypers] if opt else [], cancel
 
@@ -190,9 +212,10 @@ class RankZero(LoopCallback):
             if when == "a step":
                 cause = f"The ranks' weights drifted apart, and all have taken rank 0's. If {self!r} changes weights"
                 warn_once(self.learn, "drift", f"{cause}, gradients or rates in a step, add it without RankZero.")
-        if opt and repr(hypers[0]) != repr(hypers[self.ranks.rank]):
-            for name in hypers[0][0] if hypers[0] else ():
-                opt.set_hyper(name, [group[name] for group in hypers[0]])
+        for name in hypers[0][0] if hypers[0] else ():
+            first, own = ([group.get(name) for group in hypers[rank]] for rank in (0, self.ranks.rank))
+            if repr(first) != repr(own):
+                opt.set_hyper(name, first)
         if cancels[0]:
             if opt and self.phase == "train":
                 opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit

@@ -1,4 +1,5 @@
 import random
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,7 @@ from fastai.callback.core import Callback, FetchPredsCallback
 from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback
 from fastai.learner import load_learner
 from fastai.metrics import accuracy
+from fastai.optimizer import OptimWrapper
 from fastai.test_utils import synth_learner
 from fastai.torch_core import num_distrib
 from harness import counted_collectives, distributed, run_ranks
@@ -18,6 +20,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fastai_distmetrics.all import DistEarlyStopping, DistStop, DistTerminateOnNaN, GatherMetrics, PeakMem
+from fastai_distmetrics.control.checkpoint import DistCheckpoint
 from fastai_distmetrics.control.rank_zero import RankZero
 
 OUTER = [f"{side}_{part}" for side in ("before", "after") for part in ("fit", "epoch", "train", "validate")]
@@ -243,6 +246,27 @@ def test_what_it_exports_loads_in_one_process(tmp_path, monkeypatch):
     monkeypatch.setattr(learn, "export", list)
     learn.fit(1)
     assert learn.exporting.epochs == 3
+
+
+def test_a_rate_that_it_sets_reaches_all_ranks_with_torchs_optimiser_too():
+    def run(rank):
+        halve = On(after_epoch=lambda learn: learn.opt.set_hyper("lr", learn.opt.hypers[0]["lr"] / 2))
+        adam = partial(OptimWrapper, opt=torch.optim.Adam)
+        assert (weights(fitted(RankZero(halve), opt_func=adam)) == weights(fitted(halve, opt_func=adam))).all()
+
+    run_ranks(2, run)
+
+
+def test_a_checkpoint_keeps_its_state():
+    def run(rank):
+        for stop_at in (5, None):
+            stop = On(after_batch=lambda learn, at=stop_at: learn.train_iter == at and learn.dist_stop.request())
+            cbs = [RankZero(EarlyStoppingCallback("score", patience=2)), DistCheckpoint(), DistStop(every=1), stop]
+            with distributed(scripted(classifier(cbs=cbs), [3, 2, 1, 0, 0, 0])) as learn:
+                learn.fit(6)
+        return learn.epoch
+
+    assert run_ranks(2, run) == [2, 2]
 
 
 def test_on_rank_0_alone_it_is_named():
