@@ -6,36 +6,35 @@ from harness import distributed, run_ranks
 from learners import On, caught_warnings, classifier, table
 from planted import Clock, block, slowed
 
-from fastai_distmetrics.all import EpochTimer, GatherMetrics, PeakMem, TraceMalloc
+from fastai_distmetrics.all import EpochTimer, GatherMetrics, PeakMem, TraceMalloc, ValidateEvery
 from fastai_distmetrics.gathering.evaluate import dist_evaluate
+from fastai_distmetrics.recording.rows import RowCallback
 
 
-def row_after(step, profiler, rows, name="valid"):
-    """Evaluate after that step of each epoch, and take a row from `profiler`."""
+class Rows(RowCallback):
+    """Keeps every row, those in mid-epoch too."""
 
-    def after_batch(learn):
-        if learn.training and learn.iter == step:
-            dist_evaluate(learn, name=name)
-            rows.append(profiler.column_values())
-            profiler.after_reports(profiler.ranks.gather("a row", profiler.rank_report()))
+    def __init__(self):
+        self.kept = []
 
-    return On(60, after_batch=after_batch)
+    def after_row(self, row):
+        self.kept.append(row.by_rank[0])
 
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_each_row_has_the_time_since_the_last(size):
     def run(rank):
-        timer, rows = EpochTimer(hint_after_s=1e9), []
+        timer = EpochTimer(hint_after_s=1e9)
         with Clock() as clock:
-            learn = slowed(clock, 1, 10, [GatherMetrics(), timer, row_after(0, timer, rows)])
+            learn = slowed(clock, 1, 10, [GatherMetrics(), timer, ValidateEvery(1), Rows()])
             with distributed(learn):
-                learn.fit(2)
-        return rows[1], table(learn)[1], timer.df.query("epoch == 1 and rank == 0").seconds.tolist()
+                learn.fit(1)
+        return learn.rows.kept, timer.df.query("rank == 0").seconds.tolist()
 
-    early, last, metrics = run_ranks(size, run)[0]
-    validation = {"valid_s": 16 / size + 50, "data_s": 16 / size, "metric_s": 50}  # every rank replays 4 batches
-    assert early == validation | {"train_s": 2, "items_per_s": (4, 2)} and metrics == [0, 100]
-    assert {name: last[name] for name in early} == validation | {"train_s": 8 / size - 2, "items_per_s": 2 * size}
+    rows, metrics = run_ranks(size, run)[0]
+    want = {"train_s": 2, "items_per_s": 2 * size, "valid_s": 16 / size + 50, "data_s": 16 / size, "metric_s": 50}
+    assert [{name: row[name] for name in want} for row in rows] == [want] * (4 // size)
+    assert metrics == [0, 200 / size]
 
 
 @pytest.mark.parametrize("event", ["after_batch", "after_train", "after_validate"])
@@ -62,13 +61,14 @@ def test_each_row_has_the_memory_since_the_last(profiler, kind):
             kept.append(np.ones((40 + 10 * learn.iter) * 2**20, np.uint8))
 
     def spike(learn):
-        if len(rows) == 1 and learn.epoch == 1:
+        if len(rows) == 2:
             np.ones(100 * 2**20, np.uint8)
 
-    cb, rows, kept = profiler(), [], []
-    learn = classifier(4, cbs=[cb, row_after(1, cb, rows), On(after_step=after_step, before_validate=spike)])
+    cb, keeper, kept = profiler(), Rows(), []
+    rows = keeper.kept
+    learn = classifier(4, cbs=[cb, ValidateEvery(2), keeper, On(after_step=after_step, before_validate=spike)])
     learn.fit(2)
-    got = [row[f"{kind}_{name}"] for row in (rows[1], table(learn)[1]) for name in ("used", "peak")]
+    got = [row[f"{kind}_{name}"] for row in rows[2:] for name in ("used", "peak")]
     assert got == pytest.approx([40, 100, 70, 0], abs=8)
     if profiler is PeakMem:
         by_phase = cb.df.query("epoch == 1")
@@ -81,6 +81,6 @@ def test_growth_is_judged_by_epochs():
         cb, kept = PeakMem(), []
         leak = On(after_step=lambda learn, kept=kept: learn.iter % 2 and kept.append(block(40)))
         with caught_warnings() as said:
-            classifier(4, cbs=[cb, row_after(1, cb, []), leak]).fit(n_epoch)
+            classifier(4, cbs=[cb, ValidateEvery(2), leak]).fit(n_epoch)
         assert len(said) == n_warnings
     assert "cpu_used is 80 MiB an epoch" in said[0]
