@@ -17,6 +17,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
@@ -110,12 +111,12 @@ def around_collectives(
 ) -> Iterator[None]:
     "Wrap the collectives that this block makes from Python, and DDP's broadcast of its buffers."
 
-    def wrapped(real: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapped(real: Callable[..., Any]) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
             with context():
                 return real(*args, **kwargs)
 
-        return call
+        return torch.compiler.disable(call)  # or a compiled DDP would trace into it, and warn
 
     calls: list[tuple[Any, str]] = [(dist.Work, "wait"), (dist, "_broadcast_coalesced")]
     calls += [(dist.ProcessGroup, name) for name in vars(dist.ProcessGroup) if _COLLECTIVE.match(name)]

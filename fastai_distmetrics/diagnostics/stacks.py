@@ -77,6 +77,7 @@ def callback_in(
     return None
 
 # %% ../../nbs/api/diagnostics/stacks.ipynb #a4125281
+_WRAPPERS = ("fastai_distmetrics.core.rendezvous", "torch._dynamo.eval_frame")  # `EpochTimer`'s, around a collective
 _STEPS = {
     "Learner._backward": "the backward pass",
     "Learner._step": "the optimiser's step",
@@ -111,7 +112,7 @@ def _part(stack: Stack, learn: Learner) -> str:
 
 
 def _collective(stack: Stack, learn: Learner) -> str:
-    frames = [frame for frame, _ in stack if _module(frame) != "fastai_distmetrics.core.rendezvous"]
+    frames = [frame for frame, _ in stack if _module(frame) not in _WRAPPERS]
     inner, name = _module(frames[0]), frames[0].f_code.co_qualname
     if "fastai_distmetrics.core.comm" in map(_module, frames[:3]):
         what = next((f.f_locals.get("what") for f in frames if f.f_code.co_qualname == "Ranks.together"), None)

@@ -118,7 +118,18 @@ class Watch:
             del mine.exits[run]
             self._describe(failed_in)
         self._post(_PATIENCE, read=lost_peer)
+        if mine.rank == self._host and not lost_peer and mine.exits[run][1]:
+            self._linger()
         return self._find_lost_peer() if lost_peer and not self._done else ""
+
+    def _linger(self) -> None:
+        "The store goes with this process. Give ranks that are still in the run the time to read why it has left."
+        run, deadline = self._mine.run, time.monotonic() + 3 * self._tick
+        while time.monotonic() < deadline:
+            self._post(self._tick, read=True)
+            if not any(h.report.run == run and str(run) not in h.report.exits for h in self._heard.values()):
+                return
+            time.sleep(0.01)
 
     def _watch(self) -> None:
         mine, last, alarmed = self._mine, time.monotonic(), 0.0
@@ -143,18 +154,24 @@ class Watch:
                 return
 
     def _describe(self, stack: Stack) -> None:
-        mine, state, run = self._mine, vars(self.learn), run_of(self.learn)
+        mine = self._mine
         mine.stack = _formatted(stack)
         if stack:
             mine.place = place_of(stack, self.learn)
-        if run is not None and not mine.gone:
-            parts = [f"epoch {state.get('epoch', 0)}"] if mine.call == "the fit" else []
-            step = f"{'validation ' * (run.now.kind == 'validate')}step {state.get('iter', 0)}"
-            if run.scopes[-1:] == ["batches"] and self.event not in ("before_train", "before_validate"):
-                parts.append(f"after {step}" if stack and mine.place.part == "the loader" else step)
-            mine.when = f"at {', '.join(parts)}".replace("at after", "after") if parts else ""
-            if mine.call != "the fit":
-                mine.when = f"{mine.when} of {mine.call}" if parts else f"in {mine.call}"
+        if not mine.gone:
+            mine.when = self._when(in_loader=bool(stack) and mine.place.part == "the loader")
+
+    def _when(self, in_loader: bool) -> str:
+        "Such as 'at epoch 1, step 17' or 'in get_preds, step 3'."
+        state, run, call = vars(self.learn), run_of(self.learn), self._mine.call
+        parts = [f"at epoch {state.get('epoch', 0)}" if call == "the fit" else f"in {call}"]
+        if run is not None and run.scopes[-1:] == ["batches"]:
+            step = "validation step" if run.now.kind == "validate" and call == "the fit" else "step"
+            if self.event in ("before_train", "before_validate"):
+                parts.append(f"before the first {step}")
+            else:
+                parts.append(f"{'after ' * in_loader}{step} {state.get('iter', 0)}")
+        return ", ".join(parts)
 
     def _post(self, seconds: float, read: bool) -> None:
         if self.board is None:
@@ -216,8 +233,8 @@ class Watch:
         reports, store_answers = self._reports(_PATIENCE / 2), self._store_answers(_PATIENCE / 2)
         if any(report.spoken for report in reports):
             return ""
-        reports = [r if r.gone or r.silent else replace(r, gone=True, run=self._mine.run) for r in reports]
-        text = verdict(reports, self._host, store_answers)
+        ended = [r if r.gone or r.silent else replace(r, gone=True, run=self._mine.run) for r in reports]
+        text = verdict(ended, self._host, store_answers)  # a rank that lives has not closed the connection
         if text and self._is_speaker(reports, store_answers):
             self._publish(text)
         return text

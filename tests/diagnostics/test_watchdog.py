@@ -94,7 +94,7 @@ def test_the_stores_host_in_a_loader_or_a_metric_outside_a_fit(part, call):
             getattr(learn, call)()
 
     outcome = run_until_exit(2, run, rank_0_hosts=True)
-    assert re.match(rf"Rank 0 has been in the {part}( 'score')? \({HANG}\) for \d+ s, .*{call}\. ", outcome.headline)
+    assert re.match(rf"Rank 0 has been in the {part}( 'score')? \({HANG}\) for \d+ s, in {call}, ", outcome.headline)
     assert re.search(r"Rank 1 waits for it in all_gather \(\w+ the metrics\)\.$", outcome.headline)
     assert outcome.codes == [1, 1]
 
@@ -109,15 +109,15 @@ def in_a_later_collective(learn):
     learn.validate(cbs=[watchdog(), On(before_fit=lambda learn: dist.barrier())])
 
 
-@pytest.mark.parametrize("then", [hang, in_a_later_collective, lambda learn: os._exit(0)])
-def test_a_rank_that_stopped_early_alone_and_went_on(then):
+@pytest.mark.parametrize(("culprit", "then"), [(1, hang), (1, in_a_later_collective), (0, lambda learn: os._exit(0))])
+def test_a_rank_that_stopped_early_alone_and_went_on(culprit, then):
     def cbs(rank, learn):
-        scripted(learn, [1, 0, 0] if rank else [1, 2, 3])
+        scripted(learn, [1, 0, 0] if rank == culprit else [1, 2, 3])
         return [watchdog(), EarlyStoppingCallback("score", patience=1)]
 
-    outcome = run_until_exit(2, fitting(cbs, then), ending=[0])
-    assert outcome.headline.startswith("Rank 1 has left the fit at epoch 1: EarlyStoppingCallback.after_epoch")
-    assert "Use DistEarlyStopping" in outcome.verdicts[0] and outcome.codes[0] == 1
+    outcome = run_until_exit(2, fitting(cbs, then), ending=[1 - culprit], rank_0_hosts=True)
+    assert outcome.headline.startswith(f"Rank {culprit} has left the fit at epoch 1: EarlyStoppingCallback.after_epoch")
+    assert "Use DistEarlyStopping" in outcome.verdicts[0] and outcome.codes[1 - culprit] == 1
 
 
 @pytest.mark.parametrize(
