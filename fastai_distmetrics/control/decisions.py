@@ -21,7 +21,7 @@ from fastcore.imports import noop
 from .scored import ScoredWeights
 from .tracker import Comp, Tracker
 from ..core.files import replacing
-from ..core.models import unwrapped
+from ..core.models import device_of, unwrapped
 from ..core.nested import copied
 from ..core.once import warn_once
 from ..core.patching import patched
@@ -144,6 +144,10 @@ class DistSaveModel(Tracker):
         if at_end:
             self.order = Tracker.order  # so that it saves before another callback restores the best weights
 
+    @property
+    def _keeps_best(self) -> bool:
+        return not (self.every_epoch or self.at_end)
+
     def __setattr__(self, name: str, value: Any) -> None:
         before = self.learn
         super().__setattr__(name, value)
@@ -152,7 +156,8 @@ class DistSaveModel(Tracker):
                 _hand_on_name(before, self)
             if value is not None:
                 holder = vars(value).get("save_model")
-                if holder is None or isinstance(holder, DistSaveModel) or holder in _added_by_wandb(value):
+                outranks = isinstance(holder, DistSaveModel) and (self._keeps_best or not holder._keeps_best)
+                if holder is None or outranks or holder in _added_by_wandb(value):
                     value.save_model = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -169,7 +174,7 @@ class DistSaveModel(Tracker):
 
     def before_training(self) -> None:
         super().before_training()
-        if not self.every_epoch and not self.at_end:
+        if self._keeps_best:
             self.learn._run.shared(ScoredWeights).is_wanted = True
 
     def _empty_state(self) -> dict[str, Any]:
@@ -201,7 +206,7 @@ class DistSaveModel(Tracker):
             self._save(self.fname)
         elif not self.every_epoch and self.best_file is not None:
             data = self.ranks.from_first("loading the best model", Path(self.best_file).read_bytes)
-            device = next(self.learn.model.parameters()).device
+            device = device_of(self.learn)
             load_model(
                 io.BytesIO(data), unwrapped(self.learn.model), self.learn.opt, self.with_opt, device, weights_only=False
             )
@@ -216,7 +221,7 @@ class DistSaveModel(Tracker):
             with replacing(path) as file:
                 save_model(file, unwrapped(self.learn.model), self.learn.opt, self.with_opt)
 
-        self.ranks.from_first(f"saving {path.name}", write)
+        self.ranks.from_first("saving the model", write)  # a logger may have renamed the file on rank 0 alone
         self.last_saved_path = path
         return str(path)
 

@@ -54,6 +54,10 @@ def test_tensorboard_gets_its_trace_its_samples_and_every_column(tmp_path):
 WAYS = {  # the callbacks for `Learner(cbs=)` and for `add_cbs`, given the rank and a `WandbCallback` factory
     "wrapped_before_ours": lambda rank, make: ([RankZero(make())], [DistSaveModel("score")]),
     "wrapped_without_ours": lambda rank, make: ([RankZero(make())], []),
+    "renamed_beside_the_last": lambda rank, make: (
+        [DistSaveModel("score"), DistSaveModel("score", fname="last", at_end=True)],
+        [RankZero(make(model_name="renamed"))],
+    ),
     "bare": lambda rank, make: ([*[make()] * (rank == 0), DistSaveModel("score")], []),
     "bare_before_ours": lambda rank, make: ([make()] * (rank == 0), [DistSaveModel("score")]),
 }
