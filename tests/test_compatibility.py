@@ -4,11 +4,14 @@ import importlib
 import inspect
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import released
 import torch
+from accelerate.state import AcceleratorState
+from fastai.callback.core import Callback
 from fastai.learner import Learner, load_learner
 from learners import classifier, scripted, weights
 from sklearn import metrics as skm
@@ -102,3 +105,9 @@ def test_the_private_parts_that_we_rely_on():
     assert kinds == [*fit, "before_fit", "validate", "batch", "after_fit"]
     assert learn.dls.valid.fake_l.d is learn.dls.valid
     assert all(hasattr(DistributedDataParallel, name) for name in ("will_sync_module_buffers", "_sync_buffers"))
+    assert "reset_partial_state" in inspect.signature(AcceleratorState._reset_state).parameters
+    assert {"before_fit", "after_cancel_batch"} <= set(Callback._methods)
+    assert Callback.__call__.__code__.co_varnames[:2] == ("self", "event_name")
+    with mock.patch("fastai.torch_core.maybe_gather") as gather:
+        learn.to_detach(torch.ones(1))
+    gather.assert_called_once()
