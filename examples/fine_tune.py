@@ -28,12 +28,12 @@ from fastai_distmetrics.all import (
     HistoryLogger,
     LogRows,
     PeakMem,
+    RankZero,
     TraceMalloc,
     ValidateEvery,
     ValidateOn,
     metric_columns,
 )
-from fastai_distmetrics.control.rank_zero import RankZero
 
 
 def hits(pred: Tensor, targ: Tensor) -> dict[str, Tensor]:
