@@ -22,10 +22,10 @@ test: .venv/installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # For example: make bench ARGS="speed --device cuda"
-bench: .venv/installed
+bench: .venv/bench-installed
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
 
-# With the interpreter that it is given, which needs fastai, pytest, hypothesis and the two peers: make gpu PYTHON=python
+# With the interpreter that it is given, which needs the dev and bench extras: make gpu PYTHON=python
 gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/tests:$(PYTHONPATH)
 gpu:
 	@$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no GPU here.')"
@@ -64,4 +64,8 @@ release-check: .venv/installed
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+.venv/bench-installed: .venv/installed
+	$(BIN)/pip install -q -e ".[bench]"
 	touch $@

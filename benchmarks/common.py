@@ -50,10 +50,6 @@ def replaying(batches: Sequence[Any], metrics: Any, device: str = "cpu") -> Lear
     return quiet(Learner(dls, PassOn(), lambda pred, y: torch.zeros(()), metrics=metrics))
 
 
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "MISSED"
-
-
 def show(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     """Print a Markdown table."""
     lines = [header, ["---"] * len(header), *rows]

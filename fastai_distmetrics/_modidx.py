@@ -117,6 +117,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                            'fastai_distmetrics/control/decisions.py'),
                                                       'fastai_distmetrics.control.decisions.DistSaveModel._empty_state': ( 'api/control/decisions.html#distsavemodel._empty_state',
                                                                                                                            'fastai_distmetrics/control/decisions.py'),
+                                                      'fastai_distmetrics.control.decisions.DistSaveModel._keeps_best': ( 'api/control/decisions.html#distsavemodel._keeps_best',
+                                                                                                                          'fastai_distmetrics/control/decisions.py'),
                                                       'fastai_distmetrics.control.decisions.DistSaveModel._resume': ( 'api/control/decisions.html#distsavemodel._resume',
                                                                                                                       'fastai_distmetrics/control/decisions.py'),
                                                       'fastai_distmetrics.control.decisions.DistSaveModel._save': ( 'api/control/decisions.html#distsavemodel._save',

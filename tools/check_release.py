@@ -48,6 +48,7 @@ def main(lowest: bool) -> None:
             print(f"Installed and trained on 2 ranks: {source}", flush=True)
         if lowest:
             for_tests = ["pytest", "pytest-xdist", "hypothesis", "ipython", "tensorboard", "torcheval", "torchmetrics"]
+            for_tests += ["wandb", "ipykernel"]
             run(python, "-m", "pip", "install", "-q", wheel, *pins, *for_tests, cwd=work)
             run(python.with_name("pytest"), "-q", "-n", "2", cwd=clone)
 
