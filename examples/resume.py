@@ -17,8 +17,7 @@ from fastai.vision import all as vision
 from masks import small_encoder
 from sklearn.datasets import load_digits
 
-from fastai_distmetrics.all import StreamF1
-from fastai_distmetrics.control.checkpoint import DistCheckpoint
+from fastai_distmetrics.all import DistCheckpoint, StreamF1
 
 LR = 2e-2
 
