@@ -25,7 +25,8 @@ test: .venv/installed
 bench: .venv/bench-installed
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
 
-# With the interpreter that it is given, which needs the dev and bench extras: make gpu PYTHON=python
+# With the interpreter that it is given, which needs pytest, hypothesis, torchmetrics and torcheval:
+# make gpu PYTHON=python
 gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/tests:$(PYTHONPATH)
 gpu:
 	@$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no GPU here.')"

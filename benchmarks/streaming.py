@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
-import adeval
-import fast_stats
 import fastai.metrics as fm
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ from fastai_distmetrics.diagnostics.probes import Window, kernel_gauge
 
 Batch = tuple[Tensor, Tensor]
 Contenders = dict[str, Callable[[], list[Any]]]
+ABSENT = [name for name in ("adeval", "fast-stats") if not find_spec(name.replace("-", "_"))]  # the `bench` extra
 
 
 class Peer(Metric):
@@ -59,6 +59,8 @@ class AdEval(Metric):
         self.labels: dict[int, Any] = {}
 
     def accumulate(self, learn: Any) -> None:
+        import adeval
+
         for label, (pred, y) in enumerate(zip(learn.pred.unbind(1), learn.y.unbind(1), strict=True)):
             if label not in self.labels:
                 self.labels[label] = (adeval.EvalAccumulatorCuda if pred.is_cuda else adeval.EvalAccumulator)(-12, 12)
@@ -78,6 +80,8 @@ class FastStats(Metric):
         self.matrix: Any = 0
 
     def accumulate(self, learn: Any) -> None:
+        import fast_stats
+
         y, guess = (t.reshape(-1).cpu().numpy() for t in (learn.y, learn.pred.max(1)[1]))
         self.matrix += fast_stats.confusion_matrix(y, guess, np.arange(learn.pred.shape[1]))
 
@@ -247,13 +251,14 @@ def timed(work: Work, device: str) -> dict[str, float]:
     """Milliseconds a batch of each contender, and of one read."""
     torch.manual_seed(0)
     make_batch, contenders = work.make()
+    contenders = {name: make for name, make in contenders.items() if name not in ABSENT}
     distinct = [tuple(t.to(device) for t in make_batch()) for _ in range(max(work.n_trial, 4, work.n_batches // 33))]
     batches: list[Any] = [distinct[i % len(distinct)] for i in range(work.n_batches)]
     # A peer that is far behind in a trial is not run again, which would take many minutes.
     trials = {name: per_batch(make, batches[: work.n_trial], device) for name, make in contenders.items()}
     del trials["ours"]
-    if device != "cpu":
-        alternating(trials, 1)  # a GPU loads each kernel when it is first used
+    for name in trials if device != "cpu" else {"adeval", "fast-stats"} & set(trials):
+        trials[name]()  # a GPU loads each kernel when it is first used, and these two are imported then
     times = alternating(trials, 1)
     close = {name: contenders[name] for name, ms in times.items() if ms < max(1, work.margin * min(times.values()))}
     close |= {"ours": contenders["ours"], "one read": lambda: [one_read]}
@@ -262,6 +267,8 @@ def timed(work: Work, device: str) -> dict[str, float]:
 
 def speed(device: str) -> None:
     summary = []
+    if ABSENT:
+        print(f"Not installed, and so left out: {', '.join(ABSENT)}")
     for work in WORK:
         times = dict(sorted(timed(work, device).items(), key=lambda item: item[1]))
         ours, peer = times["ours"], next(name for name in times if name not in ("ours", "one read"))
