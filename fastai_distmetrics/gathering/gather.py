@@ -19,7 +19,6 @@ from ..core.comm import share_buffers
 from ..core.loaders import on_models_device
 from ..core.once import warn_once
 from ..core.one_process import as_one_process
-from ..core.patching import patched
 from ..core.proxies import recording
 from ..core.ranks import require_same, trainer_of
 from ..core.run import Step, callbacks_of
@@ -168,8 +167,6 @@ class GatherMetrics(LoopCallback):
             pool = Pool(learn, [self.recorder.loss, *self.recorder.metrics] if records else [], ranks, self._is_local)
             if records:
                 stack.enter_context(recording(learn, loss=pool.members[0], metrics=list(pool.members[1:])))
-            if (trainer := trainer_of(learn)) is not None:
-                stack.enter_context(patched(trainer, run=False))  # it would pad the loader
             validation = Validation(pool, deal, stack)
             with self._during(pool, validation), validation.excusing_an_idle_rank():
                 yield

@@ -23,7 +23,7 @@ from ..core.nested import nearly_equal
 from ..core.once import warn_once
 from ..core.one_process import as_one_process, noticing_gathers
 from ..core.patching import patched
-from ..core.ranks import is_shared, require_same
+from ..core.ranks import is_shared, require_same, trainer_of
 from ..core.roster import Entry
 from ..core.run import callbacks_of
 from .fallback import NotDealable, watchers
@@ -64,12 +64,16 @@ class Validation:
         self.pool, self.learn, self.ranks, self.deal, self.cleanup = pool, pool.learn, pool.ranks, deal, cleanup
         self._collectors = callbacks_of(self.learn, GatherPredsCallback)
         self._in_dealt_step = False
+        self._before_batches = cleanup.enter_context(ExitStack())
+        if (trainer := trainer_of(self.learn)) is not None:
+            self._before_batches.enter_context(patched(trainer, run=False))  # it would pad the loader
 
     def plan(
         self,
         dl: Any,  # The whole loader
     ) -> Shard:
         "Agree with the other ranks on who takes which batches, and return this rank's."
+        self._before_batches.close()
         shard, ddp, roster = Shard(dl, self.ranks, self.deal), ddp_of(self.learn.model), self.learn._run.roster
         self.cleanup.enter_context(on_models_device(self.learn, [shard.source]))
         buffers = dict(ddp.module.named_buffers()) if ddp is not None and self.ranks.rank == 0 else {}
