@@ -7,7 +7,6 @@ __all__ = ['attempt', 'Noticeboard', 'noticeboard', 'collectives_so_far', 'aroun
 
 # %% ../../nbs/api/core/rendezvous.ipynb #0e618262
 import os
-import re
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -20,6 +19,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
+
+from .comm import COLLECTIVES
 
 _T = TypeVar("_T")
 
@@ -102,9 +103,6 @@ def collectives_so_far() -> int:
         return 0
 
 # %% ../../nbs/api/core/rendezvous.ipynb #ba4603b8
-_COLLECTIVE = re.compile("_?(all|broadcast|gather|reduce|scatter|(monitored_)?barrier)")
-
-
 @contextmanager
 def around_collectives(
     context: Callable[[], AbstractContextManager[Any]],  # Entered for each call that may wait for other ranks
@@ -119,7 +117,7 @@ def around_collectives(
         return torch.compiler.disable(call)  # or a compiled DDP would trace into it, and warn
 
     calls: list[tuple[Any, str]] = [(dist.Work, "wait"), (dist, "_broadcast_coalesced")]
-    calls += [(dist.ProcessGroup, name) for name in vars(dist.ProcessGroup) if _COLLECTIVE.match(name)]
+    calls += [(dist.ProcessGroup, name) for name in COLLECTIVES]
     with ExitStack() as stack:
         for owner, name in calls:
             stack.callback(setattr, owner, name, vars(owner)[name])
