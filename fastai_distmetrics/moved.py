@@ -19,12 +19,13 @@ _FOLDERS = {
     "metrics": "tally bins curves",
     "recording": "cells console columns sheets history logger plots",
     "control": "tracker decisions stop lr_find",
-    "diagnostics": "probes memory timer",
+    "diagnostics": "probes timer",
 }
 _SPLIT = {
     "comm": "core.comm core.wire core.ranks core.one_process",
     "counts": "metrics.counts metrics.overlap metrics.table",
     "loop": "core.patching core.run core.callback core.proxies core.once",
+    "memory": "diagnostics.memory diagnostics.trace",
     "rows": "core.names recording.rows",
     "shard": "core.loaders gathering.shard",
     "store": "core.files recording.store",

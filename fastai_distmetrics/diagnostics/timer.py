@@ -25,7 +25,7 @@ from ..core.proxies import MetricProxy, recording
 from ..core.run import Step, outermost
 from .probes import measured_phase
 from .stragglers import Pace, slow_rank
-from ..recording.columns import ColumnsCallback
+from ..recording.columns import ColumnsCallback, NotedReport
 
 # %% ../../nbs/api/diagnostics/timer.ipynb #54559cd1
 class _Stopwatch:
@@ -251,14 +251,14 @@ class EpochTimer(ColumnsCallback):
             values[f"{part}_s"] = sum((s for (phase, kind, _), s in totals.items() if phase and kind == part), 0.0)
         return values | {"items_per_s": (totals.get(("train", "items", ""), 0.0), values["train_s"])}
 
-    def rank_report(self) -> tuple[dict[Any, float], list[Any]]:
-        return self._totals, [] if self._pace is None else self._pace.report()
+    def rank_report(self) -> dict[Any, Any]:
+        return NotedReport(self._totals, [] if self._pace is None else self._pace.report())
 
     def after_reports(self, reports: list[Any]) -> None:
-        if said := slow_rank([pace for _, pace in reports], self.hint_after_s):
+        if said := slow_rank([getattr(report, "note", []) for report in reports], self.hint_after_s):
             self._pace = None
             warn_once(self.learn, "slow rank", said)
-        for rank, (totals, _) in enumerate(reports):
+        for rank, totals in enumerate(reports):
             whole = totals.get(("validate", "whole", ""), 0.0)
             for (phase, kind, name), spent in totals.items():
                 if phase and kind == "metric":

@@ -103,6 +103,14 @@ class ColumnsCallback(RowCallback):
         self.after_reports([report for _, report in shares])
         return cells
 
+# %% ../../nbs/api/recording/columns.ipynb #55765978
+class NotedReport(dict[Any, Any]):
+    "A `rank_report` with one thing more, which leaves the dict as subclasses know it."
+
+    def __init__(self, figures: Mapping[Any, Any] | None = None, note: Any = None) -> None:
+        super().__init__(figures or {})
+        self.note = note
+
 # %% ../../nbs/api/recording/columns.ipynb #86b36370
 def declared_direction(
     heading: str,  # Perhaps with the suffix of a repeated name

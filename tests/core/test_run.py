@@ -142,3 +142,17 @@ def test_a_loop_of_the_users_own():
     learn(["before_fit", "before_epoch", "before_validate"])
     learn.one_batch(3, learn.dls.valid.one_batch())
     assert learn.iter == 3
+
+
+def test_a_profilers_subclass_still_gets_the_released_reports():
+    class Memory(dm.PeakMem):
+        def after_reports(self, reports):
+            seen.append(list(reports[0]))
+
+    class Timer(dm.EpochTimer):
+        def rank_report(self):
+            return super().rank_report() | {("train", "own", ""): 1.0}
+
+    seen, learn = [], classifier(cbs=[Memory(), Timer()])
+    learn.fit(1)
+    assert seen == [["train", "valid", "epoch"]] and len(learn.recorder.values) == 1
