@@ -54,6 +54,8 @@ def callbacks() -> dict[str, list[Any]]:
         "PeakMem and EpochTimer": [dm.PeakMem(), dm.EpochTimer()],
         "DistTerminateOnNaN": [dm.DistTerminateOnNaN()],
         "DistStop": [dm.DistStop()],
+        "DistCheckpoint": [dm.DistCheckpoint(resume=False)],
+        "DistWatchdog": [dm.DistWatchdog()],
         "The cache, the logger and the three trackers": [
             *(dm.CacheValidation(), dm.HistoryLogger(), dm.DistEarlyStopping(patience=99)),
             *(dm.DistSaveModel(), dm.DistReduceLROnPlateau()),

@@ -10,6 +10,7 @@ import warnings
 from statistics import median
 
 import device_ops
+import diagnosing
 import overhead
 import own_time
 import streaming
@@ -29,7 +30,14 @@ def importing(device: str) -> None:
 
 
 PARTS = [overhead.gather, streaming.speed, streaming.accuracy, streaming.memory, overhead.cache]
-PARTS += [overhead.predictions, own_time.steps, device_ops.device_ops, overhead.history, importing]
+PARTS += [
+    overhead.predictions,
+    own_time.steps,
+    device_ops.device_ops,
+    overhead.history,
+    diagnosing.diagnosing,
+    importing,
+]
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in PARTS}

@@ -14,8 +14,7 @@ from fastai.losses import MSELossFlat
 from fastai.metrics import rmse
 from fastai.torch_core import default_device, num_distrib, rank_distrib, set_seed
 
-from fastai_distmetrics.all import GatherMetrics, PeakMem
-from fastai_distmetrics.diagnostics.watchdog import DistWatchdog
+from fastai_distmetrics.all import DistWatchdog, GatherMetrics, PeakMem
 
 
 class Keeper(Callback):

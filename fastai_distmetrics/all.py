@@ -9,7 +9,8 @@ __all__ = ['GatherMetrics', 'MergeableMetric', 'TorchMetric', 'dist_evaluate', '
            'StreamAveragePrecision', 'StreamBrier', 'StreamECE', 'StreamRMSE', 'StreamR2', 'StreamExplainedVariance',
            'StreamPearson', 'DistEarlyStopping', 'DistSaveModel', 'DistReduceLROnPlateau', 'DistTerminateOnNaN',
            'DistStop', 'DistCheckpoint', 'RankZero', 'dist_launch', 'dist_lr_find', 'PeakMem', 'TraceMalloc',
-           'EpochTimer', 'ColumnsCallback', 'HistoryLogger', 'HistoryError', 'LogRows', 'read_history', 'plot_history']
+           'EpochTimer', 'DistWatchdog', 'memory_holders', 'ColumnsCallback', 'HistoryLogger', 'HistoryError',
+           'LogRows', 'read_history', 'plot_history']
 
 # %% ../nbs/api/all.ipynb #5fe29341
 from .control.checkpoint import DistCheckpoint
@@ -18,8 +19,11 @@ from .control.launch import dist_launch
 from .control.lr_find import dist_lr_find
 from .control.rank_zero import RankZero
 from .control.stop import DistStop, DistTerminateOnNaN
-from .diagnostics.memory import PeakMem, TraceMalloc
+from .diagnostics.holders import memory_holders
+from .diagnostics.memory import PeakMem
 from .diagnostics.timer import EpochTimer
+from .diagnostics.trace import TraceMalloc
+from .diagnostics.watchdog import DistWatchdog
 from .gathering.cache import CacheValidation
 from .gathering.evaluate import dist_evaluate
 from .gathering.gather import GatherMetrics
@@ -82,6 +86,8 @@ _all_ = [
     PeakMem,
     TraceMalloc,
     EpochTimer,
+    DistWatchdog,
+    memory_holders,
     ColumnsCallback,
     HistoryLogger,
     HistoryError,
