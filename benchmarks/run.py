@@ -13,6 +13,7 @@ import device_ops
 import diagnosing
 import overhead
 import own_time
+import resuming
 import streaming
 import torch
 from common import show
@@ -36,6 +37,7 @@ PARTS += [
     device_ops.device_ops,
     overhead.history,
     diagnosing.diagnosing,
+    resuming.resuming,
     importing,
 ]
 
