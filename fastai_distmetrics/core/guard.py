@@ -25,10 +25,12 @@ from .generators import generator_state, set_generator_state
 from .models import buffers_of, device_of, set_buffers
 from .patching import ABSENT, patched
 from .proxies import MetricProxy
+from .ranks import trainer_of
 from .snapshot import Snapshot
 
 _POSITION = "dl xb yb pred loss loss_grad iter n_iter epoch train_iter pct_train training smooth_loss final_record"
 _OUTER_EVENTS = ("before_fit", "before_epoch", "after_epoch", "after_fit")
+_GUARD = "Test self.training first, or keep a flag while it evaluates"
 _DEEPEST = 8  # evaluations inside one another
 
 # %% ../../nbs/api/core/guard.ipynb #4b708112
@@ -45,17 +47,18 @@ def events_under_way(
     return found
 
 # %% ../../nbs/api/core/guard.ipynb #f3e25d14
-def _keep_callbacks(stack: ExitStack, learn: Learner, callers: list[tuple[Callback, str]]) -> None:
-    if sum(event.endswith(("_batch", "_pred", "_loss")) for _, event in callers) > 2 * _DEEPEST:
+def _keep_callbacks(stack: ExitStack, learn: Learner, callers: list[tuple[Callback, str]], spares: bool) -> None:
+    if len(callers) > 2 * _DEEPEST:
         cb, event = callers[0]
-        raise RuntimeError(f"{cb!r}.{event} evaluates during its own evaluation, without end. Test self.training first")
+        raise RuntimeError(f"{cb!r}.{event} evaluates during its own evaluation, without end. {_GUARD}")
     inside = sorted(learn.cbs, key=lambda cb: cb.order)
     if callers and callers[-1][0] in inside:
         at, event = inside.index(callers[-1][0]), callers[-1][1]
         inside = inside[: at + 1] if event == "before_fit" else inside[at:] if event == "after_fit" else inside
     for cb in inside:
         if not isinstance(cb, Recorder):
-            own = [event for caller, event in callers if caller is cb and event.endswith("_validate")]
+            is_inside = spares and any(caller is cb and event.endswith("_validate") for caller, event in callers)
+            own = ("before_validate", "after_validate") if is_inside else ()
             stack.enter_context(patched(cb, run=cb.run, **dict.fromkeys((*_OUTER_EVENTS, *own), noop)))
         if isinstance(autocast := vars(cb).get("autocast"), torch.autocast):  # it remembers one entry only
             _keep_attributes(stack, autocast)
@@ -79,8 +82,11 @@ def _keep_recorder(stack: ExitStack, recorder: Recorder, records: bool) -> None:
 
 
 def _keep_loaders(stack: ExitStack, learn: Learner) -> None:
-    stack.enter_context(patched(learn.dls, loaders=list(learn.dls.loaders)))
     loaders = [dl for dl in learn.dls.loaders if hasattr(dl, "__dict__")]
+    # The trainer wraps each pass's loader in any case, and a `DistributedDL` has no `new` that works.
+    old = dict(enumerate(getattr(trainer_of(learn), "old_dls", ())))
+    whole = [old.get(i, dl) if isinstance(dl, DistributedDL) else dl for i, dl in enumerate(learn.dls.loaders)]
+    stack.enter_context(patched(learn.dls, loaders=whole))
     for dl in loaders + [dl.dl for dl in loaders if isinstance(dl, DistributedDL)]:
         _keep_attributes(stack, dl)  # even what it has cached, since finding that out draws random numbers
         for value in vars(dl).values():
@@ -107,12 +113,12 @@ def _set_gradient(parameter: nn.Parameter, gradient: torch.Tensor | None) -> Non
 @contextmanager
 def keeping_position(
     learn: Learner,  # In any state
-    in_run: bool,  # Whether a run is known to be under way; without our callbacks, the call stack tells
-    records: bool,  # Whether the Recorder is to compute the loss and the metrics
-    keep_metrics: bool,  # Whether, inside a fit, the metrics get their state back
+    call: str,  # "dist_evaluate", or the method of the learner that the block calls
+    running: str | None,  # The kind of what is running; without our callbacks, `None`, and the call stack tells
 ) -> Iterator[None]:
     "Put back all that an evaluation in this block changes."
     callers, device = events_under_way(learn), device_of(learn)
+    is_ours, records = call == "dist_evaluate", call in ("dist_evaluate", "validate")
     with ExitStack() as stack:
         stack.callback(set_generator_state, generator_state(device), device)
         position = {name: vars(learn).get(name, ABSENT) for name in _POSITION.split()}
@@ -121,10 +127,11 @@ def keeping_position(
         _keep_loaders(stack, learn)
         if (recorder := getattr(learn, "recorder", None)) is not None:
             _keep_recorder(stack, recorder, records)
-        if in_run or callers:
-            _keep_callbacks(stack, learn, callers)
-            if recorder is not None and records and keep_metrics:
-                stack.callback(Snapshot([recorder.loss, *learn.metrics]).restore)
+        if running or callers:
+            _keep_callbacks(stack, learn, callers, is_ours)
+            if recorder is not None and records:
+                in_use = running == "validate" or (running == "train" and recorder.train_metrics)
+                stack.callback(Snapshot([recorder.loss, *learn.metrics] if is_ours or in_use else []).restore)
         else:  # the mark of inference, at which `CSVLogger` leaves its file alone and trackers rest
             stack.enter_context(patched(learn, gather_preds=vars(learn).get("gather_preds")))
         yield

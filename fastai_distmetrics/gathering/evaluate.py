@@ -8,12 +8,10 @@ __all__ = ['dist_evaluate']
 # %% ../../nbs/api/gathering/evaluate.ipynb #3894063c
 from typing import Any
 
-from fastai.distributed import DistributedDL
 from fastai.learner import Learner, Recorder
 
 from ..core.names import unique
 from ..core.patching import patched
-from ..core.ranks import trainer_of
 from ..core.run import callbacks_of, evaluation
 from .gather import GatherMetrics
 
@@ -25,9 +23,6 @@ def dist_evaluate(
     name: str = "",  # What a `LoopCallback` sees as `now.name` meanwhile
 ) -> dict[str, Any]:
     "`loss` and each metric, by name. It is empty if a callback cancels the validation."
-    if dl is None:
-        trainer, dl = trainer_of(learn), learn.dls[1]
-        dl = trainer.old_dls[1] if isinstance(dl, DistributedDL) and trainer is not None else dl
     missing = [kind() for kind in (Recorder, GatherMetrics) if not callbacks_of(learn, kind)]
     with evaluation(learn, name), learn.added_cbs(missing), patched(learn.recorder, valid_metrics=True):
         values = learn.validate(dl=dl)

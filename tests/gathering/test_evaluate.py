@@ -214,3 +214,21 @@ def test_outside_a_fit_on_several_ranks():
         return list(values.values())
 
     assert_same(run_ranks(2, run), [classifier(norm=True, metrics=[accuracy, Trail()]).validate()] * 2)
+
+
+def test_a_callbacks_own_calls_keep_its_events_in_pairs_and_leave_idle_metrics_readable():
+    events, busy, values = [], [], []
+
+    def after_validate(learn):
+        events.append(-1)
+        if not busy:
+            busy.append(1)
+            learn.get_preds()
+            busy.pop()
+
+    pairs = On(before_validate=lambda learn: events.append(1), after_validate=after_validate)
+    classifier(cbs=[GatherMetrics(), pairs]).fit(1)
+    assert events == [1, -1, 1, -1]
+    peek = On(after_train=lambda learn: values.append((learn.validate()[1], learn.metrics[0].value.item())))
+    classifier(metrics=accuracy, cbs=[GatherMetrics(), peek]).fit(1)
+    assert values[0][0] == values[0][1]
