@@ -6,13 +6,13 @@
 __all__ = ['Fingerprint', 'fingerprint', 'all_alike']
 
 # %% ../../nbs/api/gathering/fingerprint.ipynb #98c5b99d
-import math
 import os
 import re
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from numbers import Number
 from pathlib import PurePath
 from typing import Any
@@ -20,10 +20,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
+import torch
 from fastcore.foundation import L
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ..core.generators import seeded
 from ..core.nested import as_plain_tensor, leaves
@@ -38,30 +39,34 @@ def _spread(n: int, most: int) -> list[int]:
     return positions
 
 
-def _as_bytes(leaf: Any, most: int) -> bytes:
-    "Up to `most` of its elements."
+def _as_bytes(leaf: Any, most: int | None, depth: int = 2) -> bytes:
+    "Up to `most` of its elements, or all."
     if isinstance(leaf, Image.Image):
-        leaf = leaf.resize((math.isqrt(most),) * 2, Image.Resampling.NEAREST)
-    if isinstance(leaf, pd.Series | pd.DataFrame | Image.Image):
-        leaf = np.asarray(leaf)
+        leaf = np.asarray(leaf.resize((4, 4), Image.Resampling.NEAREST) if most else leaf)
     if isinstance(leaf, Tensor):
-        flat = as_plain_tensor(leaf).reshape(-1)
-        return repr((tuple(leaf.shape), flat[:: len(flat) // most + 1].tolist())).encode()
-    if isinstance(leaf, np.ndarray):
-        elements = leaf.flat[:: leaf.size // most + 1]
-        return b"|".join(_as_bytes(item, most) for item in elements) if leaf.dtype.kind in "OU" else elements.tobytes()
+        flat = as_plain_tensor(leaf).to_dense().reshape(-1)
+        leaf = flat[:: len(flat) // most + 1 if most else 1].cpu().to(torch.float64).numpy()
+    if isinstance(leaf, np.ndarray | pd.Series | pd.DataFrame):
+        array = np.asarray(leaf)
+        elements = array.flat[:: array.size // most + 1 if most else 1]
+        return b"|".join(_as_bytes(item, most) for item in elements) if array.dtype.kind in "OU" else elements.tobytes()
     if isinstance(leaf, str | PurePath):  # the folders are the list's business
         return re.split(r"[/\\]", str(leaf))[-1].encode(errors="replace")
-    return repr(leaf if isinstance(leaf, Number | np.generic | bytes | None) else type(leaf).__name__).encode()
+    if isinstance(leaf, Number | np.generic | bytes | None):
+        return repr(leaf).encode()
+    fields = {k: v for k, v in getattr(leaf, "__dict__", {}).items() if depth and not k.startswith("_")}
+    return b"|".join([type(leaf).__name__.encode(), *[_as_bytes(part, most, depth - 1) for part in leaves(fields)]])
 
 
-def _digest(nest: Any, most: int) -> int:
-    parts = leaves(nest)
-    texts = [str(part) for part in parts if isinstance(part, str | PurePath)]
-    paths = [text for text in texts if os.sep in text]
-    shared = len(os.path.commonprefix(paths).rpartition(os.sep)[0])  # noqa: RUF071 (commonpath refuses a mix)
-    folders = "|".join(path[shared:] for path in paths).encode(errors="replace")
-    return zlib.crc32(b"|".join([folders, *[_as_bytes(part, most) for part in parts]]))
+def _digest(items: list[Any], most: int | None) -> int:
+    "Column by column, since each may have a folder of its own."
+    digest = 0
+    for column in zip_longest(*map(leaves, items)):
+        paths = [str(part) for part in column if isinstance(part, str | PurePath) and os.sep in str(part)]
+        shared = len(os.path.commonprefix(paths).rpartition(os.sep)[0])  # noqa: RUF071 (commonpath refuses a mix)
+        folders = "|".join(path[shared:] for path in paths).encode(errors="replace")
+        digest = zlib.crc32(b"|".join([folders, *[_as_bytes(part, most) for part in column]]), digest)
+    return digest
 
 
 def _listed(data: Any) -> list[Any]:
@@ -83,10 +88,25 @@ def _loaded(dataset: Any) -> dict[int, list[int] | None]:
         for _ in range(2):
             with seeded(i):
                 item = dataset[i]
-            twice.append([_digest(part, 4096) for part in (item if isinstance(item, tuple | list) else [item])])
+            twice.append([_digest([part], None) for part in (item if isinstance(item, tuple | list) else [item])])
         for k, (first, second) in enumerate(zip(*twice, strict=True)):
             digests = found.get(k, [])
             found[k] = [*digests, first] if digests is not None and first == second else None
+    return found
+
+
+def _loaded_by_worker(item: Any) -> Any:
+    info: Any = get_worker_info()
+    return _loaded(info.dataset)
+
+
+def _loaded_as(loader: Any, dataset: Any) -> Any:
+    "In a worker if the loader has any: a file that the dataset opened here would be shared by all of them later."
+    if not getattr(getattr(loader, "fake_l", loader), "num_workers", 0):
+        return _loaded(dataset)
+    own = ("worker_init_fn", "multiprocessing_context") if isinstance(loader, DataLoader) else ()
+    options: dict[str, Any] = {name: getattr(loader, name) for name in own} | {"generator": torch.Generator()}
+    (found,) = DataLoader(dataset, None, sampler=[0], num_workers=1, collate_fn=_loaded_by_worker, **options)
     return found
 
 # %% ../../nbs/api/gathering/fingerprint.ipynb #659dd0a9
@@ -104,11 +124,14 @@ _known: WeakKeyDictionary[Any, tuple[int, Fingerprint]] = WeakKeyDictionary()
 
 def fingerprint(
     loader: Any,  # A fastai or torch loader, or a list of batches
+    again: bool = False,  # Whether the dataset may have been refilled since
 ) -> Fingerprint:
     "That of its dataset, taken once for a loader."
     dataset, found = getattr(loader, "dataset", loader), Fingerprint()
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         return found
+    if again and dataset is not loader:
+        _known.pop(loader, None)
     if (
         dataset is not loader
         and (known := _known.get(loader))
@@ -117,11 +140,12 @@ def fingerprint(
         return known[1]
     found.n = len(dataset)
     with suppress(Exception):  # whatever is wrong with the dataset, the pass itself will say so
-        items = _listed(dataset)
+        chosen = getattr(getattr(loader, "sampler", None), "indices", None)  # a split by `SubsetRandomSampler`
+        items = _listed(dataset if chosen is None else sorted(map(int, chosen)))
         few = max(32, _VALUES // max(1, len(leaves(items[:1]))))  # wide rows and long texts get fewer
         found.listed = _digest([items[i] for i in _spread(len(items), few)], 16)
     with suppress(Exception):
-        found.loaded = _loaded(dataset)
+        found.loaded = _loaded_as(loader, dataset)
     if dataset is not loader:
         _known[loader] = id(dataset), found
     return found
