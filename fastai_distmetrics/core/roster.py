@@ -16,7 +16,7 @@ from fastai.distributed import DistributedDL
 from fastai.learner import Learner
 
 from . import comm
-from .ranks import ON_EVERY_RANK, Ranks
+from .ranks import ON_EVERY_RANK, Ranks, require_same
 
 Entry = list[tuple[str, bool]]  # each callback's class, and whether every rank must have it
 
@@ -41,7 +41,8 @@ class Roster:
         self,
         entries: Sequence[Entry | None],  # Each rank's; `None` from one that has no run
     ) -> None:
-        "Note which callbacks only some ranks have."
+        "Note which callbacks only some ranks have, and raise if one of those needs company."
+        _require_company(entries)
         names = [{name for name, _ in entry} for entry in entries if entry is not None]
         self._not_everywhere = set.union(*names) - set.intersection(*names)
 
@@ -75,11 +76,13 @@ def _require_company(entries: Sequence[Entry | None]) -> None:
 
 def _broadcast(self: DistributedDL, t: Sequence[int], rank: int) -> list[int]:
     ranks, roster = Ranks(*comm.place()), _answering[-1] if _answering else None
-    mine = roster and roster.entry(), torch.LongTensor(t) if ranks.rank == rank else None
-    entries, idxs = zip(*ranks.gather("starting a pass over the data", mine), strict=True)
-    _require_company(entries)
-    if roster is not None and ranks.size > 1:
+    mine = roster and roster.entry(), len(t), torch.LongTensor(t) if ranks.rank == rank else None
+    entries, sizes, idxs = zip(*ranks.gather("starting a pass over the data", mine), strict=True)
+    if roster is None:
+        _require_company(entries)
+    else:
         roster.compare(entries)
+    require_same("the number of items", sizes, "If the split is random, give it a seed.")
     order: list[int] = idxs[rank].tolist()
     return order
 

@@ -22,7 +22,6 @@ from ..core.one_process import as_one_process
 from ..core.proxies import recording
 from ..core.ranks import require_same, trainer_of
 from ..core.run import Step, callbacks_of
-from .fallback import Fallback
 from .pool import Pool
 from .validation import Validation
 
@@ -56,11 +55,11 @@ class GatherMetrics(LoopCallback):
             self.until_run_ends(on_models_device(learn, trainer.old_dls))
 
     def before_training(self) -> None:
-        if (
-            self.ranks.size > 1
-            and (trainer := trainer_of(self.learn)) is not None
-            and _loses_collate(trainer.old_dls[0])
-        ):
+        if not self._has_company():
+            return
+        roster = self.learn._run.roster
+        roster.compare(self.ranks.gather("starting GatherMetrics", roster.entry()))
+        if (trainer := trainer_of(self.learn)) is not None and _loses_collate(trainer.old_dls[0]):
             warn_once(
                 self.learn,
                 "collate_fn",
@@ -95,23 +94,16 @@ class GatherMetrics(LoopCallback):
             return
         if self._validation is not None:
             self._validation.refuse("a callback evaluates inside a validation step|Move that to after_validate")
-        fallback = Fallback(self.learn)
-        if self.split_loader and not fallback.is_needed:
-            with fallback.trying(), self._validating(deal=True):
-                work()
-        if not self.split_loader or fallback.is_needed:
-            with self._validating(deal=False):
-                work()
-            fallback.explain()
+        with self._validating():
+            work()
 
     def wrap_loader(self, dl: Any) -> Any:
         return dl if self._validation is None else self._validation.plan(dl)
 
     def around_batches(self, work: Step) -> None:
         if self._validation is not None:
-            with self.ranks.sharing_failure("evaluating the metrics"):
+            with self._validation.over_batches():
                 work()
-            self._validation.settle()
         elif (pool := self._pool) is not None:
             require_same("their metrics", self.ranks.gather("starting to train", pool.signature()))
             work()  # a rank that fails here must leave, for the launcher to end the rest: they wait in DDP
@@ -160,15 +152,15 @@ class GatherMetrics(LoopCallback):
             self.__dict__.update(outer)
 
     @contextmanager
-    def _validating(self, deal: bool) -> Iterator[None]:
+    def _validating(self) -> Iterator[None]:
         learn, ranks, recorder = self.learn, self.ranks, getattr(self.learn, "recorder", None)
         records = recorder is not None and recorder.run and recorder.valid_metrics
         with ranks.sharing_failure("validation"), ExitStack() as stack:
             pool = Pool(learn, [self.recorder.loss, *self.recorder.metrics] if records else [], ranks, self._is_local)
             if records:
                 stack.enter_context(recording(learn, loss=pool.members[0], metrics=list(pool.members[1:])))
-            validation = Validation(pool, deal, stack)
-            with self._during(pool, validation), validation.excusing_an_idle_rank():
+            validation = Validation(pool, self.split_loader, stack)
+            with self._during(pool, validation):
                 yield
                 pool.raise_held()
         validation.close()

@@ -15,7 +15,8 @@ from fastai.learner import AvgSmoothLoss, Learner, Metric, ValueMetric
 from fastai.torch_core import to_detach
 from torch import Tensor
 
-from ..core.nested import leaves, map_leaves, nearly_equal, outline
+from ..core.generators import seeded
+from ..core.nested import map_leaves, nearly_equal, outline
 from ..core.one_process import as_one_process
 from ..core.patching import patched
 from ..core.proxies import MetricProxy
@@ -89,6 +90,15 @@ class Pool:
         self._batch: dict[str, Any] | None = None
         self._error: Exception | None = None
 
+    def start_again(self) -> None:
+        "Forget the batches so far. What survives a metric's `reset` is the caller's to put back."
+        self._steps, self._batch, self._error, self.differing = 0, None, None, []
+        for member in self.members:
+            member.agreed = _PENDING
+            member.reset()
+            if member.state is not None:
+                member.state = State(member.name, member.state.holder, member.state.rules)
+
     def signature(self) -> list[str]:
         "What must be the same on all ranks."
         return [m.name + (" (local)" if m.local else " (replayed)" if m.replayed else "") for m in self.members]
@@ -118,10 +128,9 @@ class Pool:
         "Feed the learner's batch to the merged and local metrics, and set it aside for the replayed ones."
         learn, replays = self.learn, bool(self.replayed) and self.dealt
         batch = {name: getattr(learn, name) for name in ("xb", "yb", "pred", "loss")}
-        is_ready = not learn.training and not any(getattr(leaf, "requires_grad", False) for leaf in leaves(batch))
-        batch = (batch if is_ready else map_leaves(_detached, batch)) | {"iter": learn.iter}
+        batch = map_leaves(_detached, batch) | {"iter": learn.iter} if replays or learn.training else {}
         own = [member for member in self.members if not (member.replayed and replays)]
-        self._feed(own, learn, None if is_ready else batch)
+        self._feed(own, learn, batch if learn.training else None)
         self._batch = batch if replays else None
 
     def _feed(self, members: list[_Member], learn: Learner, batch: dict[str, Any] | None) -> None:
@@ -180,8 +189,14 @@ class Pool:
 
         steps, values, replayed = zip(*self.ranks.together("evaluating the metrics", outcome), strict=True)
         require_same("the number of batches that their loaders gave", steps)
-        for member, (first, *others) in zip(self.replayed, zip(*replayed, strict=True), strict=False):
-            self.differing += [member.name] * (not all(nearly_equal(first, other) for other in others))
+        if self._differing(replayed):  # perhaps only because a value is random, as a bootstrap's is
+            with seeded(0), as_one_process():
+                again = [outline(member.value) for member in self.replayed]
+            self.differing = self._differing(self.ranks.gather("comparing the replayed metrics", again))
         for member, value in zip(self.members, values[0], strict=True):
             if not member.local:
                 member.agreed = value
+
+    def _differing(self, outlines: Sequence[list[Any]]) -> list[str]:
+        by_metric = zip(self.replayed, zip(*outlines, strict=True), strict=False)
+        return [m.name for m, (first, *rest) in by_metric if not all(nearly_equal(first, other) for other in rest)]

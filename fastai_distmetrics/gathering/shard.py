@@ -7,6 +7,7 @@ __all__ = ['ItemSkipped', 'Shard', 'interleave']
 
 # %% ../../nbs/api/gathering/shard.ipynb #52f67d73
 import copy
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, TypeVar
@@ -118,6 +119,10 @@ class Shard(LoaderView):
             return hash(tuple(map(tuple, self._keys or ())))
         except TypeError:  # a sampler may give lists as keys
             return hash(repr(self._keys))
+
+    def keys_digest(self) -> int:
+        "Of which items it has, in any order."
+        return sum(zlib.crc32(repr(key).encode()) for batch in self._keys or () for key in batch)
 
     def size(self) -> str:
         "What must be the same on all ranks."

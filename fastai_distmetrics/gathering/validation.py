@@ -7,7 +7,7 @@ __all__ = ['Validation']
 
 # %% ../../nbs/api/gathering/validation.ipynb #4ae2478e
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +23,10 @@ from ..core.nested import nearly_equal
 from ..core.once import warn_once
 from ..core.one_process import as_one_process, noticing_gathers
 from ..core.patching import patched
-from ..core.ranks import is_shared, require_same, trainer_of
+from ..core.ranks import require_same, trainer_of
 from ..core.roster import Entry
 from ..core.run import callbacks_of
-from .fallback import NotDealable, watchers
+from .fallback import Fallback, NotDealable
 from .fingerprint import Fingerprint, all_alike, fingerprint
 from .pool import Pool
 from .shard import Shard, interleave
@@ -44,8 +44,8 @@ class _Plan:
     data: Fingerprint
     dealt: bool
     size: str
-    n_batches: int
     order: int
+    items: int
     callbacks: Entry
     buffers: dict[str, Tensor]
 
@@ -63,7 +63,7 @@ class Validation:
     ) -> None:
         self.pool, self.learn, self.ranks, self.deal, self.cleanup = pool, pool.learn, pool.ranks, deal, cleanup
         self._collectors = callbacks_of(self.learn, GatherPredsCallback)
-        self._in_dealt_step = False
+        self._fallback, self._in_dealt_step = Fallback(pool, bool(self._collectors)), False
         self._before_batches = cleanup.enter_context(ExitStack())
         if (trainer := trainer_of(self.learn)) is not None:
             self._before_batches.enter_context(patched(trainer, run=False))  # it would pad the loader
@@ -74,11 +74,20 @@ class Validation:
     ) -> Shard:
         "Agree with the other ranks on who takes which batches, and return this rank's."
         self._before_batches.close()
-        shard, ddp, roster = Shard(dl, self.ranks, self.deal), ddp_of(self.learn.model), self.learn._run.roster
+        shard = Shard(dl, self.ranks, self.deal and not self._fallback.is_needed)
+        if shard.dealt and not self._fallback.allows_dealing():
+            shard = Shard(dl, self.ranks, deal=False)
+        ddp, roster = ddp_of(self.learn.model), self.learn._run.roster
         self.cleanup.enter_context(on_models_device(self.learn, [shard.source]))
         buffers = dict(ddp.module.named_buffers()) if ddp is not None and self.ranks.rank == 0 else {}
-        layout = shard.dealt, shard.size(), len(shard), shard.order
-        mine = _Plan(self.pool.signature(), fingerprint(shard.source), *layout, roster.entry(), buffers)
+        layout = shard.dealt, shard.size(), shard.order, shard.keys_digest() if self._collectors else 0
+        mine = _Plan(
+            self.pool.signature(),
+            fingerprint(shard.source, again=bool(self._collectors)),
+            *layout,
+            roster.entry(),
+            buffers,
+        )
         plans = self.ranks.gather("starting to validate", mine)
         require_same("their metrics", [plan.metrics for plan in plans])
         roster.compare([plan.callbacks for plan in plans])
@@ -96,7 +105,7 @@ class Validation:
         alike = all_alike([plan.data for plan in plans])
         sizes = [plan.size if plan.dealt == plans[0].dealt else plans[0].size for plan in plans]
         if self._collectors:  # each rank may predict for inputs of its own
-            alike &= len(set(sizes)) == 1
+            alike &= len(set(sizes)) == 1 and len({plan.items for plan in plans if plan.dealt}) < 2
         elif alike or len({plan.data.n for plan in plans}) > 1:
             require_same("the size of the validation set", sizes, "If the split is random, give it a seed.")
         own = [getattr(dl, "dataset", dl) for dl in self.learn.dls.loaders]
@@ -105,7 +114,8 @@ class Validation:
                 self.learn,
                 "other split",
                 "The ranks hold other validation items, or another order, so validation items are leaking into other "
-                "ranks' training. Give the split a seed, as in RandomSplitter(seed=42) or valid_pct=0.2, seed=42. "
+                "ranks' training. Give the split a seed, as in RandomSplitter(seed=42) or valid_pct=0.2, seed=42, "
+                "and sort a list of files. "
                 "Until then each rank evaluates its whole set, and the values are those of rank 0's.",
             )
         elif not (alike or self._collectors):
@@ -119,7 +129,17 @@ class Validation:
             kept = {name: buffer for name, buffer in own.items() if not synced or name in ddp.parameters_to_ignore}
             self.cleanup.callback(set_buffers, ddp.module, kept)  # training goes on from these
             set_buffers(ddp.module, buffers)
+        ddp.require_forward_param_sync = False  # as after DDP's own evaluation step, so that one rank can call it alone
         self.cleanup.enter_context(patched(ddp, forward=ddp.module))
+
+    @contextmanager
+    def over_batches(self) -> Iterator[None]:
+        "Around all steps. Afterwards, merge the metrics and the predictions."
+        with self._fallback.trying() if self.shard.dealt else nullcontext():
+            with self.ranks.sharing_failure("evaluating the metrics"):
+                yield
+            self.pool.settle(self._finish)
+            self._refuse_replay(self.pool.differing)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -158,11 +178,6 @@ class Validation:
         if self._in_dealt_step:
             raise NotDealable(reason)
 
-    def settle(self) -> None:
-        "After the last batch: merge the metrics and the predictions."
-        self.pool.settle(self._finish)
-        self._refuse_replay(self.pool.differing)
-
     def _finish(self) -> list[Any]:
         if not self.shard.dealt:
             return self.pool.finish()
@@ -182,23 +197,11 @@ class Validation:
             cure = "Make it a MergeableMetric"
             raise NotDealable(f"the metric {names[0]!r} reads more than the batch, such as a hook's output|{cure}")
 
-    @contextmanager
-    def excusing_an_idle_rank(self) -> Iterator[None]:
-        "Around the whole pass. What takes the mean of no batches, say, would not have failed in one process."
-        try:
-            yield
-        except Exception as error:
-            if is_shared(error) or not (hasattr(self, "shard") and self.shard.dealt) or self.shard.positions:
-                raise
-            raise NotDealable(f"a rank with no batch has failed with {error!r}|Use smaller batches") from error
-
     def close(self) -> None:
-        "The last exchange, after `after_validate`. It gives up a dealt pass whose values give it away."
-        watched = bool(watchers(self.learn))
-        shares = self.ranks.gather("validation", (watched, self.pool.reported_values()))
-        if not self.pool.dealt or self._collectors or not any(watched for watched, _ in shares):
-            return
-        for name, value in shares[0][1].items():
-            if not all(nearly_equal(value, values[name]) for _, values in shares):
-                cause = f"{name!r} differs between ranks, and a callback may have collected it from the batches"
-                raise NotDealable(f"{cause}|{_IN_A_METRIC}, or pass GatherMetrics(local=[{name!r}]),")
+        "The last exchange, after `after_validate`."
+        shares = self.ranks.gather("validation", self.pool.reported_values())
+        self._fallback.explain()
+        for name, value in shares[0].items() if self.pool.dealt and not self._collectors else ():
+            if not all(nearly_equal(value, values[name]) for values in shares):
+                cure = f"If it comes from the batches, pass split=False; if it is meant to, local=[{name!r}]."
+                warn_once(self.learn, f"differs {name}", f"GatherMetrics: {name!r} differs between ranks. {cure}")

@@ -1,7 +1,9 @@
 """Scripts as people write them, on real ranks against one plain process."""
 
+import os
 import random
 import warnings
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -100,7 +102,7 @@ def test_what_upsets_a_fingerprint_and_what_does_not():
         return all_alike([fingerprint(DataLoader(dataset, bs=2)) for dataset in datasets])
 
     def table(folder, rows):
-        return pd.DataFrame({"file": [f"{folder}/{i}/scan.png" for i in rows], "y": 1})
+        return pd.DataFrame({"file": [f"{folder}/{i}/scan.png" for i in rows], "day": "2030/01/05"})
 
     class Listed(Opaque):
         def __init__(self, items):
@@ -114,6 +116,8 @@ def test_what_upsets_a_fingerprint_and_what_does_not():
     assert not alike(rows, one_other) and not alike(np.array(rows), np.array(one_other))
     assert not alike(tud.Subset(Opaque([0] * 501), rows), tud.Subset(Opaque([0] * 501), one_other))
     assert not alike(Opaque([{"x": "a"}]), Opaque([{"x": "b"}])) and alike([object()], [object()])
+    assert not alike([SimpleNamespace(x=1)], [SimpleNamespace(x=2)])
+    assert not alike(*[[torch.eye(10_000, 1).roll(shift)] for shift in (1, 2)])
     loader = DataLoader(Augmented(rows))
     state = random.getstate()
     assert fingerprint(loader) is fingerprint(loader) and random.getstate() == state
@@ -183,6 +187,12 @@ def hooked(learn):
     learn.metrics = Reading(lambda learn: hook.stored)
 
 
+def hook_and_value(learn):
+    cb = Collect(None)
+    learn.model.register_forward_hook(lambda layer, x, out: None if layer.training else cb.seen.append(out))
+    learn.metrics = ValueMetric(cb.mean, "mean")
+
+
 def through_the_loss(learn):
     learn.loss_func, learn.metrics = Keeping(), Reading(lambda learn: learn.loss_func.kept)
 
@@ -196,9 +206,10 @@ def cancelling(learn):
 
 
 SCRIPTS = {
-    "global to_detach": (collecting(lambda learn: to_detach(learn.pred)), "calls to_detach"),
-    "learner's to_detach": (collecting(lambda learn: learn.to_detach(learn.pred)), "calls to_detach"),
-    "no to_detach": (collecting(lambda learn: learn.pred), "'mean' differs"),
+    "global to_detach": (collecting(lambda learn: to_detach(learn.pred)), "may collect 'mean'"),
+    "learner's to_detach": (collecting(lambda learn: learn.to_detach(learn.pred)), "may collect 'mean'"),
+    "no to_detach": (collecting(lambda learn: learn.pred), "may collect 'mean'"),
+    "hook and a value": (hook_and_value, "a hook may collect 'mean'"),
     "hook": (hooked, "reads more than the batch"),
     "loss": (through_the_loss, "reads more than the batch"),
     "cancelled batch": (cancelling, "cancels a validation batch"),
@@ -228,8 +239,8 @@ def test_what_cannot_be_dealt_is_evaluated_whole_with_one_warning(size, n_batche
             want = make(script).validate()
             assert script == "cancelled batch" or want == [5, 5]
             assert_same(values, [want] * 3)
-            cause = "no batch" if (script, size) == ("no to_detach", 3) else SCRIPTS[script][1]
-            assert n_passes == 5, script  # only the first is started twice
+            cause = SCRIPTS[script][1]
+            assert n_passes == 4, script
             assert [cause in text for text in said] == [True] * (rank == 0), said
 
 
@@ -452,3 +463,116 @@ def test_the_readmes_lines_on_gpus_need_no_set_device():
     plain.model.load_state_dict(ranks[0][2])
     for values, rows, _ in ranks:
         assert_same([*values, rows], [*plain.validate(), plain.get_preds()[0]], rtol=1e-2)
+
+
+def test_starting_again_leaves_a_callbacks_events_in_pairs():
+    class Halving(Callback):
+        def before_validate(self):
+            next(self.model.parameters()).data /= 2
+            self.rows = []
+
+        def after_pred(self):
+            if not self.training:
+                self.rows += to_detach(self.pred).flatten().tolist()
+
+        def after_validate(self):
+            next(self.model.parameters()).data *= 2
+
+    def outcome(cbs):
+        cb = Halving()
+        with distributed(passing_on(range(-20, 0), metrics=[mae, Trail()], lr=0.0, cbs=[cb, *cbs])) as learn:
+            with caught_warnings() as said:
+                learn.fit(1)
+        return list(learn.final_record[1:]), cb.rows, weights(learn), sum("calls to_detach" in text for text in said)
+
+    want = outcome([])
+    for rank, got in enumerate(run_ranks(2, lambda rank: outcome([GatherMetrics()]))):
+        assert_same(got, [*want[:3], rank == 0])
+
+
+def test_a_model_with_hidden_state_and_a_metric_that_needs_the_graph():
+    class Running(nn.PReLU):
+        def reset(self):
+            self.total = 0
+
+        def forward(self, x):
+            self.total = self.total + x.sum().item()
+            return super().forward(x) + self.total
+
+    def stateful():
+        learn = passing_on(range(20))
+        learn.model = Running()
+        return learn
+
+    def saliency():
+        def with_gradients(learn):
+            torch.set_grad_enabled(True)
+            learn.x.requires_grad_()
+
+        metric = Reading(lambda learn: torch.autograd.grad(learn.pred.sum(), learn.x)[0].abs())
+        return classifier(20, metrics=metric, cbs=On(before_batch=with_gradients))
+
+    def run(rank):
+        results = []
+        for make in (stateful, saliency):
+            with distributed(make().add_cb(GatherMetrics())) as learn:
+                results.append(list(learn.validate()))
+        return results
+
+    for got in run_ranks(2, run):
+        assert_same(got, [stateful().validate(), saliency().validate()])
+
+
+def test_what_need_not_be_slow_or_hang():
+    class Bootstrap(Trail):
+        @property
+        def value(self):
+            return self.total + random.random()
+
+    def on_first_rank(learn):
+        if torch.distributed.get_rank() == 0:
+            with torch.no_grad():
+                learn.model(torch.ones(2, 5))
+
+    def run(rank):
+        learn = classifier(norm=True, metrics=Bootstrap(), cbs=[GatherMetrics(), On(after_epoch=on_first_rank)])
+        random.seed(rank)
+        rows = []
+        learn.add_cb(On(after_train=lambda learn: rows.append(len(learn.get_preds(ds_idx=0)[0]))))
+        with distributed(learn), caught_warnings() as said:
+            learn.fit(2)
+        return whole(said), rows
+
+    assert run_ranks(2, run, timeout=40) == [([], [16, 16])] * 2
+
+
+class OpensLazily(Opaque):
+    opened_by = None
+
+    def __getitem__(self, i):
+        self.opened_by = self.opened_by or os.getpid()
+        assert self.opened_by == os.getpid(), "a worker has inherited an open file"
+        return self._rows[i]
+
+
+def test_a_fingerprint_opens_no_file_that_workers_would_share():
+    def run(rank):
+        rows = [(torch.ones(2) * i, i) for i in range(9)]
+        loaders = [kind(OpensLazily(rows), batch_size=2, num_workers=1) for kind in (DataLoader, tud.DataLoader)]
+        other = fingerprint(tud.DataLoader(OpensLazily(rows[::-1]), num_workers=1))
+        prints = [fingerprint(loader) for loader in loaders]
+        return all_alike(prints), all_alike([prints[0], other]), [len(list(loader)) for loader in loaders]
+
+    assert run_ranks(1, run) == [(True, False, [5, 5])]
+
+
+def test_a_sampler_for_each_rank_and_splits_of_unequal_sizes():
+    def run(rank):
+        with distributed(passing_on(range(16), cbs=GatherMetrics())) as learn:
+            loader = tud.DataLoader(learn.dls.valid.dataset, 2, sampler=range(8 * rank, 8 * rank + 8))
+            assert learn.get_preds(dl=loader)[0].flatten().tolist() == list(loader.sampler)
+        with distributed(classifier(n_train=16 + rank, cbs=GatherMetrics())) as learn:
+            with pytest.raises(ValueError, match=r"number of items.*16.*17.*seed"):
+                learn.fit(1)
+
+    run_ranks(2, run)
