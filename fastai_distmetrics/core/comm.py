@@ -21,7 +21,7 @@ from .models import ddp_of
 from .wire import Bytes
 
 _SLOT = 4096  # bytes that each rank sends first: 8 of length, then the start of its message
-_BUFFERS = 16 * 2**20
+_BUFFERS = 4 * 2**20
 
 # %% ../../nbs/api/core/comm.ipynb #d4e1c350
 _recent: deque[Any] = deque(maxlen=2)

@@ -22,8 +22,11 @@ Bytes = NDArray[np.uint8]  # not a memoryview, which can crash Python when the g
 
 # %% ../../nbs/api/core/wire.ipynb #bcb27413
 def _rebuild(data: Bytes, dtype: torch.dtype, shape: tuple[int, ...], device: str, *typed: Any) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype)
-    tensor.view(-1).view(torch.uint8).numpy()[:] = data
+    if len(data) and getattr(data.base, "nbytes", 0) > 2**20:  # a long message is freed as one block, with its tensors
+        tensor = torch.from_numpy(data).view(dtype).view(shape)
+    else:
+        tensor = torch.empty(shape, dtype=dtype)
+        tensor.view(-1).view(torch.uint8).numpy()[:] = data
     return retyped(tensor.to(device), *typed)
 
 

@@ -34,7 +34,7 @@ def test_long_messages_go_in_bounded_pieces():
         names = ("all_gather", "broadcast", "all_reduce")
         with mock.patch.multiple(dist, **{name: measured(getattr(dist, name)) for name in names}):
             with mock.patch.object(comm, "_BUFFERS", 2**15):
-                for lengths in ([1, 1, 1], [1, 9000, 1], [9000, 1, 20_001], [400, 400, 400]):
+                for lengths in ([1, 1, 1], [1, 9000, 1], [9000, 1, 40_001], [400, 400, 400]):
                     for sender, got in enumerate(ranks.gather("test", message(rank, lengths[rank]))):
                         for a, b in zip(got, message(sender, lengths[sender]), strict=True):
                             assert type(a) is type(b) and (torch.equal(a, b) if torch.is_tensor(a) else np.all(a == b))
