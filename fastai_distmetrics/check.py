@@ -14,7 +14,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from importlib.metadata import version
 from io import StringIO
 from pathlib import Path
@@ -198,7 +198,45 @@ def _mid_epoch(bench: _Bench) -> None:
     bench.require_close("the weights", _weights(often), _weights(plain))
 
 
-_CHECKS = [_messages, _gathered, _streaming, _stopping, _best_model, _history, _memory, _mid_epoch]
+def _resuming(bench: _Bench) -> None:
+    "A run that is stopped in mid-epoch resumes, and ends as the unbroken one"
+
+    def fitted(name: str, stop_at: int | None = None) -> list[float]:
+        stop = Callback(after_step=lambda cb: cb.train_iter == stop_at and cb.dist_stop.request())
+        return _weights(bench.fit(bench.learner(dm.DistStop(every=1), dm.DistCheckpoint(name), stop), 2))
+
+    unbroken = fitted("unbroken")
+    _require(fitted("stopped", 8) != unbroken, "it was not stopped")
+    bench.require_close("the weights", fitted("stopped", 2), unbroken)  # a fresh start would stop again
+
+
+def _watchdog(bench: _Bench) -> None:
+    "The watchdog names the last rank when that is stuck"
+    last = bench.ranks.size - 1
+
+    def stall(cb: Callback) -> None:
+        if cb.train_iter == 2 and bench.ranks.rank == last:
+            time.sleep(6)
+
+    with redirect_stderr(StringIO()):
+        bench.fit(bench.learner(dm.DistWatchdog(2, abort=False), Callback(after_step=stall)), 1)
+    mine = [path.read_text().partition("\n")[0] for path in bench.folder.glob("hang-*.txt")]
+    verdicts = [line for lines in bench.ranks.gather("collecting the verdict", mine) for line in lines]
+    _require(any(f"ank {last} " in line and "after_step" in line for line in verdicts), f"its verdicts: {verdicts}")
+
+
+_CHECKS = [
+    _messages,
+    _gathered,
+    _streaming,
+    _stopping,
+    _best_model,
+    _history,
+    _memory,
+    _mid_epoch,
+    _resuming,
+    _watchdog,
+]
 
 # %% ../nbs/api/check.ipynb #817cccba
 def _heading(bench: _Bench) -> str:

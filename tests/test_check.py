@@ -19,6 +19,8 @@ FAULTS = {
     "The best model": ("control.decisions.DistSaveModel.after_training", lambda self: None),
     "A history": ("recording.store.encode", lambda value: f"{value:.3f}" if type(value) is float else str(value)),
     "An allocation": ("diagnostics.probes.Gauge.hand_out", lambda self: 0),
+    "A run that is stopped": ("control.checkpoint.DistCheckpoint._begin", lambda self: None),
+    "The watchdog": ("diagnostics.watchdog.DistWatchdog.before_run", lambda self: None),
     "Validating in mid-epoch": ("core.guard.set_generator_state", lambda state, device: None),
 }
 
