@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
+from fastai.data.transforms import CategoryMap
 from fastai.learner import AvgMetric, Learner, Metric, ValueMetric
 from fastai.torch_core import find_bs
 from torch import Tensor
@@ -22,7 +23,7 @@ from .torch_metric import TorchMetric
 # %% ../../nbs/api/gathering/metric_columns.ipynb #3aadefe3
 def metric_columns(
     metric: Any,  # A `Metric`, a function of a batch, or a torchmetrics or torcheval metric
-    keys: Iterable[Hashable] | Mapping[str, Hashable],  # Keys or positions; or a dict from a column's name to its key
+    keys: Iterable[Hashable] | Mapping[str, Hashable],  # Keys, positions or a vocab; or a dict from a name to its key
 ) -> list[Metric]:
     "One metric for each of `keys`, each with a plain number as its value."
     metric = metric() if isinstance(metric, type) and issubclass(metric, Metric) else metric
@@ -40,7 +41,9 @@ def metric_columns(
         named = [(_name_for(metric, key), key) for key in map(_item, [keys] if isinstance(keys, str) else keys)]
     if not named:
         raise ValueError(f"metric_columns needs at least one key of the metric {metric.name!r}")
-    source = _Source(metric, [key for _, key in named])
+    source = _Source(
+        metric, [] if isinstance(keys, Mapping) else [key for _, key in named], isinstance(keys, CategoryMap)
+    )
     return [_Column(source, name, key) for name, key in named]
 
 # %% ../../nbs/api/gathering/metric_columns.ipynb #ac74c2c6
@@ -87,8 +90,8 @@ class _Averaged(MergeableMetric):
 class _Source:
     "The metric behind some columns. The first of them to ask does the work, so any can be left out or moved."
 
-    def __init__(self, metric: Metric, keys: list[Any]) -> None:
-        self.metric, self.keys = metric, keys
+    def __init__(self, metric: Metric, listed: list[Any], is_vocab: bool) -> None:
+        self.metric, self.listed, self.is_vocab = metric, listed, is_vocab
         self.feeder: _Column | None = None
         self.merger: _Column | None = None
         self.computed: list[Any] = []  # the metric's value, until its state changes
@@ -122,9 +125,9 @@ class _Source:
     def number(self, key: Any) -> Any:
         self.merger, self.computed = None, self.computed or [self.metric.value]
         value, what = self.computed[0], f"The metric {self.metric.name!r}"
-        is_path = isinstance(key, tuple) and not (isinstance(value, Mapping) and key in value)
+        is_path = isinstance(key, tuple) and not (self.is_vocab or (isinstance(value, Mapping) and key in value))
         for part in key if is_path else (key,):
-            value = None if value is None else self._pick(value, part, what)
+            value = None if value is None else self._pick(value, part, what, bool(self.listed) and not is_path)
             what = f"{part!r} of the metric {self.metric.name!r}"
         value = _item(value)
         while isinstance(value, list) and len(value) == 1:
@@ -134,7 +137,7 @@ class _Source:
             raise TypeError(f"{what} is a {type(value).__name__}, not one number{cure}")
         return value
 
-    def _pick(self, value: Any, key: Any, what: str) -> Any:
+    def _pick(self, value: Any, key: Any, what: str, is_listed: bool) -> Any:
         if isinstance(key, str) and hasattr(value, "_asdict"):
             value = value._asdict()
         if hasattr(value, "keys"):
@@ -143,12 +146,18 @@ class _Source:
             return value[key]
         if isinstance(value, str) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
             raise TypeError(f"{what} is {_item(value)!r}, but metric_columns needs a dict or a vector")
-        if isinstance(key, str) and len(value) == len(self.keys) and key in self.keys:
-            return value[self.keys.index(key)]
-        if not isinstance(key, int) or not -len(value) <= key < len(value):
-            cure = f"Its keys are the positions 0 to {len(value) - 1}, or {len(value)} names in that order"
-            raise KeyError(f"{what} is a vector of {len(value)} values, with no key {key!r}. {cure}")
-        return value[key]
+        return value[self._position(key, len(value), f"{what} is a vector of {len(value)} values", is_listed)]
+
+    def _position(self, key: Any, size: int, what: str, is_listed: bool) -> int:
+        if self.is_vocab or isinstance(key, bool) or not isinstance(key, int):
+            if is_listed and len(self.listed) == size:
+                return self.listed.index(key)
+            if self.is_vocab:
+                raise KeyError(f"{what}, but the vocab has {len(self.listed)} classes")
+        elif (0 if is_listed else -size) <= key < size:  # in a list, -1 may as well be a class's label
+            return key
+        cure = f"Its keys are the positions 0 to {size - 1}, or a list of {size} names in that order"
+        raise KeyError(f"{what}, with no key {key!r}. {cure}. For labels that are integers, pass dls.vocab itself")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"feeder": None, "merger": None, "computed": [], "cleared": []}

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from fastai.callback.progress import CSVLogger
+from fastai.data.transforms import CategoryMap
 from fastai.learner import Metric, ValueMetric
 from fastai.metrics import F1Score, accuracy
 from harness import distributed, run_ranks
@@ -161,3 +162,24 @@ def test_a_whole_dict_shows_no_tensor_and_a_tracker_names_the_cure(capsys):
 def test_copies_still_share_one_metric(twin):
     learn = classifier(metrics=metric_columns(Tallies(), ["hits", "n"]))
     assert learn.validate() == classifier(metrics=twin(list(learn.metrics))).validate()
+
+
+def columns_of(value, keys):
+    return {column.name: column.value for column in metric_columns(ValueMetric(lambda: value, "f1"), keys)}
+
+
+@pytest.mark.parametrize("labels", [[-1, 0, 1], [1, 2, 3], [2, 0, 1], [False, True], [0.5, 1.5]])
+def test_a_vocab_names_the_positions_in_order(labels):
+    scores, vocab = [10, 20, 30][: len(labels)], CategoryMap(labels, sort=False)
+    want = {f"f1_{label}": score for label, score in zip(labels, scores, strict=True)}
+    assert columns_of(torch.tensor(scores), vocab) == want == columns_of(dict(zip(labels, scores, strict=True)), vocab)
+    with pytest.raises(KeyError, match=f"4 values, but the vocab has {len(labels)} classes"):
+        columns_of(torch.ones(4), vocab)
+
+
+def test_no_label_is_taken_for_a_position():
+    assert columns_of([10, 20], [True, False]) == {"f1_True": 10, "f1_False": 20}
+    assert columns_of([10, 20], {"last": -1}) == {"last": 20}
+    for keys in ([-1, 0], [1, 2], [True], {"yes": True, "no": False}, {"Dog": "dog", "Cat": "cat"}):
+        with pytest.raises(KeyError, match=r"positions 0 to 1.*pass dls\.vocab itself"):
+            columns_of([10, 20], keys)
