@@ -80,17 +80,32 @@ def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
+def _unpacked(node: Any, name: str) -> Any:
+    "Older torch shows a saved tensor only by unpacking it. If that calls a hook, raise before the hook's first line."
+
+    def refuse(*event: Any) -> None:
+        raise RuntimeError("A hook has packed this tensor")
+
+    tracer = sys.gettrace()
+    sys.settrace(refuse)
+    try:
+        return getattr(node, name)
+    finally:
+        sys.settrace(tracer)
+
+
 def _saved_by(node: Any) -> list[Any]:
     "What a node of a graph keeps for the backward pass. Unpacking it could recompute a checkpointed layer."
     found = [getattr(node, "variable", None), getattr(node, "__dict__", None)]
     for name in _saved_names(node.__class__):
-        with suppress(RuntimeError):  # the backward pass has freed it
+        with suppress(RuntimeError):  # the backward pass has freed it, or a hook has it
             raw = getattr(node, name)
             saved = raw if isinstance(raw, tuple | list) else [raw]
             if all(hasattr(type(one), "data") for one in saved):
                 found += [one.data for one in saved]
-            else:  # older torch can only unpack
-                found.append(getattr(node, name.removeprefix("_raw")))
+            else:
+                is_custom = isinstance(node, torch.autograd.function.FunctionCtx)
+                found.append(_unpacked(node, name.removeprefix("_raw_" if is_custom else "_raw")))
     return found
 
 
