@@ -443,6 +443,7 @@ def test_temporaries_on_an_accelerator_stay_under_256_mib_or_the_predictions(sha
     assert 0 < operations.peak <= max(2**28, size)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 can neither retype nor slice a fake CUDA tensor")
 @pytest.mark.parametrize("multi_class", [False, True])
 def test_the_state_stays_on_the_second_gpu_from_kept_to_binned(multi_class):
     """Fake tensors refuse to mix devices."""

@@ -6,7 +6,7 @@ import pytest
 import torch
 from feeding import fed
 from operations import Operations
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from fastai_distmetrics import all as dm
 from fastai_distmetrics.metrics.calibration import StreamBrier, StreamECE
@@ -62,7 +62,8 @@ def test_temporaries_stay_under_256_mib_or_the_predictions(make, shape, kind):
     assert 0 < operations.peak <= max(2**28, size)
 
 
-def test_batches_and_states_on_mps_go_to_the_cpu():
+def test_batches_and_states_on_mps_go_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(FakeTensor, "as_subclass", lambda self, kind: self)  # torch 2.6 cannot retype one
     with FakeTensorMode():
         pair = plain_pair(torch.empty(4, 3, device="mps"), torch.empty(4, dtype=torch.int64, device="mps"))
     assert [t.device.type for t in pair] == ["cpu", "cpu"] and counting_device("cuda:1") == torch.device("cuda:1")
