@@ -161,8 +161,9 @@ def _parts(learn: Learner, stage: str) -> dict[str, tuple[Callable[[], Any], Cal
         in_epoch = recorder.train_metrics and stage not in ("start", "finished")
         parts["losses"] = partial(_losses, recorder), partial(_load_losses, recorder, stage == "finished")
         metrics = {f"metric {i} {m.name}": m for i, m in enumerate(recorder.metrics) if in_epoch}
+        seen: set[int] = set()  # columns share one metric, which is stored once
         for name, metric in {"smooth loss": recorder.smooth_loss, **metrics}.items():
-            parts[name] = partial(metric_state, metric), partial(load_metric_state, learn, metric)
+            parts[name] = partial(metric_state, metric, seen), partial(load_metric_state, learn, metric)
     for name, cb in _stateful_callbacks(learn):
         parts[name] = partial(_callback_state, cb), partial(_load_callback, cb)
     return parts | {"generators": (lambda: {device.type: generator_state(device)}, partial(_load_generators, device))}

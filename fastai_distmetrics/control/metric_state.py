@@ -6,53 +6,74 @@
 __all__ = ['metric_state', 'load_metric_state']
 
 # %% ../../nbs/api/control/metric_state.ipynb #8d2657fc
-from dataclasses import astuple
 from enum import Enum
 from typing import Any
 
-import torch
 from fastai.learner import Learner, Metric
 from torch import nn
 
 from .packing import packed
 from ..core.once import warn_once
 from ..core.proxies import MetricProxy
-from ..gathering.merge import State
+from ..gathering.merge import MergeableMetric, State
+from ..metrics.bins import Binning
 from ..metrics.inputs import Task
+from ..metrics.kept import KeptRows
 
 # %% ../../nbs/api/control/metric_state.ipynb #0f152368
 _NOT_DATA = {*vars(nn.Module()), "_follows", "holder", "rules"}  # a streaming metric counts for itself once loaded
+_RECORDS = {kind.__name__: kind for kind in (Task, Binning, KeptRows)}
 
 
-def _holders(holder: Any, path: str = "") -> dict[str, Any]:
-    "`holder`, and the objects that keep state for it, by path."
+def _holders(holder: Any, seen: set[int], path: str = "") -> dict[str, Any]:
+    "`holder`, and the objects not yet `seen` that keep state for it, by path."
     if isinstance(holder, MetricProxy):
         share = vars(holder).get("state")
-        return _holders(holder.inner) | ({"share": share} if isinstance(share, State) else {})
+        return _holders(holder.inner, seen, path) | ({"share": share} if isinstance(share, State) else {})
     found = {path: holder}
+    seen.add(id(holder))
     for name, inner in (vars(holder) | vars(holder).get("_modules", {})).items():
-        if name not in _NOT_DATA and hasattr(type(inner), "reset") and hasattr(inner, "__dict__"):
-            found |= _holders(inner, f"{path}.{name}")
+        if name not in _NOT_DATA and _is_holder(inner) and id(inner) not in seen:
+            found |= _holders(inner, seen, f"{path}.{name}")
     return found
+
+
+def _is_holder(value: Any) -> bool:
+    return hasattr(type(value), "reset") and hasattr(value, "__dict__")
+
+
+def _is_setting(holder: Any, name: str, value: Any) -> bool:
+    "Whether an attribute that cannot be stored is one that a new metric has too."
+    if isinstance(holder, MergeableMetric) and name in holder.states:
+        return False
+    return name.startswith("_") or callable(value) or isinstance(value, Enum)
+
+
+def _flat(value: Any) -> tuple[str | None, Any]:
+    "One of `_RECORDS` as its name and its fields; anything else as it is, with no name."
+    if type(value) not in _RECORDS.values():
+        return None, value
+    return type(value).__name__, {name: _flat(field) for name, field in vars(value).items()}
+
+
+def _rebuilt(record: str | None, value: Any) -> Any:
+    return value if record is None else _RECORDS[record](**{name: _rebuilt(*field) for name, field in value.items()})
 
 # %% ../../nbs/api/control/metric_state.ipynb #c71e8337
 def metric_state(
     metric: Metric,  # As the Recorder sees it
+    seen: set[int],  # The ids of the objects that earlier calls have stored; it is added to
 ) -> dict[str, Any]:
     "Its attributes that `packed` can store, and the names of those that it cannot."
-    holders = _holders(metric)
-    state: dict[str, Any] = {"data": {}, "tasks": {}, "lost": []}
-    for path, holder in holders.items():
+    state: dict[str, Any] = {"data": {}, "lost": []}
+    for path, holder in _holders(metric, seen).items():
         for name, value in vars(holder).items():
-            if isinstance(value, Task):
-                state["tasks"][path, name] = astuple(value)
-            elif name not in _NOT_DATA and f"{path}.{name}" not in holders and not callable(value):
+            if name not in _NOT_DATA and not _is_holder(value):
                 try:
-                    packed(value)
-                    state["data"][path, name] = value
+                    packed(flat := _flat(value))
+                    state["data"][path, name] = flat
                 except TypeError:
-                    is_setting = name.startswith("_") or isinstance(value, Enum | torch.device | torch.dtype)
-                    state["lost"] += [name] * (not is_setting)
+                    state["lost"] += [name] * (not _is_setting(holder, name, value))
     return state
 
 # %% ../../nbs/api/control/metric_state.ipynb #bfec3763
@@ -62,10 +83,10 @@ def load_metric_state(
     state: dict[str, Any],  # From `metric_state`
 ) -> None:
     "Put it back."
-    holders = _holders(metric)
-    for (path, name), value in (state["data"] | {key: Task(*task) for key, task in state["tasks"].items()}).items():
+    holders = _holders(metric, set())
+    for (path, name), flat in state["data"].items():
         if path in holders:
-            vars(holders[path])[name] = value
+            vars(holders[path])[name] = _rebuilt(*flat)
     if state["lost"]:
         problem = f"A checkpoint cannot hold {', '.join(state['lost'])} of the metric {metric.name!r}"
         warn_once(learn, f"lost {metric.name}", f"{problem}, so its training value may be wrong for this epoch.")

@@ -1,5 +1,7 @@
 """A resumed run against the unbroken one, with no tolerance."""
 
+import operator
+from fractions import Fraction
 from functools import partial
 
 import pytest
@@ -14,9 +16,10 @@ from fastai.callback.training import GradientAccumulation, ShortEpochCallback
 from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import OptimWrapper, ranger
 from harness import run_ranks
-from learners import On, Trail, assert_same, scripted, weights
+from learners import On, Trail, assert_same, caught_warnings, scripted, weights
 from resumable import Break, Crash, Items, assert_resumes_exactly, crash, noisy_learner, outcome, run_script, sigterm
 
+import fastai_distmetrics.all as library
 from fastai_distmetrics.all import (
     DistEarlyStopping,
     DistReduceLROnPlateau,
@@ -25,9 +28,13 @@ from fastai_distmetrics.all import (
     GatherMetrics,
     HistoryLogger,
     StreamF1,
+    StreamRocAuc,
+    metric_columns,
     read_history,
 )
 from fastai_distmetrics.control.checkpoint import DistCheckpoint
+from fastai_distmetrics.gathering.merge import MergeableMetric
+from fastai_distmetrics.metrics.regression import RegressionMetric
 
 FITS = {
     "fine_tune": lambda learn: learn.fine_tune(2, 0.02),
@@ -239,13 +246,49 @@ def test_a_best_model_that_was_written_after_the_checkpoint(saver, tmp_path):
 @pytest.mark.parametrize(("size", "cbs"), [(1, list), (2, list), (2, lambda: [GatherMetrics()])])
 def test_training_metrics_in_mid_epoch(size, cbs, tmp_path):
     def fits(learn):
-        learn.metrics = [accuracy, F1Score(average="macro"), StreamF1(), Trail()]
+        learn.metrics = [accuracy, F1Score(average="macro"), StreamF1(), Trail(), StreamRocAuc()]
+        learn.metrics += metric_columns(StreamF1(average=None), range(3))
         learn.recorder.train_metrics = True
         learn.fit(2)
 
     run_ranks(
         size, lambda rank: assert_resumes_exactly(tmp_path, fits, Break(3), Break(2, training=False), cbs=cbs) and 0
     )
+
+
+def test_every_streaming_metric_and_columns_in_mid_epoch(tmp_path):
+    def regression(pred, y):
+        return pred[:, 0], y.float()
+
+    def fits(learn):
+        kinds = [getattr(library, name) for name in library.__all__ if name.startswith("Stream")]
+        options = {library.StreamFBeta: {"beta": 2}}
+        options |= {kind: {"inputs": regression} for kind in kinds if issubclass(kind, RegressionMetric)}
+        learn.metrics = [
+            *(kind(**options.get(kind, {})) for kind in kinds),
+            StreamRocAuc(max_mib=0.001, name="binned"),  # it has a histogram by the second break
+            *metric_columns(lambda pred, y: {"top": pred.max(), "low": pred.min()}, ["top", "low"]),
+            *metric_columns(StreamRocAuc(average=None), range(3)),
+        ]
+        learn.recorder.train_metrics = True
+        learn.fit(1)
+
+    with caught_warnings() as texts:
+        said = assert_resumes_exactly(tmp_path, fits, Break(2), Break(4), n=80, bs=10)[2]
+    assert "step 6" in said and not [text for text in texts if "heckpoint" in text]
+
+
+def test_a_declared_state_that_cannot_be_stored_is_named(tmp_path):
+    class Odd(MergeableMetric):
+        states, value = {"_total": (Fraction(0), operator.add)}, 0
+
+    def fits(learn):
+        learn.metrics, learn.recorder.train_metrics = [Odd()], True
+        learn.fit(1)
+
+    run_script(tmp_path, fits, Break(1), n=8)
+    with pytest.warns(UserWarning, match="cannot hold _total"):
+        run_script(tmp_path, fits, n=8)
 
 
 def test_code_between_fits_sees_what_it_did_in_the_unbroken_run(tmp_path):
