@@ -17,8 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from fastai.callback.progress import CSVLogger
 from fastai.torch_core import rank_distrib
 
+from ..core.once import warn_once
 from ..core.run import run_of
 from .history import as_frame
 from .rows import Row, RowCallback
@@ -80,6 +82,7 @@ class HistoryLogger(RowCallback):
 
     def before_training(self) -> None:
         self._resuming = False
+        self._warn_if_shared()
         self._start()
         self.until_run_ends(ExitStack()).callback(self._flush)  # an exception skips `after_training`
 
@@ -92,6 +95,15 @@ class HistoryLogger(RowCallback):
 
     def after_training(self) -> None:
         self._flush()
+
+    def _warn_if_shared(self) -> None:
+        folder = Path(self.learn.path)
+        path = (folder / self.fname).resolve()
+        cbs = [vars(cb).get("cb", cb) for cb in self.learn.cbs]  # what a `RankZero` holds counts too
+        if any(isinstance(cb, CSVLogger) and (folder / cb.fname).resolve() == path for cb in cbs):
+            problem = f"HistoryLogger and CSVLogger both write {path}, and will spoil each other's rows"
+            cure = "Remove CSVLogger, or give it a file of its own: CSVLogger('log.csv')"
+            warn_once(self.learn, f"CSVLogger {path}", f"{problem}. {cure}.")
 
     def _start(self) -> None:
         self.__dict__.update(self.ranks.from_first("HistoryLogger", self._open))

@@ -32,6 +32,7 @@ from learners import Fixed, On, classifier, raising, scripted, table
 from scipy.sparse import csr_matrix
 
 from fastai_distmetrics.all import GatherMetrics, HistoryError, HistoryLogger, PeakMem, read_history
+from fastai_distmetrics.control.rank_zero import RankZero
 from fastai_distmetrics.recording.store import Fit, HistoryFile
 
 FILE = Path("history.csv")
@@ -356,3 +357,15 @@ def test_no_container_is_cut_to_text():
     logged(cbs=[HistoryLogger(), Fixed(**{f"c{i}": value for i, (value, _) in enumerate(cases)})]).fit(1)
     row = read_history(FILE).iloc[0]
     assert [i for i, (_, want) in enumerate(cases) if row[f"c{i}"] != want] == []
+
+
+@pytest.mark.parametrize("wrap", [lambda cb: cb, RankZero])
+@pytest.mark.parametrize(("fname", "n_warnings"), [("history.csv", 1), ("logs/../history.csv", 1), ("log.csv", 0)])
+def test_a_csv_logger_on_the_same_file_is_named_once_before_training(wrap, fname, n_warnings, recwarn):
+    Path("logs").mkdir()
+    seen = []
+    count = On(before_train=lambda learn: seen.append(sum("CSVLogger('log.csv')" in str(w.message) for w in recwarn)))
+    learn = classifier(4, cbs=[HistoryLogger(), wrap(CSVLogger(fname)), count])
+    learn.fit(1)
+    learn.fit(1)
+    assert seen == [n_warnings] * 2
