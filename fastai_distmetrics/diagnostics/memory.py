@@ -21,6 +21,7 @@ from ..core.run import Step
 from . import advice, probes
 from .holders import memory_holders
 from .probes import Gauge, Window, measured_phase
+from .stacks import extra_pass
 from ..recording.columns import ColumnsCallback, NotedReport
 
 # %% ../../nbs/api/diagnostics/memory.ipynb #72296ec4
@@ -183,7 +184,8 @@ class PeakMem(ColumnsCallback):
             return
         phase = "training" if self.now.kind == "train" else "validation"
         step = f"{phase} step {learn.iter}" if in_step else f"{phase}, in the loader, a metric or a callback"
-        lines = [f"{_NOTE} on rank {rank}, {f'at epoch {learn.epoch},' if in_epoch else 'in'} {step}."]
+        context = [f"at epoch {learn.epoch}"] * in_epoch + extra_pass(learn)
+        lines = [f"{_NOTE} on rank {rank}, {', '.join([*context, step]) if context else f'in {step}'}."]
         with suppress(Exception):  # there may be no memory left to say more
             if in_step:
                 lines.append(f"The batch's shapes: {advice.batch_shapes((learn.xb, learn.yb))}.")

@@ -23,7 +23,7 @@ from fastai.learner import Learner
 from ..core.models import device_of
 from ..core.rendezvous import Noticeboard, attempt, collectives_so_far
 from ..core.run import run_of
-from .stacks import Stack, place_of
+from .stacks import Stack, extra_pass, place_of
 from .verdict import Report, verdict
 
 # %% ../../nbs/api/diagnostics/watch.ipynb #e638ecfe
@@ -164,7 +164,7 @@ class Watch:
     def _when(self, in_loader: bool) -> str:
         "Such as 'at epoch 1, step 17' or 'in get_preds, step 3'."
         state, run, call = vars(self.learn), run_of(self.learn), self._mine.call
-        parts = [f"at epoch {state.get('epoch', 0)}" if call == "the fit" else f"in {call}"]
+        parts = [f"at epoch {state.get('epoch', 0)}" if call == "the fit" else f"in {call}", *extra_pass(self.learn)]
         if run is not None and run.scopes[-1:] == ["batches"]:
             step = "validation step" if run.now.kind == "validate" and call == "the fit" else "step"
             if self.event in ("before_train", "before_validate"):

@@ -20,7 +20,7 @@ from learners import On, caught_warnings, classifier, raising
 from planted import block
 from torch.utils.checkpoint import checkpoint
 
-from fastai_distmetrics.all import GatherMetrics, PeakMem, TraceMalloc
+from fastai_distmetrics.all import GatherMetrics, PeakMem, TraceMalloc, ValidateEvery, ValidateOn
 from fastai_distmetrics.diagnostics import memory
 from fastai_distmetrics.diagnostics.holders import memory_holders
 
@@ -189,6 +189,17 @@ def test_only_the_rank_that_ran_out_gets_the_note_and_no_other_error_does():
         return [note.splitlines()[0] for e in (caught, other) for note in getattr(e.value, "__notes__", [])]
 
     assert run_ranks(2, run) == [[], ["PeakMem: out of memory on rank 1, in validation step 1."]]
+
+
+@pytest.mark.parametrize(("nth", "name"), [(1, "valid"), (2, "other")])
+def test_the_note_names_an_extra_validation_and_the_training_step(nth, name):
+    passes = []
+    start = On(before_validate=passes.append)
+    fail = On(after_pred=lambda learn: len(passes) == nth and learn.iter == 1 and torch.empty(2**60))
+    learn = classifier(cbs=[PeakMem(), ValidateEvery(2), ValidateOn("other", classifier().dls.valid), start, fail])
+    with pytest.raises(RuntimeError, match="allocate") as caught:
+        learn.fit(1)
+    assert f"at epoch 0, evaluating '{name}' after 2 training steps, validation step 1." in caught.value.__notes__[0]
 
 
 def test_top_lines_gives_the_users_own_line():

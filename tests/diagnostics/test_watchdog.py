@@ -17,7 +17,7 @@ from hanging import run_until_exit
 from harness import counted_collectives, distributed, run_ranks
 from learners import On, classifier, raising, scripted, weights
 
-from fastai_distmetrics.all import GatherMetrics
+from fastai_distmetrics.all import GatherMetrics, ValidateEvery, ValidateOn
 from fastai_distmetrics.diagnostics.stacks import Place
 from fastai_distmetrics.diagnostics.verdict import Report, verdict
 from fastai_distmetrics.diagnostics.watchdog import DistWatchdog
@@ -97,6 +97,16 @@ def test_the_stores_host_in_a_loader_or_a_metric_outside_a_fit(part, call):
     assert re.match(rf"Rank 0 has been in the {part}( 'score')? \({HANG}\) for \d+ s, in {call}, ", outcome.headline)
     assert re.search(r"Rank 1 waits for it in all_gather \(\w+ the metrics\)\.$", outcome.headline)
     assert outcome.codes == [1, 1]
+
+
+def test_an_extra_validation_is_named_with_the_training_step():
+    def cbs(rank, learn):
+        other = classifier().dls.valid
+        stuck = On(after_pred=lambda learn: rank == 1 and learn.dl.dataset is other.dataset and hang())
+        return [watchdog(), ValidateEvery(2), ValidateOn("other", other), stuck]
+
+    headline = run_until_exit(2, fitting(cbs)).headline
+    assert re.match(r"Rank 1 .* at epoch 0, evaluating 'other' after 2 training steps, validation step \d", headline)
 
 
 def test_ranks_in_different_collectives():
