@@ -19,6 +19,8 @@ from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import SaveModelCallback, TrackerCallback
 from fastai.callback.training import GradientAccumulation
+from fastai.data.transforms import Normalize
+from fastai.distributed import DistributedDL
 from fastai.learner import Learner, Recorder
 from fastai.optimizer import OptimWrapper
 from torch import Tensor, nn
@@ -121,6 +123,24 @@ def _load_buffers(model: nn.Module, buffers: dict[str, Tensor], device: torch.de
             layer._buffers[leaf] = saved.to(device if buffer is None else buffer.device)
 
 
+def _normalizers(learn: Learner) -> Iterator[tuple[str, Normalize]]:
+    for i, dl in enumerate(learn.dls.loaders):
+        own = vars(dl.dl if isinstance(dl, DistributedDL) else dl)
+        for event in ("after_item", "before_batch", "after_batch"):
+            found = [tfm for tfm in getattr(own.get(event), "fs", ()) if isinstance(tfm, Normalize)]
+            yield from ((f"{i} {event} {n}", tfm) for n, tfm in enumerate(found))
+
+
+def _statistics(learn: Learner) -> dict[str, Any]:
+    "A `Normalize` that is given none takes them from one random batch, so they differ at each start."
+    return {name: _some(tfm, ("mean", "std")) for name, tfm in _normalizers(learn)}
+
+
+def _load_statistics(learn: Learner, statistics: dict[str, Any]) -> None:
+    for name, tfm in _normalizers(learn):
+        vars(tfm).update(statistics.get(name, {}))
+
+
 def _loop_state(learn: Learner) -> dict[str, Any]:
     scaler, ddp = vars(learn).get("scaler"), ddp_of(learn.model)
     return {
@@ -155,6 +175,7 @@ def _parts(learn: Learner, stage: str) -> dict[str, tuple[Callable[[], Any], Cal
     parts: dict[str, Any] = {
         "buffers": (lambda: dict(model.named_buffers()), partial(_load_buffers, model, device=device)),
         "gradients": (partial(_gradients, model), partial(_load_gradients, model)),
+        "statistics": (partial(_statistics, learn), partial(_load_statistics, learn)),
         "loop": (partial(_loop_state, learn), partial(_load_loop, learn, stage == "finished")),
     }
     if (recorder := vars(learn).get("recorder")) is not None:

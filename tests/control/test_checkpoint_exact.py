@@ -13,8 +13,11 @@ from fastai.callback.mixup import MixUp
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback
 from fastai.callback.training import GradientAccumulation, ShortEpochCallback
+from fastai.data.core import TfmdDL
+from fastai.data.transforms import Normalize
 from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import OptimWrapper, ranger
+from fastai.torch_core import TensorImage
 from harness import run_ranks
 from learners import On, Trail, assert_same, caught_warnings, scripted, weights
 from resumable import Break, Crash, Items, assert_resumes_exactly, crash, noisy_learner, outcome, run_script, sigterm
@@ -289,6 +292,18 @@ def test_a_declared_state_that_cannot_be_stored_is_named(tmp_path):
     run_script(tmp_path, fits, Break(1), n=8)
     with pytest.warns(UserWarning, match="cannot hold _total"):
         run_script(tmp_path, fits, n=8)
+
+
+def test_the_statistics_that_normalize_took_from_a_random_batch(tmp_path):
+    def fits(learn):
+        items = [(TensorImage(x), y) for x, y in zip(Items(16).x, Items(16).y, strict=True)]
+        train = TfmdDL(items, 4, shuffle=True, num_workers=0, after_batch=Normalize(axes=0))
+        learn.dls.loaders = [train, train.new(shuffle=False)]
+        learn.fit(2)
+
+    unbroken = assert_resumes_exactly(tmp_path, fits, Break(3))[0]
+    complete, said = run_script(tmp_path / "broken", fits, seed=5)
+    assert "already complete" in said and complete.validate() == unbroken.validate()
 
 
 def test_code_between_fits_sees_what_it_did_in_the_unbroken_run(tmp_path):
