@@ -27,12 +27,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .decisions import DistSaveModel
+from .identity import bare_model
 from .metric_state import load_metric_state, metric_state
 from .packing import packed, unpacked
 from .tracker import Tracker
 from ..core.files import replacing
 from ..core.generators import generator_state, set_generator_state
-from ..core.models import ddp_of, device_of, unwrapped
+from ..core.models import ddp_of, device_of
 from ..core.nested import as_plain_tensor, map_leaves
 from ..core.once import warn_once
 from ..core.ranks import blaming
@@ -146,7 +147,7 @@ def _loop_state(learn: Learner) -> dict[str, Any]:
     return {
         "learner": _some(learn, ("train_iter", "pct_train", "smooth_loss", "final_record")),
         "last_epoch": learn.epoch,
-        "frozen": [name for name, p in unwrapped(learn.model).named_parameters() if not p.requires_grad],
+        "frozen": [name for name, p in bare_model(learn).named_parameters() if not p.requires_grad],
         "frozen_idx": getattr(learn.opt, "frozen_idx", 0),
         "scaler": {} if scaler is None else scaler.state_dict(),
         "buffers_are_due": ddp is None or ddp.require_forward_param_sync,
@@ -156,7 +157,7 @@ def _loop_state(learn: Learner) -> dict[str, Any]:
 def _load_loop(learn: Learner, is_finished: bool, state: dict[str, Any]) -> None:
     vars(learn).update(state["learner"], **{"epoch": state["last_epoch"]} if is_finished else {})
     learn.opt.frozen_idx, frozen = state["frozen_idx"], set(state["frozen"])
-    for name, p in unwrapped(learn.model).named_parameters():
+    for name, p in bare_model(learn).named_parameters():
         p.requires_grad_(name not in frozen)
     if state["scaler"] and (scaler := vars(learn).get("scaler")) is not None:
         scaler.load_state_dict(state["scaler"])
@@ -171,7 +172,7 @@ def _load_generators(device: torch.device, by_device: dict[str, Any]) -> None:
 
 def _parts(learn: Learner, stage: str) -> dict[str, tuple[Callable[[], Any], Callable[[Any], None]]]:
     "How to take each part, and how to put it back."
-    model, device = unwrapped(learn.model), device_of(learn)
+    model, device = bare_model(learn), device_of(learn)
     parts: dict[str, Any] = {
         "buffers": (lambda: dict(model.named_buffers()), partial(_load_buffers, model, device=device)),
         "gradients": (partial(_gradients, model), partial(_load_gradients, model)),
@@ -229,7 +230,7 @@ def shared_state(
     stage: str,  # That of its `Position`
 ) -> dict[str, Any]:
     "A packed copy of the model, the optimiser, and the best models' files."
-    weights = unwrapped(learn.model).state_dict()
+    weights = bare_model(learn).state_dict()
     files = {
         name: path.read_bytes()
         for name, cb, path in _best_files(learn)
@@ -247,7 +248,7 @@ def load_weights(
     cpu = torch.device("cpu")
     weights: Any = OrderedDict(unpacked(state["model"], cpu))
     weights._metadata = unpacked(state["versions"], cpu)
-    model = unwrapped(learn.model)
+    model = bare_model(learn)
     resized = {
         n: weights[n]
         for n, b in model.named_buffers()
@@ -289,7 +290,7 @@ def not_finite(
     learn: Learner,  # On any rank
 ) -> set[str]:
     "A phrase for each weight, buffer and gradient that holds a NaN or an infinity."
-    model, scaler = unwrapped(learn.model), vars(learn).get("scaler")
+    model, scaler = bare_model(learn), vars(learn).get("scaler")
     tensors = {name: t for name, t in (*model.named_parameters(), *model.named_buffers()) if not is_lazy(t)}
     if scaler is None or not scaler.is_enabled():  # a scaler expects overflows, and skips their step
         tensors |= {f"{name}.grad": p.grad for name, p in model.named_parameters() if p.grad is not None}

@@ -17,11 +17,14 @@ from fastai.callback.mixup import MixUp
 from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders, Datasets
 from fastai.data.transforms import RandomSplitter
+from fastai.losses import FocalLossFlat, L1LossFlat, MSELossFlat
 from fastai.optimizer import SGD
 from fastai.tabular.all import TabularDataLoaders
+from fastcore.imports import noop
 from harness import run_ranks
 from learners import caught_warnings, weights
 from resumable import Break, crash, noisy_learner, outcome, run_script
+from torch import nn
 
 from fastai_distmetrics.all import DistEarlyStopping, DistSaveModel, DistTerminateOnNaN, HistoryLogger, read_history
 from fastai_distmetrics.control.checkpoint import DistCheckpoint
@@ -36,6 +39,14 @@ def two_epochs(learn):
     learn.fit_one_cycle(2, 0.02)
 
 
+def two_epochs_with(owner, name, value):
+    def fits(learn):
+        setattr(owner(learn), name, value)
+        two_epochs(learn)
+
+    return fits
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -47,6 +58,8 @@ def two_epochs(learn):
         ({"n": 47}, "training data was 46, and is 47"),
         ({"first": 1}, "training data has other items"),
         ({"opt_func": SGD}, "optimiser"),
+        ({"fits": two_epochs_with(noop, "loss_func", FocalLossFlat())}, "was CrossEntropyLossFlat, and is FocalLoss"),
+        ({"fits": two_epochs_with(lambda learn: learn.model, "2", nn.Tanh())}, "type of 2 was Dropout, and is Tanh"),
     ],
 )
 def test_a_checkpoint_of_something_else(change, named):
@@ -56,6 +69,24 @@ def test_a_checkpoint_of_something_else(change, named):
     with pytest.raises(CheckpointError, match=f"{named}.*resume=False"):
         run_script(".", options.pop("fits"), steps, **options)
     assert FILE.read_bytes() == before and steps.left == 1
+
+
+def test_losses_in_fastais_wrapper_are_told_apart():
+    learn, fits = noisy_learner("."), []
+    learn.create_opt()
+    for learn.loss_func in (MSELossFlat(), L1LossFlat()):
+        fits.append(describe_fit(learn, {}))
+    assert differences(*fits) == ["the loss function was MSELoss, and is L1Loss"]
+
+
+def test_sync_batch_norm_and_compile_make_no_other_model():
+    def wrapped(learn):
+        learn.model = torch.compile(nn.SyncBatchNorm.convert_sync_batchnorm(learn.model), backend="eager")
+        two_epochs(learn)
+
+    trained = run_script(".", two_epochs, n=8)[0]
+    learn, said = run_script(".", wrapped, n=8, seed=1)
+    assert "already complete" in said and outcome(learn) == outcome(trained)
 
 
 def test_all_ranks_refuse_and_resume_false_is_the_way_out(tmp_path):
