@@ -29,7 +29,7 @@ from fastai.torch_core import rank_distrib
 from fastcore.foundation import L
 from torch import Tensor
 
-from .learner_state import _callback_state, _load_callback
+from .learner_state import callback_state, load_callback_state
 from ..core.callback import LoopCallback
 from ..core.generators import generator_state, set_generator_state
 from ..core.models import device_of, unwrapped
@@ -138,7 +138,7 @@ class RankZero(LoopCallback):
 
     def state_dict(self) -> dict[str, Any]:
         "What `DistCheckpoint` would keep of `cb`, and its random state."
-        return {"format": 1, "cb": None if rank_distrib() else _callback_state(self.cb), "draws": self._draws}
+        return {"format": 1, "cb": None if rank_distrib() else callback_state(self.cb), "draws": self._draws}
 
     def load_state_dict(
         self,
@@ -148,7 +148,7 @@ class RankZero(LoopCallback):
         if state.get("format") != 1 or not {"cb", "draws"} <= set(state):
             raise ValueError(f"This is not the state of a RankZero in format 1: it has {list(state)}")
         if state["cb"] is not None and rank_distrib() == 0:
-            _load_callback(self.cb, state["cb"])
+            load_callback_state(self.cb, state["cb"])
             self.__dict__["_draws"] = state["draws"]
 
     def _has_company(self, event: str) -> bool:
