@@ -133,9 +133,8 @@ def _loss(func: Any) -> str:
 
 def _kind(layer: nn.Module) -> str:
     "A name that stays as it is when a lazy layer meets its first batch, or `sync_bn` replaces a batch norm."
-    return (
-        "BatchNorm" if isinstance(layer, _BatchNorm) else (getattr(layer, "cls_to_become", 0) or type(layer)).__name__
-    )
+    kind: type = getattr(layer, "cls_to_become", None) or type(layer)
+    return "BatchNorm" if issubclass(kind, _BatchNorm) else kind.__name__
 
 
 def _layers(model: nn.Module) -> dict[str, str]:

@@ -134,9 +134,9 @@ def _load_buffers(model: nn.Module, buffers: dict[str, Tensor], device: torch.de
 
 def _normalizers(learn: Learner) -> Iterator[tuple[str, Normalize]]:
     for i, dl in enumerate(learn.dls.loaders):
-        own = vars(dl.dl if isinstance(dl, DistributedDL) else dl)
+        own = dl.dl if isinstance(dl, DistributedDL) else dl
         for event in ("after_item", "before_batch", "after_batch"):
-            found = [tfm for tfm in getattr(own.get(event), "fs", ()) if isinstance(tfm, Normalize)]
+            found = [tfm for tfm in getattr(getattr(own, event, None), "fs", ()) if isinstance(tfm, Normalize)]
             yield from ((f"{i} {event} {n}", tfm) for n, tfm in enumerate(found))
 
 

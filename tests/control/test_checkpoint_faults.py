@@ -81,6 +81,7 @@ def test_losses_in_fastais_wrapper_are_told_apart():
 
 def test_sync_batch_norm_and_compile_make_no_other_model():
     def wrapped(learn):
+        learn.create_opt()
         learn.model = torch.compile(nn.SyncBatchNorm.convert_sync_batchnorm(learn.model), backend="eager")
         two_epochs(learn)
 
