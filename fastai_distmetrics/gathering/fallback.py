@@ -78,7 +78,7 @@ class Fallback:
     def allows_dealing(self) -> bool:
         "Asked of a loader that could be dealt, after `before_validate`."
         if not self.is_needed:
-            self._reason = _doubt(self.learn, [] if self._predicts else list(self.pool.reported_values()))
+            self._reason = _doubt(self.learn, [] if self._predicts else self.pool.value_metrics())
         return not (self.is_needed or self._reason)
 
     @contextmanager

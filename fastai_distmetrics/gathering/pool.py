@@ -120,9 +120,9 @@ class Pool:
         "The name of the metric whose exception is held, if that is a replayed one."
         return [member.name for member in self.replayed if member.culprit == getattr(self._error, "_culprit", None)]
 
-    def reported_values(self) -> dict[str, Any]:
-        "Outlines of this rank's `ValueMetric`s, as the Recorder has read them, but for those marked local."
-        return {member.name: outline(member.last) for member in self.members if member.local and not member.marked}
+    def value_metrics(self) -> list[str]:
+        "The names of the `ValueMetric`s, but for those marked local."
+        return [member.name for member in self.members if member.local and not member.marked]
 
     def take_batch(self) -> None:
         "Feed the learner's batch to the merged and local metrics, and set it aside for the replayed ones."

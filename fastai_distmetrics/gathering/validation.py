@@ -19,7 +19,6 @@ from ..core.comm import without_collectives
 from ..core.guard import events_under_way
 from ..core.loaders import on_models_device
 from ..core.models import buffers_of, ddp_of, set_buffers
-from ..core.nested import nearly_equal
 from ..core.once import warn_once
 from ..core.one_process import as_one_process, noticing_gathers
 from ..core.patching import patched
@@ -199,9 +198,5 @@ class Validation:
 
     def close(self) -> None:
         "The last exchange, after `after_validate`."
-        shares = self.ranks.gather("validation", self.pool.reported_values())
+        self.ranks.gather("validation", None)
         self._fallback.explain()
-        for name, value in shares[0].items() if self.pool.dealt and not self._collectors else ():
-            if not all(nearly_equal(value, values[name]) for values in shares):
-                cure = f"If it comes from the batches, pass split=False; if it is meant to, local=[{name!r}]."
-                warn_once(self.learn, f"differs {name}", f"GatherMetrics: {name!r} differs between ranks. {cure}")

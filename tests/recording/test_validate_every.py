@@ -146,7 +146,9 @@ def test_trackers_decide_on_every_row(size):
 
         stopper = DistEarlyStopping("score", patience=3)
         cbs = [stopper, DistSaveModel("score"), DistReduceLROnPlateau("score", patience=2), HistoryLogger()]
-        learn = classifier(n_train=20 * size, cbs=[*cbs, ValidateEvery(2), GatherMetrics(), On(after_batch=keep)])
+        learn = classifier(
+            n_train=20 * size, cbs=[*cbs, ValidateEvery(2), GatherMetrics("score"), On(after_batch=keep)]
+        )
         learn.metrics = [f1, ValueMetric(lambda: scores[learn.train_iter], "score")]
         with distributed(learn), contextlib.redirect_stdout(io.StringIO()) as out, caught_warnings() as said:
             learn.fit(9, cbs=GradientAccumulation(20))
