@@ -8,12 +8,13 @@ __all__ = ['GatherMetrics', 'MergeableMetric', 'TorchMetric', 'dist_evaluate', '
            'StreamJaccard', 'StreamBalancedAccuracy', 'StreamMCC', 'StreamKappa', 'StreamConfusion', 'StreamRocAuc',
            'StreamAveragePrecision', 'StreamBrier', 'StreamECE', 'StreamRMSE', 'StreamR2', 'StreamExplainedVariance',
            'StreamPearson', 'DistEarlyStopping', 'DistSaveModel', 'DistReduceLROnPlateau', 'DistTerminateOnNaN',
-           'DistStop', 'DistCheckpoint', 'RankZero', 'dist_launch', 'dist_lr_find', 'PeakMem', 'TraceMalloc',
-           'EpochTimer', 'DistWatchdog', 'memory_holders', 'ColumnsCallback', 'HistoryLogger', 'HistoryError',
-           'LogRows', 'read_history', 'plot_history']
+           'DistStop', 'DistCheckpoint', 'CheckpointError', 'RankZero', 'dist_launch', 'dist_lr_find', 'PeakMem',
+           'TraceMalloc', 'EpochTimer', 'DistWatchdog', 'memory_holders', 'ColumnsCallback', 'HistoryLogger',
+           'HistoryError', 'LogRows', 'read_history', 'plot_history']
 
 # %% ../nbs/api/all.ipynb #5fe29341
 from .control.checkpoint import DistCheckpoint
+from .control.checkpoint_file import CheckpointError
 from .control.decisions import DistEarlyStopping, DistReduceLROnPlateau, DistSaveModel
 from .control.launch import dist_launch
 from .control.lr_find import dist_lr_find
@@ -80,6 +81,7 @@ _all_ = [
     DistTerminateOnNaN,
     DistStop,
     DistCheckpoint,
+    CheckpointError,
     RankZero,
     dist_launch,
     dist_lr_find,
