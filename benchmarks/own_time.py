@@ -63,19 +63,18 @@ def callbacks() -> dict[str, list[Any]]:
     }
 
 
-def steps(device: str) -> None:
-    def run(rank: int) -> list[list[str]]:
-        table = []
-        for name, cbs in (
-            callbacks() | {"All of these": [cb for group in callbacks().values() for cb in group]}
-        ).items():
-            spent.clear()
-            learn = learner(2 * STEPS, 2 * STEPS, metrics=accuracy, cbs=cbs)
-            with distributed(learn), measuring(), mock.patch.object(LoopCallback, "say"):
-                learn.fit(EPOCHS, 1e-3)
-            times = [median(spent[epoch, phase] for epoch in range(1, EPOCHS)) for phase in ("train", "validate")]
-            table.append([name, *[f"{1000 * seconds / STEPS:.3f}" for seconds in times]])
-        return table
+def on_each_rank(rank: int) -> list[list[str]]:
+    table, everything = [], [cb for group in callbacks().values() for cb in group]
+    for name, cbs in (callbacks() | {"All of these": everything}).items():
+        spent.clear()
+        learn = learner(2 * STEPS, 2 * STEPS, metrics=accuracy, cbs=cbs)
+        with distributed(learn), measuring(), mock.patch.object(LoopCallback, "say"):
+            learn.fit(EPOCHS, 1e-3)
+        times = [median(spent[epoch, phase] for epoch in range(1, EPOCHS)) for phase in ("train", "validate")]
+        table.append([name, *[f"{1000 * seconds / STEPS:.3f}" for seconds in times]])
+    return table
 
+
+def steps(device: str) -> None:
     header = ["", "a training step, ms", "a validation step, ms"]
-    show("The callbacks' own time, on 2 ranks", header, run_ranks(2, run, 600)[0])
+    show("The callbacks' own time, on 2 ranks", header, run_ranks(2, on_each_rank, 600)[0])
