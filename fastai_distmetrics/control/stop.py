@@ -9,6 +9,7 @@ __all__ = ['DistTerminateOnNaN', 'DistStop']
 import signal
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from fastai.callback.core import CancelFitException
@@ -30,7 +31,8 @@ class DistTerminateOnNaN(LoopCallback):
     order = -9
     shares = (Ending,)
     on_every_rank = True
-    _stateattrs = ("_stats", "_saved_stats", "_valid_ok")
+    _stateattrs = ("_stats", "_saved_stats", "_valid_ok", "_n_bad")
+    _n_bad: Any = None  # waits for the number of ranks whose loss is not finite
     reason: str | None = None  # says which rank, and where
 
     def __init__(self) -> None:
@@ -52,11 +54,17 @@ class DistTerminateOnNaN(LoopCallback):
         self._saved_stats = [stat.clone() for stat in self._stats]
         work()
 
+    def before_backward(self) -> None:
+        if self.phase == "train":
+            self.__dict__["_n_bad"] = self.ranks.start_sum((~self._loss_is_finite()).long())
+
     def after_backward(self) -> None:
         if self.phase != "train":
             return
-        is_finite = self._loss_is_finite()
-        if self.ranks.sum((~is_finite).long()) and self._on_some_rank(is_finite, f"step {self.learn.iter}"):
+        if self._n_bad is None:  # an earlier callback has cancelled the backward pass
+            self.before_backward()
+        n_bad = self.__dict__.pop("_n_bad")()
+        if n_bad and self._on_some_rank(self._loss_is_finite(), f"step {self.learn.iter}"):
             self.learn.opt.zero_grad()
             self._copy(self._stats, self._saved_stats)
             raise CancelFitException(self.reason)

@@ -163,6 +163,13 @@ class Ranks:
         "The sum over ranks, in a new tensor. Call it straight after an exchange, so that no rank can be missing."
         return counts.clone() if self.size == 1 else comm.all_reduce(counts)
 
+    def start_sum(
+        self,
+        counts: Tensor,  # int64, small, and of one shape on all ranks
+    ) -> Callable[[], Tensor]:
+        "The same, while other work goes on. Call the result to wait for the sum."
+        return counts.clone if self.size == 1 else comm.start_all_reduce(counts)
+
 # %% ../../nbs/api/core/ranks.ipynb #715f9c97
 def require_same(
     what: str,  # What the values are
