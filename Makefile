@@ -19,7 +19,7 @@ test: .venv/installed
 	$(BIN)/python tools/check_exported.py
 	$(BIN)/mypy
 	$(BIN)/nbdev-test
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 3 --dist worksteal
 
 # For example: make bench ARGS="speed --device cuda"
 bench: .venv/bench-installed
