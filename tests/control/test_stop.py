@@ -206,7 +206,7 @@ def test_the_nan_check_reduces_one_flag():
     def run(rank):
         made = []
         with counted_collectives() as calls:
-            start = On(-20, after_backward=lambda learn: calls.clear())
+            start = On(-20, before_backward=lambda learn: calls.clear())
             end = On(20, before_step=lambda learn: made.append(list(calls)))
             with distributed(classifier(cbs=[start, DistTerminateOnNaN(), end])) as learn:
                 learn.fit(1)

@@ -16,7 +16,7 @@ from fastai_distmetrics.core.callback import LoopCallback
 from fastai_distmetrics.core.loaders import LoaderView
 
 
-class Log(LoopCallback):
+class Passes(LoopCallback):
     def __init__(self):
         self.seen = []
 
@@ -27,10 +27,10 @@ class Log(LoopCallback):
 
 def test_the_run_says_what_is_running():
     peek = On(after_train=lambda learn: dm.dist_evaluate(learn, learn.dls.train, name="peek"))
-    learn = classifier(cbs=[Log(), peek])
+    learn = classifier(cbs=[Passes(), peek])
     learn.fit(1)
     learn.get_preds()
-    assert learn.log.seen == [
+    assert learn.passes.seen == [
         ("train", "train", True, "train", 4),
         ("validate", "peek", False, None, 4),
         ("validate", "valid", True, "validate", 6),
