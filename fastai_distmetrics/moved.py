@@ -49,7 +49,9 @@ class _OldModule(ModuleType):
         places = {name: (home, name) for home in homes for name in vars(home) if not name.startswith("__")}
         exported = {name: (home, name) for home in homes for name in home.__all__}
         exported |= {old: exported[new] for old, new in _RENAMED.items() if new in exported}
-        vars(self).update(_places=places | exported, __all__=list(exported))
+        places |= exported
+        values = {name: getattr(*place) for name, place in places.items()}
+        vars(self).update(_places=places, _values=values, __all__=list(exported))
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._places:
@@ -63,10 +65,14 @@ class _OldModule(ModuleType):
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
+        "This is how a test's patch of a name that is not in `vars` gets undone."
         if name in self._places:
-            delattr(*self._places[name])
+            setattr(*self._places[name], self._values[name])  # type: ignore[call-arg]
         else:
             super().__delattr__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:  # cloudpickle sends a module by name only if it is a plain one
+        return import_module, (self.__name__,)
 
     def __dir__(self) -> list[str]:
         return [*vars(self), *self._places]

@@ -3,10 +3,12 @@
 import importlib
 import inspect
 import json
+import pickle
 from multiprocessing import forkserver, util
 from pathlib import Path
 from unittest import mock
 
+import cloudpickle
 import numpy as np
 import pytest
 import released
@@ -30,6 +32,16 @@ def test_every_released_name_keeps_its_path_and_arguments(pinned):
         assert old is None or released.still_takes(old, released.arguments(found)), path
         module, _, name = path.partition(":")
         assert name.partition(".")[0] in importlib.import_module(f"fastai_distmetrics.{module}").__all__, path
+
+
+def test_an_old_path_can_be_patched_and_sent_like_a_module():
+    from fastai_distmetrics import probes
+    from fastai_distmetrics.diagnostics import probes as home
+
+    real = home.workers_mib
+    with mock.patch.object(probes, "workers_mib", int):
+        assert home.workers_mib is int
+    assert home.workers_mib is real and pickle.loads(cloudpickle.dumps(probes)) is probes
 
 
 def test_the_pin_tells_an_addition_from_a_break():
