@@ -2237,6 +2237,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'fastai_distmetrics/moved.py'),
                                           'fastai_distmetrics.moved._OldModule.__init__': ( 'api/moved.html#_oldmodule.__init__',
                                                                                             'fastai_distmetrics/moved.py'),
+                                          'fastai_distmetrics.moved._OldModule.__reduce__': ( 'api/moved.html#_oldmodule.__reduce__',
+                                                                                              'fastai_distmetrics/moved.py'),
                                           'fastai_distmetrics.moved._OldModule.__setattr__': ( 'api/moved.html#_oldmodule.__setattr__',
                                                                                                'fastai_distmetrics/moved.py'),
                                           'fastai_distmetrics.moved.__getattr__': ( 'api/moved.html#__getattr__',
