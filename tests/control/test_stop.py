@@ -60,9 +60,9 @@ def test_nan_on_one_rank_stops_all_before_the_step(extra):
     assert run_ranks(3, lambda rank: stopped_by_nan(rank, extra())) == [4] * 3
 
 
-@pytest.mark.cuda(gpus=2)
+@pytest.mark.cuda
 def test_nan_with_mixed_precision_on_gpus():
-    assert run_ranks(2, lambda rank: stopped_by_nan(rank, [MixedPrecision()], f"cuda:{rank}"), backend="nccl") == [4, 4]
+    assert run_ranks(2, lambda rank: stopped_by_nan(rank, [MixedPrecision()], "cuda"), backend="gpu") == [4, 4]
 
 
 def test_the_rank_is_named_and_validation_counts():
