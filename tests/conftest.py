@@ -13,8 +13,10 @@ torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    if marker := item.get_closest_marker("cuda"):
+        needed = marker.kwargs.get("gpus", 1)
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} GPU(s)")
 
 
 def pytest_collection_finish():
