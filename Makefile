@@ -4,11 +4,16 @@ export PATH := $(BIN):$(PATH)
 # torch warns of deprecations when fastai is imported, and the local paths in that would get into saved outputs.
 export PYTHONWARNINGS := ignore::FutureWarning
 
+# Our own tools are installed at the versions in constraints.txt. Users get no lock, and neither does release-check.
+INSTALL := $(BIN)/pip install -q -c constraints.txt
+# What `make lock` does not renew: nbdev 3.3 and execnb 0.3 import names that fastcore 2.3.34 has removed.
+HELD_BACK := fastcore==2.3.24
+
 # Quarto from PATH, or else from the conda environment that `make quarto` makes.
 QUARTO_ENV ?= $(CURDIR)/.quarto-env
 WITH_QUARTO = $(if $(wildcard $(QUARTO_ENV)/bin/quarto),micromamba run -p $(QUARTO_ENV))
 
-.PHONY: demo test bench gpu export outputs docs readme quarto has-quarto release-check
+.PHONY: demo test bench gpu export outputs docs readme quarto has-quarto release-check lock
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -52,7 +57,7 @@ readme: .venv/installed has-quarto
 	$(WITH_QUARTO) $(BIN)/nbdev-readme
 
 quarto:
-	micromamba create -y -q -p $(QUARTO_ENV) -c conda-forge quarto
+	micromamba create -y -q -p $(QUARTO_ENV) -c conda-forge quarto=1.9
 
 # Without this check, nbdev would try to install Quarto with sudo.
 has-quarto:
@@ -62,11 +67,16 @@ has-quarto:
 release-check: .venv/installed
 	$(BIN)/python tools/check_release.py $(ARGS)
 
-.venv/installed: setup.cfg
+lock:
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/pip install -q -e ".[dev,bench]" $(HELD_BACK)
+	$(BIN)/pip list --format=freeze --exclude-editable --exclude pip > constraints.txt
+
+.venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e ".[dev]"
+	$(INSTALL) -e ".[dev]"
 	touch $@
 
 .venv/bench-installed: .venv/installed
-	$(BIN)/pip install -q -e ".[bench]"
+	$(INSTALL) -e ".[bench]"
 	touch $@
