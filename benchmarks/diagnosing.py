@@ -11,9 +11,9 @@ from common import alternating, replaying, seconds, show
 from fastai.callback.core import Callback
 from fastai.data.load import DataLoader
 
-from fastai_distmetrics.core.callback import LoopCallback
-from fastai_distmetrics.diagnostics.holders import memory_holders
-from fastai_distmetrics.diagnostics.watchdog import DistWatchdog
+from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.profiling.holders import memory_holders
+from fastai_distmetrics.watchdog.watchdog import DistWatchdog
 
 STEPS, ITEMS = 1000, 1_000_000
 

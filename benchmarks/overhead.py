@@ -21,7 +21,7 @@ from learners import Trail
 from torch import nn
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.diagnostics.probes import Window, kernel_gauge
+from fastai_distmetrics.profiling.probes import Window, kernel_gauge
 from fastai_distmetrics.recording.store import Fit, HistoryFile
 
 

@@ -15,8 +15,8 @@ from harness import distributed, run_ranks
 from overhead import learner
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.core.callback import LoopCallback
-from fastai_distmetrics.core.run import Run
+from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.loop.run import Run
 
 STEPS, EPOCHS = 100, 8
 spent: defaultdict[tuple[int, str], float] = defaultdict(float)  # by epoch and phase

@@ -20,7 +20,7 @@ from fastai.losses import CrossEntropyLossFlat
 from harness import distributed, run_ranks
 from torch import nn
 
-from fastai_distmetrics.control.checkpoint import DistCheckpoint
+from fastai_distmetrics.checkpoint.checkpoint import DistCheckpoint
 from fastai_distmetrics.control.stop import DistStop
 
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from torchmetrics import MetricCollection
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.diagnostics.probes import Window, kernel_gauge
+from fastai_distmetrics.profiling.probes import Window, kernel_gauge
 
 Batch = tuple[Tensor, Tensor]
 Contenders = dict[str, Callable[[], list[Any]]]

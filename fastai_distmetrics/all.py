@@ -13,24 +13,19 @@ __all__ = ['GatherMetrics', 'MergeableMetric', 'TorchMetric', 'dist_evaluate', '
            'HistoryError', 'LogRows', 'read_history', 'plot_history']
 
 # %% ../nbs/api/all.ipynb #5fe29341
-from .control.checkpoint import DistCheckpoint
-from .control.checkpoint_file import CheckpointError
+from .checkpoint.checkpoint import DistCheckpoint
+from .checkpoint.checkpoint_file import CheckpointError
 from .control.decisions import DistEarlyStopping, DistReduceLROnPlateau, DistSaveModel
-from .control.launch import dist_launch
 from .control.lr_find import dist_lr_find
 from .control.rank_zero import RankZero
 from .control.stop import DistStop, DistTerminateOnNaN
-from .diagnostics.holders import memory_holders
-from .diagnostics.memory import PeakMem
-from .diagnostics.timer import EpochTimer
-from .diagnostics.trace import TraceMalloc
-from .diagnostics.watchdog import DistWatchdog
 from .gathering.cache import CacheValidation
 from .gathering.evaluate import dist_evaluate
 from .gathering.gather import GatherMetrics
 from .gathering.merge import MergeableMetric
 from .gathering.metric_columns import metric_columns
 from .gathering.torch_metric import TorchMetric
+from .launch.launch import dist_launch
 from .metrics.calibration import StreamBrier, StreamECE
 from .metrics.confusion import StreamConfusion
 from .metrics.counts import StreamF1, StreamFBeta, StreamPrecision, StreamRecall
@@ -38,6 +33,10 @@ from .metrics.curves import StreamAveragePrecision, StreamRocAuc
 from .metrics.overlap import StreamDice, StreamJaccard
 from .metrics.regression import StreamExplainedVariance, StreamPearson, StreamR2, StreamRMSE
 from .metrics.table import StreamBalancedAccuracy, StreamKappa, StreamMCC
+from .profiling.holders import memory_holders
+from .profiling.memory import PeakMem
+from .profiling.timer import EpochTimer
+from .profiling.trace import TraceMalloc
 from .recording.columns import ColumnsCallback
 from .recording.history import read_history
 from .recording.log_rows import LogRows
@@ -46,6 +45,7 @@ from .recording.plots import plot_history
 from .recording.sheets import HistoryError
 from .recording.validate_every import ValidateEvery
 from .recording.validate_on import ValidateOn
+from .watchdog.watchdog import DistWatchdog
 
 # %% ../nbs/api/all.ipynb #927520e0
 _all_ = [

@@ -49,11 +49,11 @@ website:
               - api/control/decisions.ipynb
               - api/control/tracker.ipynb
               - api/control/stop.ipynb
-              - api/control/checkpoint.ipynb
+              - api/checkpoint/checkpoint.ipynb
               - api/control/rank_zero.ipynb
-              - api/control/launch.ipynb
+              - api/launch/launch.ipynb
               - api/control/lr_find.ipynb
-              - api/core/callback.ipynb
+              - api/loop/callback.ipynb
           - section: Recording
             contents:
               - api/recording/logger.ipynb
@@ -65,36 +65,36 @@ website:
               - api/recording/columns.ipynb
           - section: Diagnostics
             contents:
-              - api/diagnostics/watchdog.ipynb
-              - api/diagnostics/memory.ipynb
-              - api/diagnostics/holders.ipynb
-              - api/diagnostics/trace.ipynb
-              - api/diagnostics/timer.ipynb
+              - api/watchdog/watchdog.ipynb
+              - api/profiling/memory.ipynb
+              - api/profiling/holders.ipynb
+              - api/profiling/trace.ipynb
+              - api/profiling/timer.ipynb
       - section: Internals
         contents:
           - api/moved.ipynb
           - section: Core
             contents:
-              - api/core/comm.ipynb
+              - api/ranks/comm.ipynb
               - api/core/direction.ipynb
-              - api/core/exporting.ipynb
+              - api/loop/exporting.ipynb
               - api/core/files.ipynb
               - api/core/generators.ipynb
-              - api/core/guard.ipynb
-              - api/core/loaders.ipynb
+              - api/loop/guard.ipynb
+              - api/loop/loaders.ipynb
               - api/core/models.ipynb
               - api/core/names.ipynb
               - api/core/nested.ipynb
-              - api/core/once.ipynb
-              - api/core/one_process.ipynb
+              - api/ranks/once.ipynb
+              - api/ranks/one_process.ipynb
               - api/core/patching.ipynb
-              - api/core/proxies.ipynb
-              - api/core/ranks.ipynb
-              - api/core/rendezvous.ipynb
-              - api/core/roster.ipynb
-              - api/core/run.ipynb
-              - api/core/snapshot.ipynb
-              - api/core/wire.ipynb
+              - api/loop/proxies.ipynb
+              - api/ranks/ranks.ipynb
+              - api/ranks/rendezvous.ipynb
+              - api/loop/roster.ipynb
+              - api/loop/run.ipynb
+              - api/loop/snapshot.ipynb
+              - api/ranks/wire.ipynb
           - section: Gathering
             contents:
               - api/gathering/fallback.ipynb
@@ -121,25 +121,25 @@ website:
               - api/recording/store.ipynb
           - section: Control
             contents:
-              - api/control/checkpoint_file.ipynb
+              - api/checkpoint/checkpoint_file.ipynb
               - api/control/ending.ipynb
-              - api/control/identity.ipynb
-              - api/control/learner_state.ipynb
-              - api/control/metric_state.ipynb
-              - api/control/packing.ipynb
-              - api/control/relay.ipynb
-              - api/control/saved_fit.ipynb
+              - api/checkpoint/identity.ipynb
+              - api/checkpoint/learner_state.ipynb
+              - api/checkpoint/metric_state.ipynb
+              - api/checkpoint/packing.ipynb
+              - api/launch/relay.ipynb
+              - api/checkpoint/saved_fit.ipynb
               - api/control/scored.ipynb
-              - api/control/script.ipynb
-              - api/control/seeding.ipynb
+              - api/checkpoint/script.ipynb
+              - api/checkpoint/seeding.ipynb
               - api/control/signals.ipynb
-              - api/control/training_pass.ipynb
+              - api/checkpoint/training_pass.ipynb
           - section: Diagnostics
             contents:
-              - api/diagnostics/advice.ipynb
-              - api/diagnostics/census.ipynb
-              - api/diagnostics/probes.ipynb
-              - api/diagnostics/stacks.ipynb
-              - api/diagnostics/stragglers.ipynb
-              - api/diagnostics/verdict.ipynb
-              - api/diagnostics/watch.ipynb
+              - api/profiling/advice.ipynb
+              - api/profiling/census.ipynb
+              - api/profiling/probes.ipynb
+              - api/watchdog/stacks.ipynb
+              - api/profiling/stragglers.ipynb
+              - api/watchdog/verdict.ipynb
+              - api/watchdog/watch.ipynb

@@ -7,7 +7,7 @@ import torch
 from fastai.metrics import accuracy
 from learners import On, Trail, classifier
 
-from fastai_distmetrics.diagnostics import timer
+from fastai_distmetrics.profiling import timer
 
 
 def block(mib, device="cpu"):

@@ -20,7 +20,7 @@ from learners import ignore, weights
 from torch import nn
 
 from fastai_distmetrics.all import DistStop
-from fastai_distmetrics.control.checkpoint import DistCheckpoint
+from fastai_distmetrics.checkpoint.checkpoint import DistCheckpoint
 
 
 class Items:

@@ -12,16 +12,16 @@ from harness import run_ranks
 from fastai_distmetrics import check
 
 FAULTS = {
-    "Long messages": ("core.comm.all_reduce", lambda counts: counts),
+    "Long messages": ("ranks.comm.all_reduce", lambda counts: counts),
     "Metrics and predictions": ("gathering.pool.merge_states", lambda states, ranks: None),
     "Streaming metrics": ("gathering.pool.merge_states", lambda states, ranks: None),
     "Ranks that disagree": ("control.decisions.DistEarlyStopping.decide", lambda self, value: None),
     "The best model": ("control.decisions.DistSaveModel.after_training", lambda self: None),
     "A history": ("recording.store.encode", lambda value: f"{value:.3f}" if type(value) is float else str(value)),
-    "An allocation": ("diagnostics.probes.Gauge.hand_out", lambda self: 0),
-    "A run that is stopped": ("control.checkpoint.DistCheckpoint._begin", lambda self: None),
-    "The watchdog": ("diagnostics.watchdog.DistWatchdog.before_run", lambda self: None),
-    "Validating in mid-epoch": ("core.guard.set_generator_state", lambda state, device: None),
+    "An allocation": ("profiling.probes.Gauge.hand_out", lambda self: 0),
+    "A run that is stopped": ("checkpoint.checkpoint.DistCheckpoint._begin", lambda self: None),
+    "The watchdog": ("watchdog.watchdog.DistWatchdog.before_run", lambda self: None),
+    "Validating in mid-epoch": ("loop.guard.set_generator_state", lambda state, device: None),
 }
 
 

@@ -36,7 +36,7 @@ def test_every_released_name_keeps_its_path_and_arguments(pinned):
 
 def test_an_old_path_can_be_patched_and_sent_like_a_module():
     from fastai_distmetrics import probes
-    from fastai_distmetrics.diagnostics import probes as home
+    from fastai_distmetrics.profiling import probes as home
 
     real = home.workers_mib
     with mock.patch.object(probes, "workers_mib", int):

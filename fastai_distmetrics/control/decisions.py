@@ -23,9 +23,9 @@ from .tracker import Comp, Tracker
 from ..core.files import replacing
 from ..core.models import device_of, unwrapped
 from ..core.nested import copied
-from ..core.once import warn_once
 from ..core.patching import patched
-from ..core.run import Step, callbacks_of
+from ..loop.run import Step, callbacks_of
+from ..ranks.once import warn_once
 from ..recording.rows import Row, place
 
 # %% ../../nbs/api/control/decisions.ipynb #2f11fc73

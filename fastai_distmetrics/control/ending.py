@@ -8,7 +8,7 @@ __all__ = ['Ending']
 # %% ../../nbs/api/control/ending.ipynb #dd56e84e
 from collections.abc import Callable
 
-from ..core.run import Hooks, Run
+from ..loop.run import Hooks, Run
 
 # %% ../../nbs/api/control/ending.ipynb #60aaa47e
 class Ending(Hooks):

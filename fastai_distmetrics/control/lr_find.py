@@ -11,12 +11,12 @@ from typing import Any
 from fastai.callback.schedule import LRFinder, ParamScheduler, SuggestionMethod
 from fastai.learner import Learner
 
-from ..core.callback import LoopCallback
 from ..core.models import unwrapped
 from ..core.nested import copied
-from ..core.one_process import as_one_process
 from ..core.patching import patched
-from ..core.ranks import ranks_of
+from ..loop.callback import LoopCallback
+from ..ranks.one_process import as_one_process
+from ..ranks.ranks import ranks_of
 
 # %% ../../nbs/api/control/lr_find.ipynb #4c49f09a
 class _FinderInMemory(LRFinder):

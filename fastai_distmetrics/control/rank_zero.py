@@ -29,16 +29,16 @@ from fastai.torch_core import rank_distrib
 from fastcore.foundation import L
 from torch import Tensor
 
-from .learner_state import callback_state, load_callback_state
-from ..core.callback import LoopCallback
+from ..checkpoint.learner_state import callback_state, load_callback_state
 from ..core.generators import generator_state, set_generator_state
 from ..core.models import device_of, unwrapped
 from ..core.nested import as_plain_tensor
-from ..core.once import warn_once
-from ..core.one_process import on_its_own
 from ..core.patching import patched
-from ..core.ranks import CANCELS, require_same
-from ..core.run import Step, outermost
+from ..loop.callback import LoopCallback
+from ..loop.run import Step, outermost
+from ..ranks.once import warn_once
+from ..ranks.one_process import on_its_own
+from ..ranks.ranks import CANCELS, require_same
 
 _SKIPS = (CancelBatchException, CancelBackwardException, CancelStepException)
 _STEP_PARTS = ("batch", "pred", "loss", "backward", "step")

@@ -14,9 +14,9 @@ from torch.nn.parameter import is_lazy
 
 from ..core.models import unwrapped
 from ..core.nested import as_plain_tensor
-from ..core.once import warn_once
-from ..core.ranks import ranks_of
-from ..core.run import Hooks, Run, Step
+from ..loop.run import Hooks, Run, Step
+from ..ranks.once import warn_once
+from ..ranks.ranks import ranks_of
 
 # %% ../../nbs/api/control/scored.ipynb #7d1c514e
 def _norms(model: nn.Module) -> dict[str, float]:

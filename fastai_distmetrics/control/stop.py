@@ -18,10 +18,10 @@ from torch.nn.parameter import is_lazy
 
 from .ending import Ending
 from .signals import listening
-from ..core.callback import LoopCallback
 from ..core.nested import as_plain_tensor
-from ..core.ranks import require_same
-from ..core.run import Step, outermost
+from ..loop.callback import LoopCallback
+from ..loop.run import Step, outermost
+from ..ranks.ranks import require_same
 
 # %% ../../nbs/api/control/stop.ipynb #de75c782
 class DistTerminateOnNaN(LoopCallback):

@@ -15,9 +15,9 @@ import numpy as np
 
 from ..core.direction import higher_by_name
 from ..core.nested import combine
-from ..core.once import warn_once
-from ..core.ranks import require_same
-from ..core.run import run_of
+from ..loop.run import run_of
+from ..ranks.once import warn_once
+from ..ranks.ranks import require_same
 from ..recording.columns import declared_direction
 from ..recording.rows import Row, RowCallback, headings, place
 

@@ -17,14 +17,14 @@ import torch
 from fastai.distributed import DistributedDL
 from torch import Tensor
 
-from ..core.callback import LoopCallback
 from ..core.generators import generator_state, set_generator_state
-from ..core.loaders import LoaderView
 from ..core.models import device_of
 from ..core.nested import as_plain_tensor, copied, map_leaves, retyped
-from ..core.once import warn_once
 from ..core.patching import patched
 from .shard import Shard
+from ..loop.callback import LoopCallback
+from ..loop.loaders import LoaderView
+from ..ranks.once import warn_once
 
 # %% ../../nbs/api/gathering/cache.ipynb #80812844
 @dataclass

@@ -12,8 +12,8 @@ from fastai.learner import Learner, Recorder
 
 from ..core.names import unique
 from ..core.patching import patched
-from ..core.run import callbacks_of, evaluation
 from .gather import GatherMetrics
+from ..loop.run import callbacks_of, evaluation
 
 # %% ../../nbs/api/gathering/evaluate.ipynb #f4fa68ad
 def dist_evaluate(

@@ -16,11 +16,11 @@ from fastai.learner import Learner
 
 from ..core.generators import generator_state, set_generator_state
 from ..core.models import device_of, unwrapped
-from ..core.once import warn_once
-from ..core.run import StartAgain
-from ..core.snapshot import SMALL, Snapshot
 from .pool import Pool
 from .shard import ItemSkipped
+from ..loop.run import StartAgain
+from ..loop.snapshot import SMALL, Snapshot
+from ..ranks.once import warn_once
 
 _STEP_EVENTS = ("before_batch", "after_pred", "after_loss", "after_batch", "around_step")
 

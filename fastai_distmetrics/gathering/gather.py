@@ -14,16 +14,16 @@ import torch.utils.data as tud
 from fastai.callback.core import CancelEpochException, CancelFitException
 from fastai.learner import Metric
 
-from ..core.callback import LoopCallback
-from ..core.comm import share_buffers
-from ..core.loaders import on_models_device
-from ..core.once import warn_once
-from ..core.one_process import as_one_process
-from ..core.proxies import recording
-from ..core.ranks import require_same, trainer_of
-from ..core.run import Step, callbacks_of
 from .pool import Pool
 from .validation import Validation
+from ..loop.callback import LoopCallback
+from ..loop.loaders import on_models_device
+from ..loop.proxies import recording
+from ..loop.run import Step, callbacks_of
+from ..ranks.comm import share_buffers
+from ..ranks.once import warn_once
+from ..ranks.one_process import as_one_process
+from ..ranks.ranks import require_same, trainer_of
 
 # %% ../../nbs/api/gathering/gather.ipynb #8b83af8c
 def _loses_collate(loader: Any) -> bool:

@@ -19,9 +19,9 @@ from fastai.torch_core import num_distrib
 from torch import Tensor
 
 from ..core.nested import combine, map_leaves
-from ..core.once import warn_once
-from ..core.ranks import Ranks, blaming, ranks_of
 from .shard import interleave
+from ..ranks.once import warn_once
+from ..ranks.ranks import Ranks, blaming, ranks_of
 
 Rule = str | Callable[[Any, Any], Any]
 

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from ..core.generators import seeded
 from ..core.nested import map_leaves, nearly_equal, outline
-from ..core.one_process import as_one_process
 from ..core.patching import patched
-from ..core.proxies import MetricProxy
-from ..core.ranks import Ranks, blaming, require_same
 from .merge import LossTrail, State, merge_plan, merge_states
 from .replay import Replay
+from ..loop.proxies import MetricProxy
+from ..ranks.one_process import as_one_process
+from ..ranks.ranks import Ranks, blaming, require_same
 
 # %% ../../nbs/api/gathering/pool.ipynb #36e05c6a
 _PENDING = object()

@@ -13,7 +13,7 @@ from typing import Any
 from fastai.learner import Learner
 from fastcore.basics import detuplify
 
-from ..core.ranks import Ranks
+from ..ranks.ranks import Ranks
 
 # %% ../../nbs/api/gathering/replay.ipynb #b2be084e
 class _LazyInputs:

@@ -18,8 +18,8 @@ from fastai.distributed import DistributedDL
 from fastai.learner import _ConstantFunc
 from fastcore.imports import noop
 
-from ..core.loaders import LoaderView
-from ..core.ranks import Ranks
+from ..loop.loaders import LoaderView
+from ..ranks.ranks import Ranks
 
 _T = TypeVar("_T")
 

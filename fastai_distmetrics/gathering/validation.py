@@ -15,20 +15,20 @@ from fastai.callback.core import CancelValidException, GatherPredsCallback
 from fastai.learner import Recorder
 from torch import Tensor
 
-from ..core.comm import without_collectives
-from ..core.guard import events_under_way
-from ..core.loaders import on_models_device
 from ..core.models import buffers_of, ddp_of, set_buffers
-from ..core.once import warn_once
-from ..core.one_process import as_one_process, noticing_gathers
 from ..core.patching import patched
-from ..core.ranks import require_same, trainer_of
-from ..core.roster import Entry
-from ..core.run import callbacks_of
 from .fallback import Fallback, NotDealable
 from .fingerprint import Fingerprint, all_alike, fingerprint
 from .pool import Pool
 from .shard import Shard, interleave
+from ..loop.guard import events_under_way
+from ..loop.loaders import on_models_device
+from ..loop.roster import Entry
+from ..loop.run import callbacks_of
+from ..ranks.comm import without_collectives
+from ..ranks.once import warn_once
+from ..ranks.one_process import as_one_process, noticing_gathers
+from ..ranks.ranks import require_same, trainer_of
 
 _COLLECTIVE = (
     "A validation step made a collective, but ranks take unequal numbers of steps. Move a local "

@@ -16,7 +16,6 @@ import torch
 from scipy.special import logit
 from torch import Tensor
 
-from ..core.once import warn_once
 from .inputs import Array, Ignored, Inputs, Task, block_size, blocks
 from .stream import StreamMetric, ratio
 from fastai_distmetrics.metrics.tally import (
@@ -25,6 +24,7 @@ from fastai_distmetrics.metrics.tally import (
     tally_classes_plain,
     thresholded,
 )
+from ..ranks.once import warn_once
 
 # %% ../../nbs/api/metrics/counts.ipynb #49969f95
 Classes = Iterable[int | str] | None

@@ -21,7 +21,6 @@ from fastcore.foundation import CollBase
 from torch import Tensor
 
 from ..core.nested import map_leaves
-from ..core.once import warn_once
 from ..gathering.merge import MergeableMetric, warn_if_per_rank
 from fastai_distmetrics.metrics.inputs import (
     Array,
@@ -38,6 +37,7 @@ from fastai_distmetrics.metrics.inputs import (
     relabel_size,
     relabelled,
 )
+from ..ranks.once import warn_once
 
 # %% ../../nbs/api/metrics/stream.ipynb #7e286b29
 _LISTS = list, tuple, CollBase, np.ndarray, pd.Index

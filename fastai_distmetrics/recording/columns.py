@@ -14,7 +14,7 @@ from fastai.callback import progress
 from fastai.learner import Recorder
 
 from ..core.nested import combine
-from ..core.ranks import blaming
+from ..ranks.ranks import blaming
 from .cells import as_python
 from .rows import EMPTY, RowCallback
 

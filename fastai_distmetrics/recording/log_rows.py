@@ -13,7 +13,7 @@ from typing import Any
 from fastai.torch_core import rank_distrib
 
 from ..core.names import unique
-from ..core.once import warn_once
+from ..ranks.once import warn_once
 from .rows import Row, RowCallback, place
 
 # %% ../../nbs/api/recording/log_rows.ipynb #1b1cc59a

@@ -20,8 +20,8 @@ import pandas as pd
 from fastai.callback.progress import CSVLogger
 from fastai.torch_core import rank_distrib
 
-from ..core.once import warn_once
-from ..core.run import run_of
+from ..loop.run import run_of
+from ..ranks.once import warn_once
 from .history import as_frame
 from .rows import Row, RowCallback
 from .sheets import HistoryError

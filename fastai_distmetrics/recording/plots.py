@@ -23,7 +23,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ..core.names import unique
-from ..core.run import callbacks_of
+from ..loop.run import callbacks_of
 from .cells import as_python
 from .history import as_frame, read_history
 from .logger import HistoryLogger

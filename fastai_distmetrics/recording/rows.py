@@ -19,12 +19,12 @@ from fastai.learner import Recorder
 from fastcore.foundation import L
 from fastprogress.fastprogress import format_time
 
-from ..core.callback import LoopCallback
 from ..core.direction import declared_by
 from ..core.names import unique
 from ..core.patching import patched
-from ..core.ranks import Ranks, ranks_of, require_same
-from ..core.run import Hooks, Run, Step, callbacks_of
+from ..loop.callback import LoopCallback
+from ..loop.run import Hooks, Run, Step, callbacks_of
+from ..ranks.ranks import Ranks, ranks_of, require_same
 from .cells import as_python
 from .console import ConsoleTable, without_tensors
 

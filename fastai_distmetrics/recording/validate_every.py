@@ -11,10 +11,10 @@ from numbers import Integral
 from typing import Any
 
 from ..core.patching import patched
-from ..core.ranks import require_same
-from ..core.run import callbacks_of
-from ..core.snapshot import Snapshot
 from ..gathering.evaluate import dist_evaluate
+from ..loop.run import callbacks_of
+from ..loop.snapshot import Snapshot
+from ..ranks.ranks import require_same
 from .columns import ColumnsCallback
 
 # %% ../../nbs/api/recording/validate_every.ipynb #9cd81aa0

@@ -15,9 +15,9 @@ from torch.utils.data import Dataset
 
 from ..core.direction import declared_by, higher_by_name
 from ..core.names import unique
-from ..core.once import warn_once
-from ..core.run import callbacks_of
 from ..gathering.evaluate import dist_evaluate
+from ..loop.run import callbacks_of
+from ..ranks.once import warn_once
 from .columns import ColumnsCallback
 
 # %% ../../nbs/api/recording/validate_on.ipynb #24816794

@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fastai_distmetrics.all import DistEarlyStopping, DistStop, DistTerminateOnNaN, GatherMetrics, PeakMem
-from fastai_distmetrics.control.checkpoint import DistCheckpoint
+from fastai_distmetrics.checkpoint.checkpoint import DistCheckpoint
 from fastai_distmetrics.control.rank_zero import RankZero
 
 OUTER = [f"{side}_{part}" for side in ("before", "after") for part in ("fit", "epoch", "train", "validate")]

@@ -16,8 +16,8 @@ from harness import distributed, run_ranks
 from learners import On, Trail, assert_same, caught_warnings, classifier, raising
 
 from fastai_distmetrics.all import GatherMetrics, MergeableMetric, StreamRocAuc
-from fastai_distmetrics.core import comm
-from fastai_distmetrics.core.ranks import Ranks
+from fastai_distmetrics.ranks import comm
+from fastai_distmetrics.ranks.ranks import Ranks
 
 
 @pytest.mark.parametrize("train_metrics", [False, True])

@@ -27,8 +27,8 @@ from torch import nn
 from torch.utils import data as tud
 
 from fastai_distmetrics.all import GatherMetrics, StreamF1, dist_evaluate
-from fastai_distmetrics.core import comm
 from fastai_distmetrics.gathering.fingerprint import all_alike, fingerprint
+from fastai_distmetrics.ranks import comm
 
 
 def passing_on(values, bs=4, **kwargs):

@@ -23,13 +23,13 @@ from torchmetrics.functional import calibration_error
 
 import fastai_distmetrics.metrics
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.core import comm
-from fastai_distmetrics.core.ranks import Ranks
 from fastai_distmetrics.gathering.merge import State, merge_plan, merge_states
 from fastai_distmetrics.metrics.calibration import StreamBrier, StreamECE
 from fastai_distmetrics.metrics.confusion import StreamConfusion
 from fastai_distmetrics.metrics.regression import StreamExplainedVariance, StreamPearson, StreamR2, StreamRMSE
 from fastai_distmetrics.metrics.stream import StreamMetric
+from fastai_distmetrics.ranks import comm
+from fastai_distmetrics.ranks.ranks import Ranks
 
 KINDS = ["multi-class", "multi-label", "binary", "regression"]
 VOCAB = ["a", "b", "c", "d"]

@@ -24,9 +24,9 @@ from sklearn import metrics as skm
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.diagnostics import probes
 from fastai_distmetrics.metrics import bins, curve_state
 from fastai_distmetrics.metrics.scale import Scale
+from fastai_distmetrics.profiling import probes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 

@@ -1,0 +1,219 @@
+"""A hang is planted on real ranks, and the verdict names it."""
+
+import inspect
+import os
+import re
+import signal
+import threading
+import time
+from pathlib import Path
+
+import cloudpickle
+import pytest
+import torch.distributed as dist
+from fastai.callback.core import Callback
+from fastai.callback.tracker import EarlyStoppingCallback
+from hanging import run_until_exit
+from harness import counted_collectives, distributed, run_ranks
+from learners import On, classifier, raising, scripted, weights
+
+from fastai_distmetrics.all import GatherMetrics, ValidateEvery, ValidateOn
+from fastai_distmetrics.watchdog.stacks import Place
+from fastai_distmetrics.watchdog.verdict import Report, verdict
+from fastai_distmetrics.watchdog.watchdog import DistWatchdog
+
+TIMEOUT = 1
+
+
+def watchdog(abort=True):
+    return DistWatchdog(TIMEOUT, abort)
+
+
+def warm(learn):
+    """A first fit without the watchdog, so that a busy machine's slow start is no hang."""
+    with distributed(learn):
+        learn.fit(1)
+    return learn
+
+
+def hang(*args):
+    time.sleep(1000)
+
+
+HANG = f"test_watchdog.py:{inspect.getsourcelines(hang)[1] + 1}"
+
+
+def uploading(stuck):
+    class Upload(Callback):
+        def after_batch(self):
+            if self.training and (self.epoch, self.iter) == (1, 1):
+                stuck()
+
+    return Upload()
+
+
+def fitting(cbs, then=None, **kwargs):
+    """What each rank runs: a fit with `cbs(rank, learn)`, and `then(learn)` inside the same `distrib_ctx`."""
+
+    def run(rank):
+        learn = warm(classifier(n_train=36, **kwargs))
+        with distributed(learn):
+            learn.fit(3, cbs=cbs(rank, learn))
+            if then:
+                then(learn)
+
+    return run
+
+
+def test_a_rank_in_the_users_callback():
+    outcome = run_until_exit(3, fitting(lambda rank, learn: [watchdog(), *[uploading(hang)] * (rank == 2)]))
+    assert re.fullmatch(
+        rf"Rank 2 has been in Upload.after_batch \({HANG}\) for \d+ s, at epoch 1, step 1. "
+        "Ranks 0 and 1 wait for it in all_gather.",
+        outcome.headline,
+    )
+    assert re.findall("^Ranks? [^.\n]*:$", outcome.verdicts[0], re.MULTILINE) == [
+        "Rank 2, at epoch 1, step 1:",
+        "Ranks 0 and 1, at epoch 1, step 1:",
+    ]
+    assert outcome.codes == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("part", "call"), [("loader", "get_preds"), ("metric", "validate")])
+def test_the_stores_host_in_a_loader_or_a_metric_outside_a_fit(part, call):
+    def run(rank):
+        def score(pred, y):
+            return hang() if rank == 0 else 0.0
+
+        learn = warm(classifier(cbs=GatherMetrics())).add_cb(watchdog())
+        if part == "metric":
+            learn.metrics = score
+        elif rank == 0:
+            learn.dls.valid.after_item = lambda item: hang() if learn.dist_watchdog._watch else item
+        with distributed(learn):
+            getattr(learn, call)()
+
+    outcome = run_until_exit(2, run, rank_0_hosts=True)
+    assert re.match(rf"Rank 0 has been in the {part}( 'score')? \({HANG}\) for \d+ s, in {call}, ", outcome.headline)
+    assert re.search(r"Rank 1 waits for it in all_gather \(\w+ the metrics\)\.$", outcome.headline)
+    assert outcome.codes == [1, 1]
+
+
+def test_an_extra_validation_is_named_with_the_training_step():
+    def cbs(rank, learn):
+        other = classifier().dls.valid
+        stuck = On(after_pred=lambda learn: rank == 1 and learn.dl.dataset is other.dataset and hang())
+        return [watchdog(), ValidateEvery(2), ValidateOn("other", other), stuck]
+
+    headline = run_until_exit(2, fitting(cbs)).headline
+    assert re.match(r"Rank 1 .* at epoch 0, evaluating 'other' after 2 training steps, validation step \d", headline)
+
+
+def test_ranks_in_different_collectives():
+    outcome = run_until_exit(3, fitting(lambda rank, learn: [watchdog(), *[uploading(dist.barrier)] * (rank == 1)]))
+    assert re.match(r"Rank 1 has been in barrier, called from Upload.after_batch \(test_watchdog", outcome.headline)
+    assert "a different collective. Ranks 0 and 2 have been in all_gather, called from Recorder" in outcome.headline
+
+
+def in_a_later_collective(learn):
+    learn.validate(cbs=[watchdog(), On(before_fit=lambda learn: dist.barrier())])
+
+
+@pytest.mark.parametrize(("culprit", "then"), [(1, hang), (1, in_a_later_collective), (0, lambda learn: os._exit(0))])
+def test_a_rank_that_stopped_early_alone_and_went_on(culprit, then):
+    def cbs(rank, learn):
+        scripted(learn, [1, 0, 0] if rank == culprit else [1, 2, 3])
+        return [watchdog(), EarlyStoppingCallback("score", patience=1)]
+
+    outcome = run_until_exit(2, fitting(cbs, then), ending=[1 - culprit], rank_0_hosts=True)
+    assert outcome.headline.startswith(f"Rank {culprit} has left the fit at epoch 1: EarlyStoppingCallback.after_epoch")
+    assert "Use DistEarlyStopping" in outcome.verdicts[0] and outcome.codes[1 - culprit] == 1
+
+
+@pytest.mark.parametrize(
+    ("culprit", "how", "hosted"), [(1, signal.SIGSTOP, False), (0, signal.SIGSTOP, True), (1, signal.SIGKILL, True)]
+)
+def test_a_frozen_or_dead_rank(culprit, how, hosted):
+    def cbs(rank, learn):
+        return [watchdog(), *[uploading(lambda: (time.sleep(0.3), os.kill(os.getpid(), how)))] * (rank == culprit)]
+
+    others = [rank for rank in range(3) if rank != culprit]
+    outcome = run_until_exit(3, fitting(cbs), ending=others, rank_0_hosts=hosted)
+    assert re.match(f"Rank {culprit} does not answer.*frozen or dead", outcome.headline)
+    assert [outcome.codes[rank] for rank in others] == [1, 1]
+
+
+def test_all_ranks_in_one_place_report_once_and_wait():
+    def until_reported():
+        while not list(Path().glob("hang-*")):
+            time.sleep(0.05)
+        time.sleep(1.2 * TIMEOUT)
+
+    outcome = run_until_exit(2, fitting(lambda rank, learn: [watchdog(abort=False), uploading(until_reported)]))
+    assert outcome.headline.startswith("All 2 ranks have been in Upload.after_batch (")
+    assert outcome.codes == [0, 0]
+
+
+def test_a_watchdog_on_one_rank_names_the_others():
+    outcome = run_until_exit(2, fitting(lambda rank, learn: [uploading(hang) if rank else watchdog()]), ending=[0])
+    assert outcome.headline.startswith("Rank 1 has never reported") and outcome.codes[0] == 1
+
+
+def test_a_failure_that_all_ranks_share_gets_no_verdict_and_a_pickle_holds_no_thread():
+    def run(rank):
+        cbs = [GatherMetrics(), DistWatchdog(), On(after_pred=raising(OSError("x"), lambda learn: rank == 1))]
+        with distributed(classifier(cbs=cbs)) as learn, pytest.raises(OSError) as caught:
+            learn.validate()
+        learn = classifier(cbs=[DistWatchdog(), On(after_epoch=lambda learn: cloudpickle.dumps(learn.cbs))])
+        learn.fit(1)
+        return getattr(caught.value, "__notes__", []), list(Path().glob("hang-*"))
+
+    assert run_ranks(2, run) == [([], [])] * 2
+
+
+def test_no_alarm_no_collective_and_no_thread_left():
+    def run(rank):
+        def crawl(learn):
+            if learn.epoch == 0 and not learn.training:
+                time.sleep(0.3)
+
+        # Rank 1 has no validation batch, and waits for longer than the timeout.
+        slow = On(**dict.fromkeys(("before_batch", "after_pred", "after_loss", "after_batch"), crawl))
+        save = On(after_epoch=lambda learn: time.sleep(0.3 * (rank == 0)))
+        outcomes = []
+        for cbs in ([], [], [watchdog(), slow, On(after_pred=crawl, after_loss=crawl), save]):
+            with distributed(classifier(3, cbs=[GatherMetrics(), *cbs])) as learn, counted_collectives() as calls:
+                learn.fit(1)
+            outcomes.append((len(calls), weights(learn).tolist()))
+        assert outcomes[1] == outcomes[2]
+        return list(Path().glob("hang-*")), [t.name for t in threading.enumerate() if "Watchdog" in t.name]
+
+    assert run_ranks(2, run) == [([], [])] * 2
+
+
+def test_one_process_reports_and_goes_on(capsys):
+    def until_reported(learn):
+        while not list(learn.path.glob("hang-*")):
+            time.sleep(0.05)
+
+    learn = classifier(cbs=[DistWatchdog(0.3), DistWatchdog(0.4)], path="new/folder")
+    learn.model.register_forward_hook(lambda *args: until_reported(learn))
+    learn.fit(1)
+    assert capsys.readouterr().err.count("Rank 0 has been in the model (test_watchdog.py") == 1
+    for call in (learn.validate, lambda cbs: learn.fit(1, cbs=cbs)):
+        with pytest.raises(KeyboardInterrupt):
+            call(cbs=On(after_pred=raising(KeyboardInterrupt())))
+        assert not [thread for thread in threading.enumerate() if "Watchdog" in thread.name]
+
+
+@pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf"), "300", None, True])
+def test_a_bad_timeout(timeout):
+    with pytest.raises(ValueError, match="timeout must be"):
+        DistWatchdog(timeout)
+
+
+def test_on_gpus_the_rank_with_the_fewest_collectives_is_blamed():
+    reports = [Report(r, run=1, idle=9, place=Place("Log.after_batch", "t.py:3"), collectives=8) for r in range(8)]
+    reports[1].place, reports[1].collectives = Place("the loader"), 7
+    said = "Rank 1 has been in the loader for 9 s. Ranks 0 and 2 to 7 wait for it in Log.after_batch (t.py:3)."
+    assert verdict(reports).splitlines()[0] == said
