@@ -1,5 +1,6 @@
 """What later releases must keep, and what we rely on in fastai and torch."""
 
+import ast
 import importlib
 import inspect
 import json
@@ -127,3 +128,15 @@ def test_the_private_parts_that_we_rely_on():
     with mock.patch("fastai.torch_core.maybe_gather") as gather:
         learn.to_detach(torch.ones(1))
     gather.assert_called_once()
+
+
+EXTENSION_POINTS = {"LoopCallback", "Ranks", "Activity", "Step", "Tracker", "StreamMetric", "CountMetric"}
+EXTENSION_POINTS |= {"TableMetric", "OverlapMetric", "CurveMetric", "ProbabilityMetric", "RegressionMetric"}
+
+
+def test_the_source_exports_only_public_names_and_extension_points():
+    """Whatever is in an `__all__` has to be kept for good. `moved` adds the released internals on import."""
+    for path in Path(dm.__file__).parent.rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+                assert set(ast.literal_eval(node.value)) <= {*dm.__all__, *EXTENSION_POINTS, "main"}, path

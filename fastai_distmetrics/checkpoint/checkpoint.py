@@ -15,17 +15,17 @@ from typing import Any
 from fastai.callback.core import CancelTrainException
 from fastai.callback.tracker import TrackerCallback
 
-from .saved_fit import SavedFit
-from .script import script_of
-from .seeding import seed_generators, seed_loader
-from .training_pass import Position, TrainingPass
-from ..control.ending import Ending
-from ..core.models import device_of
-from ..core.patching import patched
-from ..loop.callback import LoopCallback
-from ..loop.run import Step, callbacks_of, outermost
-from ..ranks.once import warn_once
-from ..ranks.ranks import require_same
+from fastai_distmetrics.checkpoint.saved_fit import SavedFit
+from fastai_distmetrics.checkpoint.script import script_of
+from fastai_distmetrics.checkpoint.seeding import seed_generators, seed_loader
+from fastai_distmetrics.checkpoint.training_pass import Position, TrainingPass
+from fastai_distmetrics.control.ending import Ending
+from fastai_distmetrics.core.models import device_of
+from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.loop.run import Step, callbacks_of, outermost
+from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import require_same
 
 # %% ../../nbs/api/checkpoint/checkpoint.ipynb #c899bd08
 class DistCheckpoint(LoopCallback):

@@ -18,15 +18,15 @@ from fastai.learner import Learner, load_model, save_model
 from fastai.torch_core import rank_distrib
 from fastcore.imports import noop
 
-from .scored import ScoredWeights
-from .tracker import Comp, Tracker
-from ..core.files import replacing
-from ..core.models import device_of, unwrapped
-from ..core.nested import copied
-from ..core.patching import patched
-from ..loop.run import Step, callbacks_of
-from ..ranks.once import warn_once
-from ..recording.rows import Row, place
+from fastai_distmetrics.control.scored import ScoredWeights
+from fastai_distmetrics.control.tracker import Comp, Tracker
+from fastai_distmetrics.core.files import replacing
+from fastai_distmetrics.core.models import device_of, unwrapped
+from fastai_distmetrics.core.nested import copied
+from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.loop.run import Step, callbacks_of
+from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.recording.rows import Row, place
 
 # %% ../../nbs/api/control/decisions.ipynb #2f11fc73
 class DistEarlyStopping(Tracker):

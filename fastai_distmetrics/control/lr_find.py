@@ -11,12 +11,12 @@ from typing import Any
 from fastai.callback.schedule import LRFinder, ParamScheduler, SuggestionMethod
 from fastai.learner import Learner
 
-from ..core.models import unwrapped
-from ..core.nested import copied
-from ..core.patching import patched
-from ..loop.callback import LoopCallback
-from ..ranks.one_process import as_one_process
-from ..ranks.ranks import ranks_of
+from fastai_distmetrics.core.models import unwrapped
+from fastai_distmetrics.core.nested import copied
+from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.ranks.one_process import as_one_process
+from fastai_distmetrics.ranks.ranks import ranks_of
 
 # %% ../../nbs/api/control/lr_find.ipynb #4c49f09a
 class _FinderInMemory(LRFinder):

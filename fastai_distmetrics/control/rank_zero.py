@@ -29,16 +29,16 @@ from fastai.torch_core import rank_distrib
 from fastcore.foundation import L
 from torch import Tensor
 
-from ..checkpoint.learner_state import callback_state, load_callback_state
-from ..core.generators import generator_state, set_generator_state
-from ..core.models import device_of, unwrapped
-from ..core.nested import as_plain_tensor
-from ..core.patching import patched
-from ..loop.callback import LoopCallback
-from ..loop.run import Step, outermost
-from ..ranks.once import warn_once
-from ..ranks.one_process import on_its_own
-from ..ranks.ranks import CANCELS, require_same
+from fastai_distmetrics.checkpoint.learner_state import callback_state, load_callback_state
+from fastai_distmetrics.core.generators import generator_state, set_generator_state
+from fastai_distmetrics.core.models import device_of, unwrapped
+from fastai_distmetrics.core.nested import as_plain_tensor
+from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.loop.run import Step, outermost
+from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.one_process import on_its_own
+from fastai_distmetrics.ranks.ranks import CANCELS, require_same
 
 _SKIPS = (CancelBatchException, CancelBackwardException, CancelStepException)
 _STEP_PARTS = ("batch", "pred", "loss", "backward", "step")

@@ -16,12 +16,12 @@ from fastai.callback.core import CancelFitException
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from .ending import Ending
-from .signals import listening
-from ..core.nested import as_plain_tensor
-from ..loop.callback import LoopCallback
-from ..loop.run import Step, outermost
-from ..ranks.ranks import require_same
+from fastai_distmetrics.control.ending import Ending
+from fastai_distmetrics.control.signals import listening
+from fastai_distmetrics.core.nested import as_plain_tensor
+from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.loop.run import Step, outermost
+from fastai_distmetrics.ranks.ranks import require_same
 
 # %% ../../nbs/api/control/stop.ipynb #de75c782
 class DistTerminateOnNaN(LoopCallback):

@@ -17,14 +17,14 @@ import torch
 from fastai.distributed import DistributedDL
 from torch import Tensor
 
-from ..core.generators import generator_state, set_generator_state
-from ..core.models import device_of
-from ..core.nested import as_plain_tensor, copied, map_leaves, retyped
-from ..core.patching import patched
-from .shard import Shard
-from ..loop.callback import LoopCallback
-from ..loop.loaders import LoaderView
-from ..ranks.once import warn_once
+from fastai_distmetrics.core.generators import generator_state, set_generator_state
+from fastai_distmetrics.core.models import device_of
+from fastai_distmetrics.core.nested import as_plain_tensor, copied, map_leaves, retyped
+from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.gathering.shard import Shard
+from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.loop.loaders import LoaderView
+from fastai_distmetrics.ranks.once import warn_once
 
 # %% ../../nbs/api/gathering/cache.ipynb #80812844
 @dataclass

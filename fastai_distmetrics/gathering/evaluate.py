@@ -10,10 +10,10 @@ from typing import Any
 
 from fastai.learner import Learner, Recorder
 
-from ..core.names import unique
-from ..core.patching import patched
-from .gather import GatherMetrics
-from ..loop.run import callbacks_of, evaluation
+from fastai_distmetrics.core.names import unique
+from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.gathering.gather import GatherMetrics
+from fastai_distmetrics.loop.run import callbacks_of, evaluation
 
 # %% ../../nbs/api/gathering/evaluate.ipynb #f4fa68ad
 def dist_evaluate(

@@ -14,16 +14,16 @@ import torch.utils.data as tud
 from fastai.callback.core import CancelEpochException, CancelFitException
 from fastai.learner import Metric
 
-from .pool import Pool
-from .validation import Validation
-from ..loop.callback import LoopCallback
-from ..loop.loaders import on_models_device
-from ..loop.proxies import recording
-from ..loop.run import Step, callbacks_of
-from ..ranks.comm import share_buffers
-from ..ranks.once import warn_once
-from ..ranks.one_process import as_one_process
-from ..ranks.ranks import require_same, trainer_of
+from fastai_distmetrics.gathering.pool import Pool
+from fastai_distmetrics.gathering.validation import Validation
+from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.loop.loaders import on_models_device
+from fastai_distmetrics.loop.proxies import recording
+from fastai_distmetrics.loop.run import Step, callbacks_of
+from fastai_distmetrics.ranks.comm import share_buffers
+from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.one_process import as_one_process
+from fastai_distmetrics.ranks.ranks import require_same, trainer_of
 
 # %% ../../nbs/api/gathering/gather.ipynb #8b83af8c
 def _loses_collate(loader: Any) -> bool:

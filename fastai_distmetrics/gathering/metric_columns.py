@@ -15,10 +15,10 @@ from fastai.learner import AvgMetric, Learner, Metric, ValueMetric
 from fastai.torch_core import find_bs
 from torch import Tensor
 
-from ..core.direction import declared_by, ends_like_an_error
-from ..core.nested import as_plain_tensor, combine, map_leaves
-from .merge import MergeableMetric, Rule, merge_plan, warn_if_per_rank
-from .torch_metric import TorchMetric
+from fastai_distmetrics.core.direction import declared_by, ends_like_an_error
+from fastai_distmetrics.core.nested import as_plain_tensor, combine, map_leaves
+from fastai_distmetrics.gathering.merge import MergeableMetric, Rule, merge_plan, warn_if_per_rank
+from fastai_distmetrics.gathering.torch_metric import TorchMetric
 
 # %% ../../nbs/api/gathering/metric_columns.ipynb #3aadefe3
 def metric_columns(

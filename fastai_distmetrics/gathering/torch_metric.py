@@ -15,8 +15,8 @@ from fastai.learner import Learner
 from fastcore.basics import camel2snake
 from torch import Tensor
 
-from ..core.nested import as_plain_tensor, leaves, map_leaves
-from .merge import MergeableMetric, Rule, warn_if_per_rank
+from fastai_distmetrics.core.nested import as_plain_tensor, leaves, map_leaves
+from fastai_distmetrics.gathering.merge import MergeableMetric, Rule, warn_if_per_rank
 
 # %% ../../nbs/api/gathering/torch_metric.ipynb #100bf7b1
 _REDUCTIONS = {"dim_zero_sum": "sum", "dim_zero_min": "min", "dim_zero_max": "max"}

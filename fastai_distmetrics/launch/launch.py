@@ -30,8 +30,8 @@ from fastcore.basics import defaults
 from torch import nn
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from ..core.generators import generator_state, set_generator_state
-from .relay import Failure, Inbox, Outbox, is_alive, pack, unpack
+from fastai_distmetrics.core.generators import generator_state, set_generator_state
+from fastai_distmetrics.launch.relay import Failure, Inbox, Outbox, is_alive, pack, unpack
 
 _T = TypeVar("_T")
 _CPU = torch.device("cpu")

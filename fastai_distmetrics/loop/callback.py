@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from fastai.callback.core import Callback
 
-from .exporting import keep_trainer_out_of_exports
-from .run import Activity, Hooks, Run, run_of
-from ..ranks.ranks import Ranks, ranks_of
+from fastai_distmetrics.loop.exporting import keep_trainer_out_of_exports
+from fastai_distmetrics.loop.run import Activity, Hooks, Run, run_of
+from fastai_distmetrics.ranks.ranks import Ranks, ranks_of
 
 _C = TypeVar("_C")
 

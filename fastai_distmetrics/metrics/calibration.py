@@ -16,8 +16,8 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from .inputs import Ignored, Inputs, Task, block_size, blocks, valid_labels
-from .stream import StreamMetric, ratio
+from fastai_distmetrics.metrics.inputs import Ignored, Inputs, Task, block_size, blocks, valid_labels
+from fastai_distmetrics.metrics.stream import StreamMetric, ratio
 
 # %% ../../nbs/api/metrics/calibration.ipynb #470ac1a8
 class ProbabilityMetric(StreamMetric):

@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from .inputs import Array
-from .stream import ratio
-from .table import TableMetric
+from fastai_distmetrics.metrics.inputs import Array
+from fastai_distmetrics.metrics.stream import ratio
+from fastai_distmetrics.metrics.table import TableMetric
 
 # %% ../../nbs/api/metrics/confusion.ipynb #84d229ae
 class StreamConfusion(TableMetric):

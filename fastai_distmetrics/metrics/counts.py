@@ -16,15 +16,15 @@ import torch
 from scipy.special import logit
 from torch import Tensor
 
-from .inputs import Array, Ignored, Inputs, Task, block_size, blocks
-from .stream import StreamMetric, ratio
+from fastai_distmetrics.metrics.inputs import Array, Ignored, Inputs, Task, block_size, blocks
+from fastai_distmetrics.metrics.stream import StreamMetric, ratio
 from fastai_distmetrics.metrics.tally import (
     label_counts,
     tally_classes_fast,
     tally_classes_plain,
     thresholded,
 )
-from ..ranks.once import warn_once
+from fastai_distmetrics.ranks.once import warn_once
 
 # %% ../../nbs/api/metrics/counts.ipynb #49969f95
 Classes = Iterable[int | str] | None

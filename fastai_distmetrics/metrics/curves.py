@@ -17,11 +17,11 @@ import torch
 from matplotlib.axes import Axes
 from scipy.special import expit
 
-from .bins import Histogram, average_precision, roc_auc
-from .curve_state import CurveState
-from .inputs import Array, Ignored, Inputs, Task
-from .stream import ratio
-from ..ranks.once import warn_once
+from fastai_distmetrics.metrics.bins import Histogram, average_precision, roc_auc
+from fastai_distmetrics.metrics.curve_state import CurveState
+from fastai_distmetrics.metrics.inputs import Array, Ignored, Inputs, Task
+from fastai_distmetrics.metrics.stream import ratio
+from fastai_distmetrics.ranks.once import warn_once
 
 # %% ../../nbs/api/metrics/curves.ipynb #853f755d
 class CurveMetric(CurveState):

@@ -14,10 +14,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .counts import CountMetric, StreamF1, chosen_columns, counting_block
-from .inputs import Ignored, Task, blocks, relabel_size
-from .per_item import check_empty, item_sums, one_row_each
-from .stream import ratio
+from fastai_distmetrics.metrics.counts import CountMetric, StreamF1, chosen_columns, counting_block
+from fastai_distmetrics.metrics.inputs import Ignored, Task, blocks, relabel_size
+from fastai_distmetrics.metrics.per_item import check_empty, item_sums, one_row_each
+from fastai_distmetrics.metrics.stream import ratio
 
 # %% ../../nbs/api/metrics/overlap.ipynb #32dee2b9
 class OverlapMetric(CountMetric):

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .inputs import Array, Ignored, Inputs, Task, block_size, blocks, equal_to
-from .stream import StreamMetric, ratio
+from fastai_distmetrics.metrics.inputs import Array, Ignored, Inputs, Task, block_size, blocks, equal_to
+from fastai_distmetrics.metrics.stream import StreamMetric, ratio
 
 # %% ../../nbs/api/metrics/regression.ipynb #e15c689e
 # Moments are a 5x3 tensor with a column each for the target, the prediction and the error. Its rows are the count,

@@ -14,9 +14,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .counts import CountMetric
-from .inputs import Array, Ignored, Task
-from .stream import ratio
+from fastai_distmetrics.metrics.counts import CountMetric
+from fastai_distmetrics.metrics.inputs import Array, Ignored, Task
+from fastai_distmetrics.metrics.stream import ratio
 from fastai_distmetrics.metrics.tally import (
     margins,
     tally_pairs,

@@ -19,8 +19,8 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..core.models import unwrapped
-from .census import Census, taking_census
+from fastai_distmetrics.core.models import unwrapped
+from fastai_distmetrics.profiling.census import Census, taking_census
 
 # %% ../../nbs/api/profiling/holders.ipynb #df37ea5b
 _UNHELD = "(other live tensors)"

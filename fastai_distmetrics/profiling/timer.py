@@ -16,16 +16,16 @@ import pandas as pd
 import torch
 from fastai.learner import Learner, Metric
 
-from ..core.models import device_of
-from ..core.names import unique
-from ..core.nested import map_leaves
-from ..core.patching import patched
-from ..loop.proxies import MetricProxy, recording
-from ..loop.run import Step, outermost
-from .probes import measured_phase
-from .stragglers import Pace, slow_rank
-from ..ranks.once import warn_once
-from ..recording.columns import ColumnsCallback, NotedReport
+from fastai_distmetrics.core.models import device_of
+from fastai_distmetrics.core.names import unique
+from fastai_distmetrics.core.nested import map_leaves
+from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.loop.proxies import MetricProxy, recording
+from fastai_distmetrics.loop.run import Step, outermost
+from fastai_distmetrics.profiling.probes import measured_phase
+from fastai_distmetrics.profiling.stragglers import Pace, slow_rank
+from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.recording.columns import ColumnsCallback, NotedReport
 
 # %% ../../nbs/api/profiling/timer.ipynb #54559cd1
 class _Stopwatch:

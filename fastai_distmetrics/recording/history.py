@@ -17,9 +17,9 @@ from typing import Any
 
 import pandas as pd
 
-from ..core.names import unique
-from .cells import decode
-from .sheets import Sheet, is_epoch, read_sheet, with_plain_numbers
+from fastai_distmetrics.core.names import unique
+from fastai_distmetrics.recording.cells import decode
+from fastai_distmetrics.recording.sheets import Sheet, is_epoch, read_sheet, with_plain_numbers
 
 # %% ../../nbs/api/recording/history.ipynb #9e47018f
 _TIME = re.compile(r"(?:([0-9]{1,6}):)?([0-9]{1,2}):([0-5][0-9])")

@@ -12,9 +12,9 @@ from typing import Any
 
 from fastai.torch_core import rank_distrib
 
-from ..core.names import unique
-from ..ranks.once import warn_once
-from .rows import Row, RowCallback, place
+from fastai_distmetrics.core.names import unique
+from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.recording.rows import Row, RowCallback, place
 
 # %% ../../nbs/api/recording/log_rows.ipynb #1b1cc59a
 class LogRows(RowCallback):

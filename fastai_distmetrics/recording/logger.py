@@ -20,12 +20,12 @@ import pandas as pd
 from fastai.callback.progress import CSVLogger
 from fastai.torch_core import rank_distrib
 
-from ..loop.run import run_of
-from ..ranks.once import warn_once
-from .history import as_frame
-from .rows import Row, RowCallback
-from .sheets import HistoryError
-from .store import Fit, HistoryFile
+from fastai_distmetrics.loop.run import run_of
+from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.recording.history import as_frame
+from fastai_distmetrics.recording.rows import Row, RowCallback
+from fastai_distmetrics.recording.sheets import HistoryError
+from fastai_distmetrics.recording.store import Fit, HistoryFile
 
 # %% ../../nbs/api/recording/logger.ipynb #b39a8c5d
 class HistoryLogger(RowCallback):

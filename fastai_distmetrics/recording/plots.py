@@ -22,12 +22,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..core.names import unique
-from ..loop.run import callbacks_of
-from .cells import as_python
-from .history import as_frame, read_history
-from .logger import HistoryLogger
-from .rows import headings
+from fastai_distmetrics.core.names import unique
+from fastai_distmetrics.loop.run import callbacks_of
+from fastai_distmetrics.recording.cells import as_python
+from fastai_distmetrics.recording.history import as_frame, read_history
+from fastai_distmetrics.recording.logger import HistoryLogger
+from fastai_distmetrics.recording.rows import headings
 
 # %% ../../nbs/api/recording/plots.ipynb #96f6d5de
 _LOSSES = ("train_loss", "loss", "valid_loss", "val_loss")

@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-from ..core.patching import patched
-from ..gathering.evaluate import dist_evaluate
-from ..loop.run import callbacks_of
-from ..loop.snapshot import Snapshot
-from ..ranks.ranks import require_same
-from .columns import ColumnsCallback
+from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.gathering.evaluate import dist_evaluate
+from fastai_distmetrics.loop.run import callbacks_of
+from fastai_distmetrics.loop.snapshot import Snapshot
+from fastai_distmetrics.ranks.ranks import require_same
+from fastai_distmetrics.recording.columns import ColumnsCallback
 
 # %% ../../nbs/api/recording/validate_every.ipynb #9cd81aa0
 class ValidateEvery(ColumnsCallback):

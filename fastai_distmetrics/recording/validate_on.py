@@ -13,12 +13,12 @@ import pandas as pd
 from fastai.data.core import DataLoaders, FilteredBase
 from torch.utils.data import Dataset
 
-from ..core.direction import declared_by, higher_by_name
-from ..core.names import unique
-from ..gathering.evaluate import dist_evaluate
-from ..loop.run import callbacks_of
-from ..ranks.once import warn_once
-from .columns import ColumnsCallback
+from fastai_distmetrics.core.direction import declared_by, higher_by_name
+from fastai_distmetrics.core.names import unique
+from fastai_distmetrics.gathering.evaluate import dist_evaluate
+from fastai_distmetrics.loop.run import callbacks_of
+from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.recording.columns import ColumnsCallback
 
 # %% ../../nbs/api/recording/validate_on.ipynb #24816794
 class ValidateOn(ColumnsCallback):

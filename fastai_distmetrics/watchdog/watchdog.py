@@ -18,12 +18,12 @@ from typing import Any
 
 from fastcore.imports import in_notebook
 
-from ..core.patching import patched
-from ..loop.callback import LoopCallback
-from ..loop.run import callbacks_of
-from ..ranks.rendezvous import noticeboard
-from .stacks import Stack, callback_in, place_of
-from .watch import Watch
+from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.loop.run import callbacks_of
+from fastai_distmetrics.ranks.rendezvous import noticeboard
+from fastai_distmetrics.watchdog.stacks import Stack, callback_in, place_of
+from fastai_distmetrics.watchdog.watch import Watch
 
 # %% ../../nbs/api/watchdog/watchdog.ipynb #905f155c
 _INSTEAD = {
