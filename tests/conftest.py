@@ -5,6 +5,7 @@ os.environ["MPLBACKEND"] = "agg"
 
 import pytest
 import torch
+from gpus import SIMULATED, gpu
 from hypothesis import HealthCheck, settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -15,8 +16,10 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("cuda"):
         needed = marker.kwargs.get("gpus", 1)
-        if torch.cuda.device_count() < needed:
+        if gpu.device_count() < needed:
             pytest.skip(f"needs {needed} GPU(s)")
+        if SIMULATED and "real" in marker.kwargs:
+            pytest.skip(f"the simulated GPU lacks {marker.kwargs['real']}")
 
 
 def pytest_collection_finish():

@@ -7,6 +7,7 @@ from contextlib import ExitStack, redirect_stdout
 from unittest import mock
 
 import pytest
+from gpus import BACKEND
 from harness import run_ranks
 
 from fastai_distmetrics import check
@@ -50,4 +51,4 @@ def test_each_line_fails_on_a_planted_fault():
 @pytest.mark.cuda
 def test_one_process_on_a_gpu_uses_nccl():
     done = subprocess.run([sys.executable, "-m", "fastai_distmetrics.check"], capture_output=True, text=True)
-    assert done.returncode == 0 and "1 rank(s), backend nccl" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and f"1 rank(s), backend {BACKEND}" in done.stdout, done.stdout + done.stderr

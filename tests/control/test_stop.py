@@ -13,6 +13,7 @@ from fastai.callback.mixup import MixUp
 from fastai.callback.schedule import slide, valley
 from fastai.callback.training import GradientAccumulation
 from fastai.optimizer import Adam
+from gpus import GPU
 from harness import counted_collectives, distributed, run_ranks
 from learners import On, classifier, raising, scripted, weights
 
@@ -61,8 +62,13 @@ def test_nan_on_one_rank_stops_all_before_the_step(extra):
 
 
 @pytest.mark.cuda
+def test_nan_on_gpus():
+    assert run_ranks(2, lambda rank: stopped_by_nan(rank, [], GPU), backend="gpu") == [4, 4]
+
+
+@pytest.mark.cuda(real="mixed precision")
 def test_nan_with_mixed_precision_on_gpus():
-    assert run_ranks(2, lambda rank: stopped_by_nan(rank, [MixedPrecision()], "cuda"), backend="gpu") == [4, 4]
+    assert run_ranks(2, lambda rank: stopped_by_nan(rank, [MixedPrecision()], GPU), backend="gpu") == [4, 4]
 
 
 def test_the_rank_is_named_and_validation_counts():

@@ -11,6 +11,7 @@ from fastai.callback.core import CancelValidException
 from fastai.data.load import DataLoader
 from fastai.metrics import F1Score, accuracy
 from fastai.vision.all import TensorImage
+from gpus import GPU
 from harness import distributed, run_ranks
 from learners import On, Trail, assert_same, caught_warnings, classifier, raising
 
@@ -144,16 +145,14 @@ def test_without_gather_metrics_it_gives_fastais_numbers(all_fit):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("device", [None, "cuda"])
+@pytest.mark.parametrize("device", [None, GPU])
 def test_on_a_gpu(device):
     kept = []
     look = On(
         after_epoch=lambda learn: kept.append(learn.cache_validation._caches["valid", False].batches[0][0].tensor)
     )
-    assert rows(counted([CacheValidation(device=device), look], device="cuda")[0]) == rows(
-        counted([], device="cuda")[0]
-    )
-    assert kept[0].is_cuda if device else kept[0].is_pinned()
+    assert rows(counted([CacheValidation(device=device), look], device=GPU)[0]) == rows(counted([], device=GPU)[0])
+    assert kept[0].device.type == GPU if device else kept[0].is_pinned()
 
 
 def test_tensors_inside_other_objects_count_against_the_budget():

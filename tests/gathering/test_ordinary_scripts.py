@@ -21,6 +21,7 @@ from fastai.learner import Learner, Metric, ValueMetric, load_learner
 from fastai.metrics import accuracy, mae
 from fastai.torch_core import to_detach
 from fastai.vision import all as vision
+from gpus import GPU
 from harness import distributed, run_ranks
 from learners import On, Trail, assert_same, caught_warnings, classifier, make_learner, weights
 from torch import nn
@@ -454,10 +455,11 @@ def test_the_readmes_lines_on_gpus_need_no_set_device():
 
     def run(rank):
         peek = On(after_train=dist_evaluate)
-        with make("cuda:0").add_cbs([GatherMetrics(), peek]).distrib_ctx() as learn:
+        with make(f"{GPU}:0").add_cbs([GatherMetrics(), peek]).distrib_ctx() as learn:
             learn.fit(2)
+            values = list(learn.final_record[1:])  # `get_preds` replaces the record
             rows = learn.get_preds()[0]
-        return list(learn.final_record[1:]), rows, {k: v.cpu() for k, v in learn.model.state_dict().items()}
+        return values, rows, {k: v.cpu() for k, v in learn.model.state_dict().items()}
 
     ranks, plain = run_ranks(2, run, backend="gpu"), make("cpu")
     plain.model.load_state_dict(ranks[0][2])

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torcheval.metrics as te
 import torchmetrics as tm
+from gpus import GPU
 from harness import distributed, run_ranks
 from learners import On, assert_same, caught_warnings, classifier
 from torch.overrides import TorchFunctionMode
@@ -123,7 +124,7 @@ def test_collectives_that_refuse_what_nccl_refuses():
 @pytest.mark.cuda
 def test_a_cpu_state_beside_a_gpu_model():
     def run(rank):
-        with distributed(through_fastai(merged, 23, device="cuda")) as learn:
+        with distributed(through_fastai(merged, 23, device=GPU)) as learn:
             return list(learn.validate()[1:])
 
     for got in run_ranks(2, run, backend="gpu"):

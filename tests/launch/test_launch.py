@@ -17,6 +17,7 @@ import torch
 from accelerate import Accelerator
 from fastai.metrics import accuracy
 from fastai.torch_core import num_distrib, rank_distrib
+from gpus import GPU, gpu
 from harness import run_ranks
 from learners import Trail, assert_same, caught_warnings, classifier, weights
 from processes import has_ended, note_pids, noted_pids, until
@@ -163,13 +164,13 @@ def test_bad_calls_are_refused_before_anything_starts(monkeypatch):
         dist_launch(list, 2)
 
 
-@pytest.mark.cuda(gpus=2)
+@pytest.mark.cuda(gpus=2, real="a driver that starts on first use, and not in a fork")
 def test_each_rank_gets_its_own_gpu_and_the_caller_none():
     def work():
-        return Ranks(rank_distrib(), 2).gather("devices", torch.cuda.current_device()), torch.ones(1).cuda()
+        return Ranks(rank_distrib(), 2).gather("devices", gpu.current_device()), torch.ones(1).to(GPU)
 
     def run():
         devices, ones = dist_launch(work, 2)
-        assert devices == [0, 1] and ones.is_cpu and not torch.cuda.is_initialized()
+        assert devices == [0, 1] and ones.is_cpu and not gpu.is_initialized()
 
     in_a_fresh_process(run)

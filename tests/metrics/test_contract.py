@@ -14,6 +14,7 @@ import torch
 from fastai.data.core import Datasets
 from fastai.learner import load_learner
 from feeding import AVERAGED, CURVES, WHOLE, PassOn, fed, rows
+from gpus import GPU, no_host_reads
 from harness import distributed, run_ranks
 from learners import assert_same, caught_warnings, make_learner
 from scipy.special import expit, softmax
@@ -249,11 +250,8 @@ def test_a_nan_prediction_gives_nan_and_a_warning(kind):
 @pytest.mark.cuda
 @pytest.mark.parametrize("kind", KINDS)
 def test_on_a_gpu_with_no_wait(kind):
-    metrics, batch = made(kind), [t.cuda() for t in data(kind)]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    metrics, batch = made(kind), [t.to(GPU) for t in data(kind)]
+    with no_host_reads():
         fed(metrics, *batch)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_right([metric.value for metric in metrics], kind)
     assert_right([metric.value for metric in fed(made(kind, device="cpu"), *batch)], kind)

@@ -14,6 +14,7 @@ import pytest
 import torch
 from fastai.data.load import DataLoader
 from feeding import CURVES, FLOATS, PassOn, fed, rows, seeds, validated
+from gpus import GPU, no_host_reads
 from harness import counted_collectives, distributed, run_ranks
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -530,11 +531,8 @@ def test_on_a_gpu(device, max_mib):
     pred = torch.randn(6, 4, 32, 32).round(decimals=1)
     for y in (torch.randint(4, (6, 32, 32)), torch.randint(2, pred.shape)):
         for cls in CURVES:
-            on_gpu = pred.cuda(), y.cuda()
-            torch.cuda.set_sync_debug_mode("default" if device else "error")
-            try:
+            on_gpu = pred.to(GPU), y.to(GPU)
+            with no_host_reads(enforce=device is None):
                 metric = fed(cls(device=device, max_mib=max_mib), *on_gpu)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-            assert metric.counts.is_cuda == (device is None)
+            assert metric.counts.device.type == (device or GPU)
             assert metric.value == pytest.approx(fed(cls(max_mib=max_mib), pred, y).value, abs=1e-4)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from feeding import FLOATS, fed, seeds
+from gpus import GPU, no_host_reads
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics as skm
@@ -73,13 +74,10 @@ def test_on_a_gpu(device):
     pred = torch.randn(6, 4, 32, 32).round(decimals=1)
     for y in (torch.randint(4, (6, 32, 32)), torch.randint(2, pred.shape)):
         for cls in (dm.StreamF1, dm.StreamJaccard):
-            on_gpu = pred.cuda(), y.cuda()
-            torch.cuda.set_sync_debug_mode("default" if device else "error")
-            try:
+            on_gpu = pred.to(GPU), y.to(GPU)
+            with no_host_reads(enforce=device is None):
                 metric = fed(cls(device=device), *on_gpu)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-            assert metric.counts.is_cuda == (device is None)
+            assert metric.counts.device.type == (device or GPU)
             assert metric.value == pytest.approx(fed(cls(), pred, y).value, abs=1e-5)
 
 

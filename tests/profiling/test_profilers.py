@@ -15,6 +15,7 @@ import pytest
 import torch
 from fastai.callback.training import ShortEpochCallback
 from fastai.metrics import accuracy
+from gpus import GPU, gpu
 from harness import distributed, run_ranks
 from learners import On, caught_warnings, classifier, raising, table
 from planted import Clock, block, slowed
@@ -156,7 +157,7 @@ def test_the_gpu_columns_with_a_simulated_allocator(monkeypatch):
 
 @pytest.mark.cuda
 def test_gpu_peaks():
-    learn = classifier(device="cuda", cbs=[PeakMem(reserved=True), plan(lambda mib: block(mib, "cuda"))])
+    learn = classifier(device=GPU, cbs=[PeakMem(reserved=True), plan(lambda mib: block(mib, GPU))])
     learn.fit(4)
     assert_planned(table(learn), "gpu", slack=2)
     assert table(learn)[1]["gpu_reserved"] >= table(learn)[1]["gpu_max"] >= 200
@@ -250,10 +251,10 @@ def test_the_stopwatch_reads_queued_events_without_waiting():
     assert watch.totals == {"key": 6} and len(waits) == 1
 
 
-@pytest.mark.cuda
+@pytest.mark.cuda(real="a queue of work")
 def test_queued_gpu_work_is_not_charged_to_the_metric():
-    busy = On(after_pred=lambda learn: torch.cuda._sleep(10**8))
-    learn = classifier(device="cuda", metrics=accuracy, cbs=[EpochTimer(), busy])
+    busy = On(after_pred=lambda learn: gpu._sleep(10**8))
+    learn = classifier(device=GPU, metrics=accuracy, cbs=[EpochTimer(), busy])
     learn.fit(2)
     row = table(learn)[1]
     assert row["valid_s"] > 0.1 and row["metric_s"] + row["data_s"] < row["valid_s"] / 4

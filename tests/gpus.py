@@ -1,0 +1,21 @@
+"""The accelerator of the tests marked `cuda`: a real GPU, or with SIMGPU=1 the simulated one of `simgpu/`."""
+
+import os
+from contextlib import contextmanager
+
+import torch
+
+SIMULATED = os.environ.get("SIMGPU") == "1"
+GPU = "sim" if SIMULATED else "cuda"  # the type of device, as in `tensor.to(GPU)`
+BACKEND = "simccl" if SIMULATED else "nccl"
+gpu = getattr(torch, GPU)  # the device's own module, as `torch.cuda` is
+
+
+@contextmanager
+def no_host_reads(enforce=True):
+    """Inside, an operation that makes the host wait for the GPU raises."""
+    gpu.set_sync_debug_mode("error" if enforce else "default")
+    try:
+        yield
+    finally:
+        gpu.set_sync_debug_mode("default")
