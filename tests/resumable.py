@@ -19,8 +19,7 @@ from harness import distributed
 from learners import ignore, weights
 from torch import nn
 
-from fastai_distmetrics.all import DistStop
-from fastai_distmetrics.checkpoint.checkpoint import DistCheckpoint
+from fastai_distmetrics.all import DistCheckpoint, DistStop
 
 
 class Items:

@@ -9,20 +9,17 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
 from fastai.callback.training import GradientAccumulation
-from fastai.data.core import DataLoaders, Datasets
-from fastai.data.transforms import RandomSplitter
 from fastai.losses import FocalLossFlat, L1LossFlat, MSELossFlat
 from fastai.optimizer import SGD
-from fastai.tabular.all import TabularDataLoaders
 from fastcore.imports import noop
 from harness import run_ranks
 from learners import caught_warnings, weights
+from released_runs import SPLITS, described
 from resumable import Break, crash, noisy_learner, outcome, run_script
 from torch import nn
 
@@ -103,32 +100,8 @@ def test_all_ranks_refuse_and_resume_false_is_the_way_out(tmp_path):
     run_ranks(2, run)
 
 
-def files(seed, root="/data"):
-    paths = [Path(root, "cats", f"{i}.jpg") for i in range(2000)]
-    return Datasets(paths, [lambda path: 0.0] * 2, splits=RandomSplitter(seed=seed)(paths)).dataloaders(num_workers=0)
-
-
-def rows(seed, root=None):
-    table = pd.DataFrame({"x": np.arange(99.0) * (1 + 1e-7 * bool(root)), "y": np.arange(99.0)})
-    return TabularDataLoaders.from_df(
-        table, y_names="y", cont_names=["x"], valid_idx=RandomSplitter(seed=seed)(table)[1]
-    )
-
-
-def subsets(seed, root=None):
-    whole = torch.utils.data.TensorDataset(torch.arange(50.0), torch.zeros(50))
-    parts = torch.utils.data.random_split(whole, [40, 10], torch.Generator().manual_seed(seed))
-    return DataLoaders(*[torch.utils.data.DataLoader(part, 4) for part in parts])
-
-
-@pytest.mark.parametrize("make", [files, rows, subsets])
+@pytest.mark.parametrize("make", SPLITS)
 def test_another_split_is_noticed_and_moved_data_is_not(make):
-    def described(dls):
-        learn = noisy_learner(".")
-        learn.dls = dls
-        learn.create_opt()
-        return describe_fit(learn, {})
-
     first = described(make(0))
     assert not differences(first, described(make(0, "/scratch/job")))
     assert sum("does the split have a seed" in phrase for phrase in differences(first, described(make(1)))) == 2

@@ -1,0 +1,40 @@
+"""What release 0.2 wrote still resumes, and is still refused for other data. `released_runs.py` made the files."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import run_ranks
+from learners import caught_warnings
+from released_runs import SPLITS, described, fine_tuned
+
+from fastai_distmetrics.all import read_history
+from fastai_distmetrics.checkpoint.identity import differences
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/0.2"
+
+
+def test_two_ranks_in_the_second_fit_end_as_the_unbroken_run_of_that_release(tmp_path):
+    def run(rank):
+        with caught_warnings() as texts:
+            return *fine_tuned(tmp_path / "run", seed=7), [text for text in texts if "heckpoint" in text]
+
+    shutil.copytree(FIXTURE / "two_ranks", tmp_path / "run")
+    ranks = run_ranks(2, run)
+    unbroken = json.loads((FIXTURE / "two_ranks/unbroken.json").read_text())
+    for (resumed, _, warned), expected in zip(ranks, unbroken, strict=True):
+        assert not warned
+        for name in expected:  # another processor may round otherwise
+            np.testing.assert_allclose(resumed[name], expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
+    assert "fit 1, epoch 1, step 2" in ranks[0][1]
+    history = read_history(tmp_path / "run/history.csv")
+    assert history[["fit", "epoch"]].to_numpy().tolist() == [[0, 0], [1, 0], [1, 1], [1, 2]]
+
+
+@pytest.mark.parametrize("make", SPLITS)
+def test_its_marks_know_the_same_split_and_no_other(make):
+    saved = json.loads((FIXTURE / "splits.json").read_text())[make.__name__]
+    assert not differences(saved, described(make(0, "/scratch/job")))
+    assert sum("has other items" in phrase for phrase in differences(saved, described(make(1)))) == 2

@@ -1,0 +1,112 @@
+"""Scripts whose files, as a release wrote them, are in `fixtures/`.
+
+To pin a release, run `python tests/released_runs.py tests/fixtures/X.Y` with that release on the path.
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from fastai.callback.mixup import MixUp
+from fastai.callback.training import GradientAccumulation
+from fastai.data.core import DataLoaders, Datasets
+from fastai.data.transforms import RandomSplitter
+from fastai.metrics import F1Score, accuracy
+from fastai.tabular.all import TabularDataLoaders
+from harness import run_ranks
+from learners import weights
+from resumable import Break, noisy_learner, run_script
+
+from fastai_distmetrics import all as dm
+
+
+def fine_tuned(folder, *breaks, seed=0):
+    """One rank's part. Each epoch has 5 steps on 2 ranks."""
+
+    def fits(learn):
+        learn.metrics = [accuracy, F1Score(average="macro"), dm.StreamF1(), dm.StreamRocAuc()]
+        learn.recorder.train_metrics = True
+        learn.fine_tune(3, 0.02, lr_mult=4)
+
+    trackers = [dm.DistEarlyStopping(patience=9), dm.DistSaveModel(), dm.DistReduceLROnPlateau(patience=9)]
+    cbs = [MixUp(), GradientAccumulation(12), dm.GatherMetrics(), dm.HistoryLogger(), *trackers]
+    learn, said = run_script(folder, fits, *cbs, *breaks, seed=seed)
+    losses = torch.stack(learn.recorder.losses).tolist()
+    rows = [list(map(float, row)) for row in learn.recorder.values]
+    return {"weights": weights(learn).tolist(), "losses": losses, "rows": rows}, said
+
+
+def files(seed, root="/data"):
+    paths = [Path(root, "cats", f"{i}.jpg") for i in range(2000)]
+    return Datasets(paths, [lambda path: 0.0] * 2, splits=RandomSplitter(seed=seed)(paths)).dataloaders(num_workers=0)
+
+
+def rows(seed, root=None):
+    table = pd.DataFrame({"x": np.arange(99.0) * (1 + 1e-7 * bool(root)), "y": np.arange(99.0)})
+    return TabularDataLoaders.from_df(
+        table, y_names="y", cont_names=["x"], valid_idx=RandomSplitter(seed=seed)(table)[1]
+    )
+
+
+def subsets(seed, root=None):
+    whole = torch.utils.data.TensorDataset(torch.arange(50.0), torch.zeros(50))
+    parts = torch.utils.data.random_split(whole, [40, 10], torch.Generator().manual_seed(seed))
+    return DataLoaders(*[torch.utils.data.DataLoader(part, 4) for part in parts])
+
+
+def tensors(seed, root=None):
+    whole = torch.rand(50, 7, 9, generator=torch.Generator().manual_seed(seed))
+    parts = [torch.utils.data.TensorDataset(x, x[:, 0].argmax(1)) for x in whole.split(40)]
+    return DataLoaders(*[torch.utils.data.DataLoader(part, 4) for part in parts])
+
+
+class Records:
+    """A user's dataset, with its lists under names of its own."""
+
+    def __init__(self, numbers, root):
+        self.cache = [root] * len(numbers)
+        self.notes = [{"scan": f"{root}/scans/{i}.png", "ages": np.arange(40) + i} for i in numbers]
+        self.labels = pd.Series(numbers) % 3
+
+    def __len__(self):
+        return len(self.notes)
+
+    def __getitem__(self, i):
+        raise AssertionError("nothing is to be loaded")
+
+
+def records(seed, root="/data"):
+    splits = RandomSplitter(seed=seed)(range(60))
+    return DataLoaders(*[torch.utils.data.DataLoader(Records(list(numbers), root), 4) for numbers in splits])
+
+
+SPLITS = [files, rows, subsets, tensors, records]
+
+
+def described(dls):
+    """What a checkpoint would say of a fit on `dls`."""
+    from fastai_distmetrics.control.identity import describe_fit  # a path that every release has
+
+    learn = noisy_learner(".")
+    learn.dls = dls
+    learn.create_opt()
+    return describe_fit(learn, {})
+
+
+def main(target):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        unbroken = run_ranks(2, lambda rank: fine_tuned(folder / "unbroken")[0])
+        run_ranks(2, lambda rank: fine_tuned(folder / "stopped", Break(5 + 5 + 2)))
+        shutil.copytree(folder / "stopped", target / "two_ranks", ignore=shutil.ignore_patterns("*.lock"))
+    (target / "two_ranks/unbroken.json").write_text(json.dumps(unbroken) + "\n")
+    (target / "splits.json").write_text(json.dumps({make.__name__: described(make(0)) for make in SPLITS}) + "\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).absolute())
