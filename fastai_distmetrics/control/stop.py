@@ -16,8 +16,9 @@ from fastai.callback.core import CancelFitException
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from fastai_distmetrics.control.ending import Ending
+from fastai_distmetrics.control.outcome import FitOutcome, FitState
 from fastai_distmetrics.control.signals import listening
+from fastai_distmetrics.control.vote import StepVote
 from fastai_distmetrics.core.nested import as_plain_tensor
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.run import Step, outermost
@@ -29,7 +30,7 @@ class DistTerminateOnNaN(LoopCallback):
 
     name = "dist_terminate_on_nan"  # fastai would make it `dist_terminate_on_na_n`
     order = -9
-    shares = (Ending,)
+    shares = (FitOutcome,)
     on_every_rank = True
     _stateattrs = ("_stats", "_saved_stats", "_valid_ok", "_n_bad")
     _n_bad: Any = None  # waits for the number of ranks whose loss is not finite
@@ -90,7 +91,7 @@ class DistTerminateOnNaN(LoopCallback):
                 f"the loss is NaN or infinite on rank {' and rank '.join(bad)} at epoch {self.learn.epoch}, {where}"
             )
             self.say(f"Stopping: {self.reason}.")
-            self.learn._run.shared(Ending).met_nan = True
+            self.learn._run.shared(FitOutcome).state = FitState.LOSS_NOT_FINITE
         return bool(bad)
 
     @staticmethod
@@ -107,7 +108,7 @@ class DistStop(LoopCallback):
     "Stop all ranks at the same step: on request, on a signal, or when time is up."
 
     order = 100
-    shares = (Ending,)
+    shares = (FitOutcome, StepVote)
     on_every_rank = True
     _stateattrs = ("_request", "_since", "reason")
     _request: str | None
@@ -142,9 +143,10 @@ class DistStop(LoopCallback):
     def before_training(self) -> None:
         self._since, self._has_trained = self._since or time.monotonic(), False
         self.until_run_ends(listening(self.signals, self._on_signal))
-        everys, requests = zip(*self.ranks.gather("starting DistStop", (self.every, self._own_request())), strict=True)
+        everys, requests = zip(*self.ranks.gather("starting DistStop", (self.every, self.ballot())), strict=True)
         require_same("how often DistStop checks", everys)
-        ending = self.learn._run.shared(Ending)
+        self.learn._run.shared(StepVote).join(self)
+        ending = self.learn._run.shared(FitOutcome)
         ending.may_stop = True
         if any(requests):
             ending.stop()
@@ -159,8 +161,9 @@ class DistStop(LoopCallback):
         work()
         learn = self.learn
         if self.phase == "train":
-            if learn.train_iter % self.every == 0 and learn.iter + 1 < learn.n_iter:
-                self._check(f"Stopping at epoch {learn.epoch}, step {learn.iter}")
+            if self.needs_vote():
+                requests = learn._run.shared(StepVote).ballots(self)
+                self._stop_if_asked(requests, f"Stopping at epoch {learn.epoch}, step {learn.iter}")
         elif self._can_leave() and learn.iter + 1 < learn.n_iter and self._is_time_to_leave():
             self._has_left = True
             raise CancelFitException(self._request)
@@ -199,23 +202,29 @@ class DistStop(LoopCallback):
             self._check(f"Stopping after epoch {self.learn.epoch}")
 
     def after_cancel_fit(self) -> None:
-        if self.learn._run.shared(Ending).is_stopped:
+        if self.learn._run.shared(FitOutcome).is_stopped:
             self.learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
 
     def _on_signal(self, name: str) -> None:
         self.request(f"{name} was received")
         self.__dict__["_is_signalled"] = True
 
-    def _own_request(self) -> str | None:
+    def needs_vote(self) -> bool:
+        learn = self.learn
+        return bool(learn.train_iter % self.every == 0 and learn.iter + 1 < learn.n_iter)
+
+    def ballot(self) -> str | None:
         if self.max_seconds is not None and self._since and time.monotonic() - self._since >= self.max_seconds:
             self.request(f"the time budget of {self.max_seconds:g} s is spent")
         return self._request
 
     def _check(self, lead: str) -> None:
-        requests = self.ranks.gather("checking for a stop", self._own_request())
+        self._stop_if_asked(self.ranks.gather("checking for a stop", self.ballot()), lead)
+
+    def _stop_if_asked(self, requests: Sequence[str | None], lead: str) -> None:
         for rank, request in enumerate(requests):
             if request is not None:
                 self.reason = request
                 self.say(f"{lead}: {request}" + (f" (rank {rank})." if len(requests) > 1 else "."))
-                self.learn._run.shared(Ending).stop()
+                self.learn._run.shared(FitOutcome).stop()
                 raise CancelFitException(request)
