@@ -14,12 +14,22 @@ from unittest import mock
 import cloudpickle
 import torch
 import torch.distributed as dist
+from gpus import BACKEND, SIMULATED, gpu
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["preload"])
 # The server is a new interpreter, which does not inherit `sys.path`.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 COLLECTIVES = ("all_gather", "all_gather_object", "all_gather_into_tensor", "all_reduce", "broadcast", "barrier")
+
+
+def _take_a_gpu(rank, size):
+    """Make this rank's GPU the current one, and name the backend. Short of one for each rank, all share the first."""
+    enough = gpu.device_count() >= size
+    device = rank if enough else 0
+    os.environ["LOCAL_RANK"] = str(device)
+    gpu.set_device(device)
+    return BACKEND if enough or SIMULATED else "gloo"  # NCCL cannot share a GPU
 
 
 def _main(job, rank, size, folder, timeout, backend):
@@ -31,10 +41,8 @@ def _main(job, rank, size, folder, timeout, backend):
         if size > 1:
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", OMP_NUM_THREADS="1")
-            if backend != "gloo":  # NCCL needs a GPU for each rank; short of that, gloo ranks share the first
-                backend, device = ("nccl", rank) if torch.cuda.device_count() >= size else ("gloo", 0)
-                os.environ["LOCAL_RANK"] = str(device)
-                torch.cuda.set_device(device)
+            if backend == "gpu":
+                backend = _take_a_gpu(rank, size)
             else:
                 os.environ.update(ACCELERATE_USE_CPU="1", CUDA_VISIBLE_DEVICES="")
             dist.init_process_group(
@@ -50,7 +58,7 @@ def _main(job, rank, size, folder, timeout, backend):
 def run_ranks(size, func, timeout=90, backend="gloo"):
     """`func(rank)` from each of `size` processes, which start in an empty folder. One rank is a plain process.
 
-    With `backend="gpu"`, each rank's GPU is the current one, `"cuda"`.
+    With `backend="gpu"`, each rank's GPU is the current one, `gpus.GPU`.
     """
     with tempfile.TemporaryDirectory() as name:
         folder, job = Path(name), cloudpickle.dumps(func)

@@ -4,6 +4,7 @@ import gc
 import importlib
 
 for name in (
+    "gpus",  # the simulated GPU, where it is asked for, comes before fastai
     *("fastai.vision.all", "fastai.text.all", "fastai.tabular.all", "fastai.collab", "fastai_distmetrics.all"),
     *("torch._dynamo", "torchmetrics", "torcheval.metrics", "hypothesis.strategies", "pytest"),
 ):

@@ -2,12 +2,11 @@
 
 import io
 import subprocess
-import sys
 from contextlib import ExitStack, redirect_stdout
 from unittest import mock
 
 import pytest
-from gpus import BACKEND
+from gpus import BACKEND, PYTHON
 from harness import run_ranks
 
 from fastai_distmetrics import check
@@ -50,5 +49,5 @@ def test_each_line_fails_on_a_planted_fault():
 
 @pytest.mark.cuda
 def test_one_process_on_a_gpu_uses_nccl():
-    done = subprocess.run([sys.executable, "-m", "fastai_distmetrics.check"], capture_output=True, text=True)
+    done = subprocess.run([*PYTHON, "-m", "fastai_distmetrics.check"], capture_output=True, text=True)
     assert done.returncode == 0 and f"1 rank(s), backend {BACKEND}" in done.stdout, done.stdout + done.stderr
