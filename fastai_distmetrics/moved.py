@@ -79,7 +79,10 @@ _RELEASED = {
     },
     "core.once": {"ranks.once": "warn_once"},
     "core.one_process": {"ranks.one_process": "as_one_process noticing_gathers on_its_own"},
-    "core.ranks": {"ranks.ranks": "CANCELS ON_EVERY_RANK blaming Ranks require_same trainer_of ranks_of"},
+    "core.ranks": {
+        "ranks.failures": "CANCELS blaming",
+        "ranks.ranks": "ON_EVERY_RANK Ranks require_same trainer_of ranks_of",
+    },
     "core.rendezvous": {"ranks.rendezvous": "attempt Noticeboard noticeboard collectives_so_far around_collectives"},
     "core.wire": {"ranks.wire": "Bytes dumps loads"},
     # Release 0.2: what is now in loop/
@@ -89,7 +92,11 @@ _RELEASED = {
     "core.loaders": {"loop.loaders": "LoaderView on_models_device"},
     "core.proxies": {"loop.proxies": "MetricProxy recording"},
     "core.roster": {"loop.roster": "Entry Roster"},
-    "core.run": {"loop.run": "Step Activity StartAgain Hooks outermost callbacks_of Run run_of evaluation"},
+    "core.run": {
+        "loop.run": "Run run_of evaluation",
+        "loop.activity": "Activity",
+        "loop.hooks": "Step StartAgain Hooks outermost callbacks_of",
+    },
     "core.snapshot": {"loop.snapshot": "SMALL Snapshot"},
     # Release 0.2: what is now in gathering/
     "gathering.cache": {"gathering.cache": "CacheValidation"},
