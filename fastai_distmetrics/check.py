@@ -37,6 +37,7 @@ from torch import nn
 
 from fastai_distmetrics import __version__
 from fastai_distmetrics import all as dm
+from fastai_distmetrics.core.devices import stream_module
 from fastai_distmetrics.ranks import comm
 from fastai_distmetrics.ranks.one_process import as_one_process
 from fastai_distmetrics.ranks.ranks import Ranks
@@ -57,12 +58,21 @@ class _Trail(Metric):
         return self.total
 
 
+def _count_gpus() -> int:
+    "Those of any make. MPS does not count, since it has no collectives."
+    if not torch.accelerator.is_available():
+        return 0
+    device = torch.accelerator.current_accelerator()
+    gpus = None if device is None else stream_module(device)
+    return 0 if gpus is None else int(gpus.device_count())
+
+
 class _Bench:
     "The ranks and their device, and small learners for them."
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.on_gpu = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.on_gpu = _count_gpus() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if not self.on_gpu:
             os.environ["ACCELERATE_USE_CPU"] = "1"
         elif not num_distrib():
@@ -240,7 +250,8 @@ _CHECKS = [
 
 # %% ../nbs/api/check.ipynb #817cccba
 def _heading(bench: _Bench) -> str:
-    name = torch.cuda.get_device_name(bench.device) if bench.on_gpu else platform.machine()
+    gpus = stream_module(bench.device)
+    name = platform.machine() if gpus is None else gpus.get_device_name(bench.device)
     devices = bench.ranks.gather("listing the devices", f"{bench.device} ({name}) on {socket.gethostname()}")
     versions = ", ".join(f"{package} {version(package)}" for package in ("fastai", "torch", "accelerate"))
     lines = [f"fastai_distmetrics {__version__}, {versions}, Python {platform.python_version()}, {platform.system()}"]

@@ -17,6 +17,7 @@ import torch
 from fastai.distributed import DistributedDL
 from torch import Tensor
 
+from fastai_distmetrics.core.devices import stream_module
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.core.nested import as_plain_tensor, copied, map_leaves, retyped
@@ -38,7 +39,7 @@ class _Kept:
 
 
 def _pins(tensor: Tensor, device: torch.device) -> bool:
-    return tensor.is_cuda and device.type == "cpu"
+    return stream_module(tensor.device) is not None and device.type == "cpu"
 
 
 def _size(batch: Any, device: torch.device) -> int:
@@ -65,7 +66,8 @@ def _keep(leaf: Any, device: torch.device) -> Any:
 def _hand_out(leaf: Any) -> Any:
     if not isinstance(leaf, _Kept):
         return copied(leaf)
-    return retyped(leaf.tensor.to(leaf.home, copy=True, non_blocking=leaf.home.type == "cuda"), leaf.kind, leaf.attrs)
+    queued = stream_module(leaf.home) is not None
+    return retyped(leaf.tensor.to(leaf.home, copy=True, non_blocking=queued), leaf.kind, leaf.attrs)
 
 
 def _drawing_aside(dl: Iterable[Any], device: torch.device) -> Iterator[Any]:

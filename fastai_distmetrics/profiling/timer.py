@@ -16,6 +16,7 @@ import pandas as pd
 import torch
 from fastai.learner import Learner, Metric
 
+from fastai_distmetrics.core.devices import stream_module
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.core.names import unique
 from fastai_distmetrics.core.nested import map_leaves
@@ -39,10 +40,10 @@ class _Stopwatch:
     def mark(self) -> Any:
         if self.sync:
             return self.settled()
-        if self.device.type != "cuda":
+        if (streams := stream_module(self.device)) is None:
             return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self.device))
+        event = streams.Event(enable_timing=True)
+        event.record(streams.current_stream(self.device))
         return event
 
     def add(self, key: Any, start: Any) -> None:
