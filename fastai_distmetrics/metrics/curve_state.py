@@ -10,13 +10,14 @@ import math
 import operator
 import weakref
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from fastai.learner import Learner
 from torch import Tensor
 
+from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.metrics.bins import Binning, Histogram, are_labels, as_array, bin_fast, bin_plain
 from fastai_distmetrics.metrics.inputs import Array, Task, block_size, blocks, plain_pair, valid_labels
 from fastai_distmetrics.metrics.kept import ExactScores, KeptRows
@@ -63,9 +64,22 @@ class CurveState(StreamMetric):
         "The histogram, which is empty while the scores are kept."
         return self.rounded[:0] if self._histogram is None else self._histogram
 
-    def reset(self) -> None:
-        super().reset()
+    def _stop_sharing(self) -> None:
+        super()._stop_sharing()
         self._sharers = [weakref.ref(self)]
+
+    def state_dict(self) -> StateDict:
+        state = super().state_dict()
+        if self.task is not None:
+            rows = self._rows
+            state["states"]["_rows"] = {"nbytes": rows.nbytes, "checked": rows.checked, "unchecked": rows.unchecked}
+        return state
+
+    def load_state_dict(self, state: StateDict) -> None:
+        super().load_state_dict(state)
+        if self.task is not None:  # the base class has left these two as plain dicts
+            self.task = Task(self.task.kind, self.task.size, Binning(**state["task"]["encoding"]))
+            self._rows = KeptRows(**cast(StateDict, self._rows))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_sharers": []}

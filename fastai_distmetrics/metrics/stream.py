@@ -10,6 +10,7 @@ import copy
 import math
 import warnings
 import weakref
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,9 @@ from fastcore.basics import nested_attr
 from fastcore.foundation import CollBase
 from torch import Tensor
 
-from fastai_distmetrics.core.nested import map_leaves
+from fastai_distmetrics.core.nested import copied, map_leaves
 from fastai_distmetrics.gathering.merge import MergeableMetric, warn_if_per_rank
+from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.metrics.inputs import (
     Array,
     Ignored,
@@ -127,8 +129,35 @@ class StreamMetric(MergeableMetric):
 
     def reset(self) -> None:
         super().reset()
+        self._stop_sharing()
+
+    def _stop_sharing(self) -> None:
         self._follows = False
         self._first_batch: list[weakref.ref[Tensor]] = []  # set while the counts hold just that batch
+
+    def state_dict(self) -> StateDict:
+        "What it has counted since the last `reset`, as plain values and tensors."
+        states = {name: getattr(self, name) for name in self.states if name != "task"}
+        task = None if self.task is None else asdict(self.task) | {"kind": str(self.task.kind)}
+        return {"format": 1, "task": task, "usual_axis": self._usual_axis, "states": states}
+
+    def load_state_dict(
+        self,
+        state: StateDict,  # From `state_dict` of a metric with the same arguments
+    ) -> None:
+        "Go on counting from a copy of `state`. Call it after `reset`, and before the next batch."
+        expected = set(self.states) - {"task"}
+        if state.get("format") != 1 or set(state.get("states", ())) != expected:
+            raise ValueError(
+                f"{self.name}: load_state_dict takes what state_dict of a {type(self).__name__} gives. That has format "
+                f"1 and the states {sorted(expected)}; this has format {state.get('format')!r} and the states "
+                f"{sorted(state.get('states', ()))}"
+            )
+        for name, value in state["states"].items():
+            setattr(self, name, copied(value))
+        self.task = None if state["task"] is None else Task(**state["task"])
+        self._usual_axis = state["usual_axis"]
+        self._stop_sharing()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_follows": False, "_first_batch": []}

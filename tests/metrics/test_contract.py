@@ -183,6 +183,28 @@ def test_each_alone_and_a_deep_copy(kind):
     assert_right([metric.value for metric in copy.deepcopy(metrics)], kind)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_state_dict_goes_on_counting_in_other_metrics(kind):
+    """The first metrics share their states. Two sets load them, and must not count into the same tensors."""
+    pred, y = data(kind)
+    states = [metric.state_dict() for metric in fed(made(kind), pred[:9], y[:9])]
+    for _ in range(2):
+        metrics = made(kind)
+        for metric, state in zip(metrics, states, strict=True):
+            metric.load_state_dict(state)
+        assert_right([metric.value for metric in fed(metrics, pred[9:], y[9:])], kind)
+    torch.save(states, "states.pth")
+    assert len(torch.load("states.pth", weights_only=True)) == len(metrics)
+
+
+def test_an_empty_state_dict_and_one_of_another_metric():
+    auc = fed(dm.StreamRocAuc(), *data("binary"))
+    auc.load_state_dict(dm.StreamRocAuc().state_dict())
+    assert auc.value is None
+    with pytest.raises(ValueError, match="what state_dict of a StreamRocAuc gives"):
+        auc.load_state_dict(dm.StreamF1().state_dict())
+
+
 class InDict(PassOn):
     def forward(self, x):
         return {"other": -x, "logits": x}
