@@ -71,7 +71,10 @@ _RELEASED = {
     "core.generators": {"core.generators": "generator_state set_generator_state seeded"},
     "core.models": {"core.models": "ddp_of unwrapped device_of buffers_of set_buffers"},
     "core.names": {"core.names": "unique"},
-    "core.nested": {"core.nested": "map_leaves leaves as_plain_tensor retyped copied combine outline nearly_equal"},
+    "core.nested": {
+        "core.nested": "map_leaves leaves as_plain_tensor retyped copied",
+        "core.combining": "combine outline nearly_equal",
+    },
     "core.patching": {"core.patching": "ABSENT patched"},
     # Release 0.2: what is now in ranks/
     "core.comm": {
