@@ -140,3 +140,20 @@ def test_the_source_exports_only_public_names_and_extension_points():
         for node in ast.parse(path.read_text()).body:
             if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
                 assert set(ast.literal_eval(node.value)) <= {*dm.__all__, *EXTENSION_POINTS, "main"}, path
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_a_learner_exported_by_release_0_2_validates_and_trains():
+    """It has every callback of that release and its metrics for classes, and was trained for two epochs."""
+    learn = load_learner(FIXTURES / "0.2/learner.pkl")
+    learn.dls = classifier().dls
+    loss, *values = learn.validate()
+    values = dict(zip(learn.metrics.attrgot("name"), values, strict=True))
+    scores, y = learn.get_preds()
+    assert values["f1"] == pytest.approx(skm.f1_score(y, scores.argmax(1), average="macro"))
+    assert values["roc_auc"] == pytest.approx(skm.roc_auc_score(y, scores, multi_class="ovr"))
+    assert values["top1"] == pytest.approx(skm.accuracy_score(y, scores.argmax(1)))
+    learn.fit(2)
+    history = dm.read_history("history.csv")
+    assert history.valid_loss.min() < loss and {"cpu_max", "py_used", "train_s", "step", "ece"} <= set(history)
+    assert learn.dist_save_model.best == history.roc_auc.max() and learn.dist_checkpoint.file.exists()
