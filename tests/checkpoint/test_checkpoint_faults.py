@@ -49,14 +49,17 @@ def two_epochs_with(owner, name, value):
     [
         ({"width": 6}, r"the shape of 0.weight was \(8, 5\), and is \(6, 5\)"),
         ({"fits": lambda learn: learn.fit_one_cycle(3, 0.02)}, "epochs was 2, and is 3"),
-        ({"fits": lambda learn: learn.fit_one_cycle(2, 0.03)}, "learning rate was .*0.02.*, and is .*0.03"),
+        ({"fits": lambda learn: learn.fit_one_cycle(2, 0.03)}, r"learning rate was .*lr_max=0.02\), and is .*=0.03"),
         ({"fits": lambda learn: learn.fit_flat_cos(2, 0.02)}, "learning rate"),
         ({"bs": 8}, "batch size was 4, and is 8"),
         ({"n": 47}, "training data was 46, and is 47"),
         ({"first": 1}, "training data has other items"),
-        ({"opt_func": SGD}, "optimiser"),
+        ({"opt_func": SGD}, "optimiser was Adam, and is SGD"),
         ({"fits": two_epochs_with(noop, "loss_func", FocalLossFlat())}, "was CrossEntropyLossFlat, and is FocalLoss"),
-        ({"fits": two_epochs_with(lambda learn: learn.model, "2", nn.Tanh())}, "type of 2 was Dropout, and is Tanh"),
+        (
+            {"fits": two_epochs_with(lambda learn: learn.model, "2", nn.Tanh())},
+            "type of layer 2 was Dropout, and is Tanh",
+        ),
     ],
 )
 def test_a_checkpoint_of_something_else(change, named):
