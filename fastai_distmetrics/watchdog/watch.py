@@ -18,10 +18,12 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
+import torch
 from fastai.learner import Learner
 
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.loop.run import run_of
+from fastai_distmetrics.ranks.ranks import trainer_of
 from fastai_distmetrics.ranks.rendezvous import Noticeboard, attempt, collectives_so_far
 from fastai_distmetrics.watchdog.stacks import Stack, extra_pass, place_of
 from fastai_distmetrics.watchdog.verdict import Report, verdict
@@ -41,6 +43,13 @@ class _Heard:
     report: Report
     at: float  # when it last changed
     has_changed: bool  # if not, it may be left from an earlier attempt at the job
+
+
+def _trains_on_accelerator(learn: Learner) -> bool:
+    "The watchdog starts before `DistributedTrainer` moves the model, so ask where that is going to put it."
+    trainer = trainer_of(learn)
+    device: torch.device = device_of(learn) if trainer is None else trainer.accelerator.device
+    return device.type != "cpu"
 
 
 def _file_name(moment: datetime) -> str:
@@ -78,7 +87,7 @@ class Watch:
         self.learn, self.board, self.timeout, self.abort = learn, board, timeout, abort
         self.moved, self.event = True, ""  # set by the loop, at each event
         self._mine = Report(board.rank, next(_runs), call, exits=_exits) if board else Report(0, 1, call)
-        self._counts = board is not None and device_of(learn).type != "cpu"
+        self._counts = board is not None and _trains_on_accelerator(learn)
         self._host = board.host if board else None
         self._folder, self._loop = Path(learn.path), threading.get_ident()
         self._tick = min(1.0, timeout / 10)

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import cloudpickle
 import pytest
+import torch
 import torch.distributed as dist
 from fastai.callback.core import Callback
 from fastai.callback.tracker import EarlyStoppingCallback
+from gpus import GPU
 from hanging import run_until_exit
 from harness import counted_collectives, distributed, run_ranks
 from learners import On, classifier, raising, scripted, weights
@@ -217,3 +219,26 @@ def test_on_gpus_the_rank_with_the_fewest_collectives_is_blamed():
     reports[1].place, reports[1].collectives = Place("the loader"), 7
     said = "Rank 1 has been in the loader for 9 s. Ranks 0 and 2 to 7 wait for it in Log.after_batch (t.py:3)."
     assert verdict(reports).splitlines()[0] == said
+
+
+@pytest.mark.cuda
+def test_in_the_first_fit_on_gpus_a_rank_that_waits_for_a_result_is_not_blamed():
+    """Rank 0 has queued an `all_reduce` and waits in its own code, as at `.item()`. Rank 1 has not reached it."""
+
+    def run(rank):
+        def stuck():
+            total = torch.ones(1, device=GPU)
+            work = dist.all_reduce(total, async_op=True) if rank == 0 else None
+            while not list(Path().glob("hang-*")):
+                time.sleep(0.05)
+            (work or dist.all_reduce(total, async_op=True)).wait()
+
+        warm(classifier())
+        learn = classifier(n_train=36, cbs=[watchdog(abort=False), uploading(stuck)])
+        assert next(learn.model.parameters()).is_cpu
+        with distributed(learn):
+            learn.fit(2)
+        return min(Path().glob("hang-*")).read_text().splitlines()[0]
+
+    for headline in run_ranks(2, run, backend="gpu"):
+        assert re.fullmatch(r"Rank 1 has been in Upload.after_batch .* Rank 0 waits for it in Upload.*", headline)
