@@ -16,13 +16,13 @@ from typing import Any
 import pandas as pd
 
 from fastai_distmetrics.core.models import device_of
+from fastai_distmetrics.loop.extra_pass import extra_pass
 from fastai_distmetrics.loop.run import Step
 from fastai_distmetrics.profiling import advice, probes
 from fastai_distmetrics.profiling.holders import memory_holders
 from fastai_distmetrics.profiling.probes import Gauge, Window, measured_phase
 from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.recording.columns import ColumnsCallback, NotedReport
-from fastai_distmetrics.watchdog.stacks import extra_pass
 
 # %% ../../nbs/api/profiling/memory.ipynb #72296ec4
 _GROWTH_EPOCHS, _GROWTH_MIB = 4, 2.0

@@ -15,11 +15,11 @@ from typing import Any
 
 import pandas as pd
 
+from fastai_distmetrics.core.source_lines import users_line
 from fastai_distmetrics.loop.run import Step, callbacks_of
 from fastai_distmetrics.profiling.probes import MIB, PYTHON, Window
 from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.recording.columns import ColumnsCallback
-from fastai_distmetrics.watchdog.stacks import users_line
 
 # %% ../../nbs/api/profiling/trace.ipynb #4261d881
 _FRAMES = 20  # kept for each block, to get from inside a library to the user's line

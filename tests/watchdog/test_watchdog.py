@@ -6,6 +6,7 @@ import re
 import signal
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import cloudpickle
@@ -19,9 +20,11 @@ from hanging import run_until_exit
 from harness import counted_collectives, distributed, run_ranks
 from learners import On, classifier, raising, scripted, weights
 
-from fastai_distmetrics.all import GatherMetrics, ValidateEvery, ValidateOn
+from fastai_distmetrics.all import GatherMetrics, RankZero, ValidateEvery, ValidateOn
+from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.watchdog.stacks import Place
-from fastai_distmetrics.watchdog.verdict import Report, verdict
+from fastai_distmetrics.watchdog.status import RankState, Status
+from fastai_distmetrics.watchdog.verdict import verdict_on
 from fastai_distmetrics.watchdog.watchdog import DistWatchdog
 
 TIMEOUT = 1
@@ -208,6 +211,33 @@ def test_one_process_reports_and_goes_on(capsys):
         assert not [thread for thread in threading.enumerate() if "Watchdog" in thread.name]
 
 
+def until_reported(*args):
+    while not list(Path().glob("hang-*")):
+        time.sleep(0.05)
+
+
+class Hooked(LoopCallback):
+    def before_training(self):
+        until_reported()
+
+
+@pytest.mark.parametrize(
+    ("cb", "call", "said"),
+    [
+        (lambda: Callback(after_pred=until_reported), "fit", r"Callback.after_pred \(.*at epoch 0, step 0"),
+        (lambda: Callback(before_fit=until_reported), "validate", r"Callback.before_fit \(.*in validate"),
+        (lambda: RankZero(Callback(after_epoch=until_reported)), "fit", r"RankZero\(Callback\).after_epoch \("),
+        (Hooked, "fit", r"Hooked.before_training \("),
+        (lambda: Callback(after_pred=until_reported), "tta", r"Callback.after_pred \(.*in get_preds, step 0"),
+    ],
+)
+def test_the_callback_and_the_call_are_named(cb, call, said):
+    learn = classifier(cbs=[DistWatchdog(0.5), cb()])
+    learn.dls.valid.dataset = type("Items", (list,), {"set_split_idx": nullcontext})(learn.dls.valid.dataset)
+    learn.fit(1) if call == "fit" else getattr(learn, call)()
+    assert re.match(f"Rank 0 has been in {said}", min(Path().glob("hang-*")).read_text())
+
+
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf"), "300", None, True])
 def test_a_bad_timeout(timeout):
     with pytest.raises(ValueError, match="timeout must be"):
@@ -215,10 +245,11 @@ def test_a_bad_timeout(timeout):
 
 
 def test_on_gpus_the_rank_with_the_fewest_collectives_is_blamed():
-    reports = [Report(r, run=1, idle=9, place=Place("Log.after_batch", "t.py:3"), collectives=8) for r in range(8)]
-    reports[1].place, reports[1].collectives = Place("the loader"), 7
+    logging = Place("Log.after_batch", "t.py:3")
+    statuses = [Status(r, RankState.RUNNING, run=1, idle=9, place=logging, collectives=8) for r in range(8)]
+    statuses[1].place, statuses[1].collectives = Place("the loader"), 7
     said = "Rank 1 has been in the loader for 9 s. Ranks 0 and 2 to 7 wait for it in Log.after_batch (t.py:3)."
-    assert verdict(reports).splitlines()[0] == said
+    assert verdict_on(statuses).splitlines()[0] == said
 
 
 @pytest.mark.cuda
@@ -229,8 +260,7 @@ def test_in_the_first_fit_on_gpus_a_rank_that_waits_for_a_result_is_not_blamed()
         def stuck():
             total = torch.ones(1, device=GPU)
             work = dist.all_reduce(total, async_op=True) if rank == 0 else None
-            while not list(Path().glob("hang-*")):
-                time.sleep(0.05)
+            until_reported()
             (work or dist.all_reduce(total, async_op=True)).wait()
 
         warm(classifier())
