@@ -50,7 +50,8 @@ class Upload(Callback):
 
 
 def train(args: argparse.Namespace, epochs: int, watcher: Callback, fault: Callback) -> None:
-    several_gpus, is_last = use_gpus(), rank_distrib() >= num_distrib() - 1
+    several_gpus = use_gpus()
+    is_last = rank_distrib() >= num_distrib() - 1
     set_seed(0)
     x = torch.randn(1280, 8)
     items = list(zip(x, x[:, :1].expand(-1, 1024), strict=True))
@@ -58,7 +59,8 @@ def train(args: argparse.Namespace, epochs: int, watcher: Callback, fault: Callb
     dls = DataLoaders(*loaders, device=default_device())
     learn = Learner(dls, torch.nn.Linear(8, 1024), MSELossFlat(), metrics=rmse, path=args.out)
     with learn.distrib_ctx(sync_bn=several_gpus), learn.no_bar(), learn.no_logging():
-        learn.fit(epochs, cbs=[GatherMetrics(), watcher, *[fault] * is_last])
+        faults = [fault] if is_last else []
+        learn.fit(epochs, cbs=[GatherMetrics(), watcher, *faults])
 
 
 def options(argv: Sequence[str] | None = None) -> argparse.Namespace:
