@@ -21,7 +21,7 @@ from planted import block
 from torch.utils.checkpoint import checkpoint
 
 from fastai_distmetrics.all import GatherMetrics, PeakMem, TraceMalloc, ValidateEvery, ValidateOn
-from fastai_distmetrics.profiling import memory
+from fastai_distmetrics.profiling import growth
 from fastai_distmetrics.profiling.holders import memory_holders
 
 MIB = 2**20
@@ -130,7 +130,7 @@ def test_a_graph_counts_to_its_holder_and_nothing_is_run():
     assert has_graph["learn.keeper.graph"] and not has_graph["learn.keeper.detached"] and not has_graph["learn.model"]
 
 
-@pytest.mark.parametrize(("detach", "cure"), [(False, "detach them"), (True, "keeps no graph")])
+@pytest.mark.parametrize(("detach", "cure"), [(False, "detach them"), (True, "already detached.*clear it each epoch")])
 def test_the_warning_names_the_holder_that_grew_on_another_rank(detach, cure):
     def run(rank):
         def leak(learn):
@@ -143,11 +143,12 @@ def test_the_warning_names_the_holder_that_grew_on_another_rank(detach, cure):
         return said
 
     (text,), none = run_ranks(2, run)
-    assert "on rank 1" in text and "learn.keeper.preds grew by 40 MiB" in text and cure in text and not none
+    assert "on rank 1" in text and "learn.keeper.preds grew by 40 MiB" in text and not none
+    assert re.search(cure, text)
 
 
 def test_a_steady_run_counts_no_holders():
-    with mock.patch.object(memory, "memory_holders", wraps=memory_holders) as counting:
+    with mock.patch.object(growth, "memory_holders", wraps=memory_holders) as counting:
         classifier(4, cbs=PeakMem()).fit(8)
     assert not counting.called
 
