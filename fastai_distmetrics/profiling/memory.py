@@ -19,7 +19,7 @@ from fastai.learner import Learner
 from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.loop.activity import Kind, Scope
-from fastai_distmetrics.loop.run import Step
+from fastai_distmetrics.loop.hooks import Step
 from fastai_distmetrics.profiling import probes
 from fastai_distmetrics.profiling.epoch_memory import EpochMemory
 from fastai_distmetrics.profiling.growth import LeakCheck

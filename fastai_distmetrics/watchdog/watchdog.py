@@ -4,7 +4,7 @@ A job that hangs shows only busy GPUs. With `DistWatchdog`, once no rank has mad
 
 | What has happened | Who gives the verdict | Who exits, with `abort` |
 |---|---|---|
-| A rank is stuck, is frozen, or has left the fit while the others wait | The lowest rank that is still in a watched call and answers, after `timeout` | Every such rank, with status 1, within seconds. The launcher ends the rest |
+| A rank is stuck, is frozen, or has left the fit while the others wait | The lowest rank that is still in a watched call and answers, after `timeout` | All ranks that are in a watched call and answer, with status 1, within seconds. A frozen rank, or one that has left, is for the launcher to end |
 | Rank 0 hosts the store, as it does without `torchrun`, and is frozen or dead | Rank 1, after `timeout` | The same. The others wait some seconds for the verdict's file, and give their own if they see none |
 | On the CPU, a rank has exited, so the others' collective raises at once | The lowest of those, within seconds. All get it as a note on their exception | None by the watchdog: the exception goes on |
 | One process alone hangs | That process, after `timeout` | None |"""
@@ -29,7 +29,8 @@ from fastcore.imports import in_notebook
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.loop.activity import Call
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.run import Step, callbacks_of, run_of
+from fastai_distmetrics.loop.hooks import Step, callbacks_of
+from fastai_distmetrics.loop.run import run_of
 from fastai_distmetrics.ranks.rendezvous import noticeboard
 from fastai_distmetrics.watchdog.stacks import Stack, callback_in, is_in_exchange, place_of, stack_of_error
 from fastai_distmetrics.watchdog.status import THE_FIT
