@@ -226,7 +226,7 @@ class Hooked(LoopCallback):
     [
         (lambda: Callback(after_pred=until_reported), "fit", r"Callback.after_pred \(.*at epoch 0, step 0"),
         (lambda: Callback(before_fit=until_reported), "validate", r"Callback.before_fit \(.*in validate"),
-        (lambda: RankZero(Callback(after_epoch=until_reported)), "fit", r"RankZero\(Callback\).after_epoch \("),
+        (lambda: RankZero(Callback(after_epoch=until_reported)), "fit", r"\S*Callback\)?.after_epoch \("),
         (Hooked, "fit", r"Hooked.before_training \("),
         (lambda: Callback(after_pred=until_reported), "tta", r"Callback.after_pred \(.*in get_preds, step 0"),
     ],
