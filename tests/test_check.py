@@ -1,10 +1,12 @@
 """`python -m fastai_distmetrics.check` passes, and each of its lines can fail."""
 
 import io
+import os
 import subprocess
 from contextlib import ExitStack, redirect_stdout
 from unittest import mock
 
+import numpy as np
 import pytest
 from gpus import BACKEND, PYTHON
 from harness import run_ranks
@@ -38,6 +40,39 @@ def test_it_passes_and_says_where_it_ran(size):
     assert status == 0 and others == [(0, [])] * (size - 1), lines
     assert "torch 2." in lines[0] and f"{size} rank(s), backend" in lines[1]
     assert sum(line.startswith("ok ") for line in lines) == len(FAULTS)
+
+
+def checked_only(*checks):
+    with mock.patch.object(check, "_CHECKS", checks):
+        return checked()
+
+
+def test_it_passes_on_the_one_rank_of_a_launcher():
+    def run(rank):
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        return checked_only(check._gathered)
+
+    ((status, lines),) = run_ranks(1, run)
+    assert status == 0 and "1 rank(s), backend none" not in lines[1], lines
+
+
+def test_it_passes_on_four_ranks_whose_sums_change_their_order():
+    (status, lines), *_ = run_ranks(4, lambda rank: checked_only(check._mid_epoch, check._resuming))
+    assert status == 0, lines
+
+
+@pytest.mark.parametrize(
+    ("wrong", "text"),
+    [
+        ([0.0] * 300 + [1.5, 2.25], "the weights differ by up to 0.5: value 301 of 302 is 1.5, and should be 1"),
+        ([0.0] * 301 + [np.nan], "the weights differ by up to nan: value 302 of 302 is nan, and should be 2"),
+        ([0.0], "the weights have the shape (1,), and should have (302,)"),
+    ],
+)
+def test_a_failure_gives_the_largest_difference(wrong, text):
+    with pytest.raises(AssertionError) as failure:
+        check._require_close("the weights", wrong, [0.0] * 300 + [1.0, 2.0], 1e-5)
+    assert str(failure.value) == text
 
 
 def test_each_line_fails_on_a_planted_fault():
