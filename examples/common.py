@@ -34,8 +34,10 @@ def parser(name: str, epochs: int) -> argparse.ArgumentParser:
 
 def use_gpus() -> bool:
     """Give each rank a GPU if there are enough, and otherwise put all on the CPU."""
-    if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    device = default_device()
+    gpus = torch.get_device_module(device)  # such as torch.cuda
+    if device.type not in ("cpu", "mps") and gpus.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        gpus.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         return num_distrib() > 1  # `sync_bn` needs several GPUs
     os.environ["ACCELERATE_USE_CPU"] = "1"
     default_device(False)
@@ -45,7 +47,8 @@ def use_gpus() -> bool:
 def callbacks(monitor: str, trace: bool) -> list[Callback]:
     """All of them. `models/best.pth` gets the best weights, and `models/last.pth` those of the last row."""
     return [
-        *(GatherMetrics(), CacheValidation(), HistoryLogger(), PeakMem(), EpochTimer(), *[TraceMalloc()] * trace),
+        *(GatherMetrics(), CacheValidation(), HistoryLogger(), PeakMem(), EpochTimer()),
+        *([TraceMalloc()] if trace else []),
         *(DistEarlyStopping(monitor, patience=3), DistReduceLROnPlateau(monitor, patience=2)),
         *(DistSaveModel(monitor, fname="last", at_end=True), DistSaveModel(monitor, fname="best", reset_on_fit=False)),
         *(DistTerminateOnNaN(), DistStop()),
