@@ -1,5 +1,7 @@
 """fastai's TensorBoard and W&B callbacks on 2 ranks, with the real libraries."""
 
+import json
+import re
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -7,11 +9,9 @@ from pathlib import Path
 import applications
 import pytest
 import torch
-from fastai.callback.core import Callback
 from fastai.learner import Learner, ValueMetric
 from fastai.metrics import accuracy
 from fastai.torch_core import set_seed
-from fastcore.basics import init_args
 from harness import distributed, run_ranks
 from learners import On, table, weights
 from offline import keep_wandb_offline, tensorboard_events, wandb_history, wandb_records, wandb_run
@@ -61,16 +61,25 @@ WAYS = {  # the callbacks for `Learner(cbs=)` and for `add_cbs`, given the rank 
     "bare": lambda rank, make: ([*[make()] * (rank == 0), DistSaveModel("score")], []),
     "bare_before_ours": lambda rank, make: ([make()] * (rank == 0), [DistSaveModel("score")]),
 }
+GUIDE = Path(__file__).parents[2] / "nbs/guides/experiment_trackers.ipynb"
+
+
+def the_guides_mend():
+    """The lines that users are told to run before they use `WandbCallback`."""
+    text = "".join(line for cell in json.loads(GUIDE.read_text())["cells"] for line in cell["source"])
+    (code,) = [code for code in re.findall("```python(.*?)```", text, re.S) if "init_args" in code]
+    return code
 
 
 def test_wandb_logs_rows_and_samples_and_uploads_the_best_model(tmp_path):
     """One test for all ways of adding it, since `wandb` takes seconds to import."""
+    mend = the_guides_mend()
 
     def run(rank):
         keep_wandb_offline(tmp_path)
         from fastai.callback import wandb as fastai_wandb
 
-        fastai_wandb.init_args = lambda o: init_args(o) if isinstance(o, Callback) else {}  # as the guide advises
+        exec(mend, {})
         make, outcomes = partial(fastai_wandb.WandbCallback, log_model=True, n_preds=2), {}
         for way, callbacks in WAYS.items():
             with wandb_run(tmp_path / way) if rank == 0 else nullcontext():
