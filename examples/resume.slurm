@@ -1,7 +1,12 @@
 #!/bin/bash
-# Trains in jobs of an hour until the run is complete: sbatch examples/resume.slurm
-# This script has not been run on SLURM. Check it against your cluster's own guide.
+# Trains in jobs of an hour until the run is complete.
+#
+#     sbatch examples/resume.slurm              # one node with two GPUs
+#     sbatch --nodes=2 examples/resume.slurm    # two such nodes
+#
+# It has been tested against imitations of SLURM's commands, and not on SLURM. Check it against your cluster's guide.
 #SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
 #SBATCH --gres=gpu:2
 #SBATCH --cpus-per-task=8
 #SBATCH --time=1:00:00
@@ -12,19 +17,33 @@
 # torchrun kills the ranks 30 s after it has passed SIGTERM on. Older versions of torch ignore this setting.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120
 
-# The next job may get another node, so --out must be on a disk that all nodes see.
-torchrun --standalone --nproc_per_node 2 examples/resume.py --out out/resume --workers 3 &
-launcher=$!
+if [ "$SLURM_JOB_NUM_NODES" -eq 1 ]; then
+    rendezvous=(--standalone)
+else  # each node runs one torchrun, and they meet at the first node, on a port that follows from the job's id
+    first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+    port=$((20000 + SLURM_JOB_ID % 10000))
+    rendezvous=(--nnodes "$SLURM_JOB_NUM_NODES" --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID")
+    rendezvous+=(--rdzv_endpoint "$first_node:$port")
+fi
 
-# "B:" sends the time limit's warning to this shell alone. It is passed on as SIGTERM, since SIGUSR1 would kill torchrun.
-trap 'time_is_up=1; kill -TERM $launcher' USR1
-# SIGTERM means pre-emption or scancel. SLURM requeues the first by itself, where the cluster is set up to.
-trap 'kill -TERM $launcher' TERM
+# "B:" sends the time limit's warning to this shell alone, since SIGUSR1 would kill torchrun. scancel passes it on to
+# the job step as SIGTERM. Never `kill` srun itself: on SIGTERM, it ends its tasks at once with SIGKILL.
+trap 'time_is_up=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+# SIGTERM means pre-emption or scancel, and the step has got it too. Stay, for the job ends when this shell does.
+# SLURM requeues a pre-empted job by itself, where the cluster is set up to.
+trap : TERM
 
-wait $launcher
+# srun makes torchrun a job step. The warning of a pre-emption goes to steps, and not to this shell's other children.
+# A stopped torchrun exits with an error, which must not kill another node that is still saving.
+# The next job may get other nodes, so --out must be on a disk that all nodes see.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 \
+    torchrun "${rendezvous[@]}" --nproc_per_node 2 examples/resume.py --out out/resume --workers 3 &
+step=$!
+
+wait $step
 status=$?
-while kill -0 $launcher 2>/dev/null; do  # a trap ends the wait early
-    wait $launcher
+while kill -0 $step 2>/dev/null; do  # a trap ends the wait early
+    wait $step
     status=$?
 done
 
