@@ -13,7 +13,7 @@ HELD_BACK := fastcore==2.3.24
 QUARTO_ENV ?= $(CURDIR)/.quarto-env
 WITH_QUARTO = $(if $(wildcard $(QUARTO_ENV)/bin/quarto),micromamba run -p $(QUARTO_ENV))
 
-.PHONY: demo test bench gpu export outputs docs readme quarto has-quarto release-check lock
+.PHONY: demo test quick bench gpu simgpu export outputs docs readme quarto has-quarto release-check lock
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -26,18 +26,33 @@ test: .venv/installed
 	$(BIN)/nbdev-test
 	$(BIN)/pytest -q -n 3 --dist worksteal
 
+quick: .venv/installed
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 3 --dist worksteal -m "not slow"
+
 # For example: make bench ARGS="speed --device cuda"
 bench: .venv/bench-installed
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
 
-# With the interpreter that it is given, which needs pytest, hypothesis, torchmetrics and torcheval:
-# make gpu PYTHON=python
+# With the interpreter that it is given, and so with your own torch: make gpu PYTHON=python
+# That needs the package's dependencies, and pytest, hypothesis, torchmetrics, torcheval, IPython and jupyter_client.
 gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/tests:$(PYTHONPATH)
 gpu:
-	@$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no GPU here.')"
+	@$(PYTHON) tools/check_gpu_needs.py
 	$(PYTHON) -m torch.distributed.run --standalone --nproc_per_node gpu -m fastai_distmetrics.check
 	$(PYTHON) -m pytest -q -m cuda
 	$(PYTHON) benchmarks/run.py speed cache --device cuda
+
+# The same check and tests on two simulated GPUs. It needs a C++ compiler; see tests/simgpu/README.md.
+simgpu: export PYTHONPATH := $(CURDIR)/tests:$(PYTHONPATH)
+simgpu: export SIMGPU := 2
+simgpu: .venv/installed
+	$(BIN)/python -c "import simgpu"
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc_per_node 1 -m simgpu -m fastai_distmetrics.check
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc_per_node 2 -m simgpu -m fastai_distmetrics.check
+	$(BIN)/pytest -q -m cuda -rs
 
 export: .venv/installed
 	$(BIN)/ruff format nbs

@@ -27,6 +27,7 @@ jobs:
       - run: make test
         env:
           PIP_NO_CACHE_DIR: "1" # torch alone takes most of the runner's disk
+      - run: make simgpu
       - run: make docs
       - uses: actions/upload-pages-artifact@v3
         with:
