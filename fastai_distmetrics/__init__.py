@@ -2,7 +2,6 @@
 
 Modules:
 
-- `fastai_distmetrics.metrics.curve_state`: The scores while they fit, and then their histogram
 - `fastai_distmetrics.watchdog.watchdog`: When training hangs, name the rank and the line"""
 
 __version__ = "0.2.0"

@@ -1582,8 +1582,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'fastai_distmetrics/loop/stateful.py'),
                                                   'fastai_distmetrics.loop.stateful.own_attributes': ( 'api/loop/stateful.html#own_attributes',
                                                                                                        'fastai_distmetrics/loop/stateful.py'),
-                                                  'fastai_distmetrics.loop.stateful.set_own_attributes': ( 'api/loop/stateful.html#set_own_attributes',
-                                                                                                           'fastai_distmetrics/loop/stateful.py'),
                                                   'fastai_distmetrics.loop.stateful.stateful_callbacks': ( 'api/loop/stateful.html#stateful_callbacks',
                                                                                                            'fastai_distmetrics/loop/stateful.py')},
             'fastai_distmetrics.loop.whole_model': { 'fastai_distmetrics.loop.whole_model._split_by': ( 'api/loop/whole_model.html#_split_by',

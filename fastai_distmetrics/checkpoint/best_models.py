@@ -16,8 +16,9 @@ from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 
 from fastai_distmetrics.control.decisions import DistSaveModel
+from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.files import replacing
-from fastai_distmetrics.loop.stateful import StateDict, own_attributes, stateful_callbacks
+from fastai_distmetrics.loop.stateful import StateDict, stateful_callbacks
 
 # %% ../../nbs/api/checkpoint/best_models.ipynb #60329ce6
 class ModelSaver(Protocol):
@@ -38,8 +39,7 @@ class _FastaiSaver:
 
     def best_model_file(self) -> Path | None:
         cb = self.cb
-        has_saved = own_attributes(cb, ["last_saved_path"]).get("last_saved_path")
-        if cb.every_epoch or cb.at_end or not has_saved:
+        if cb.every_epoch or cb.at_end or not get_own(cb, "last_saved_path"):
             return None
         return Path(cb.learn.path, cb.learn.model_dir, f"{cb.fname}.pth")
 

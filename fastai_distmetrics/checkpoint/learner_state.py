@@ -28,6 +28,7 @@ from fastai_distmetrics.checkpoint.packing import packed, unpacked
 from fastai_distmetrics.checkpoint.position import Stage
 from fastai_distmetrics.control.decisions import DistSaveModel
 from fastai_distmetrics.control.tracker import Tracker
+from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.loop.stateful import CallbackState, StateDict, Stateful, own_attributes, stateful_callbacks
 from fastai_distmetrics.ranks.once import warn_once
@@ -85,7 +86,7 @@ def load_callback_state(cb: Callback, state: StateDict) -> None:
 
 
 def _recorder_parts(learn: Learner, stage: Stage) -> dict[str, Stateful]:
-    recorder = own_attributes(learn, ["recorder"]).get("recorder")
+    recorder = get_own(learn, "recorder")
     if recorder is None:
         return {}
     seen: set[int] = set()

@@ -19,17 +19,19 @@ from fastai.learner import Learner, Recorder
 
 from fastai_distmetrics.checkpoint.identity import bare_model
 from fastai_distmetrics.checkpoint.packing import can_pack
+from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.core.models import ddp_of
 from fastai_distmetrics.core.nested import as_plain_tensor, map_leaves
-from fastai_distmetrics.loop.stateful import CallbackState, StateDict, own_attributes, set_own_attributes
+from fastai_distmetrics.loop.stateful import CallbackState, StateDict, own_attributes
 
 # %% ../../nbs/api/checkpoint/loop_parts.ipynb #ed4cb42a
 def scaler_of(
     learn: Learner,  # In a fit
 ) -> torch.amp.GradScaler | None:
     "The gradient scaler that `MixedPrecision` has given it, if any."
-    return own_attributes(learn, ["scaler"]).get("scaler")
+    scaler: torch.amp.GradScaler | None = get_own(learn, "scaler")
+    return scaler
 
 
 def _with_odd_cells_as_text(attributes: StateDict, name: str) -> StateDict:
@@ -65,7 +67,7 @@ class LoopState:
 
     def load_state_dict(self, state: StateDict) -> None:
         learn = self.learn
-        set_own_attributes(learn, state["learner"])
+        set_own(learn, **state["learner"])
         if self.fit_is_finished:
             learn.epoch = state["last_epoch"]
 
@@ -111,7 +113,7 @@ class RecordedLosses:
 
     def load_state_dict(self, state: StateDict) -> None:
         losses = state if isinstance(state, np.ndarray) else state["losses"]  # release 0.2 stored the bare array
-        set_own_attributes(self.recorder, {"losses": list(losses)})
+        set_own(self.recorder, losses=list(losses))
         if self.fit_is_finished:
             self._make_tensors()
 
@@ -132,7 +134,7 @@ class NormalizeStatistics:
 
     def load_state_dict(self, state: StateDict) -> None:
         for name, tfm in self._transforms():
-            set_own_attributes(tfm, state.get(name, {}))
+            set_own(tfm, **state.get(name, {}))
 
     def _transforms(self) -> Iterator[tuple[str, Normalize]]:
         for loader_index, loader in enumerate(self.learn.dls.loaders):

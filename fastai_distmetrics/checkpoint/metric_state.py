@@ -17,9 +17,10 @@ from fastai.learner import Learner, Metric
 from torch import nn
 
 from fastai_distmetrics.checkpoint.packing import can_pack
+from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.gathering.merge import MergeableMetric
 from fastai_distmetrics.loop.proxies import MetricProxy
-from fastai_distmetrics.loop.stateful import StateDict, Stateful, has_state_dict, set_own_attributes
+from fastai_distmetrics.loop.stateful import StateDict, Stateful, has_state_dict
 from fastai_distmetrics.metrics.bins import Binning
 from fastai_distmetrics.metrics.inputs import Task
 from fastai_distmetrics.metrics.kept import KeptRows
@@ -40,7 +41,7 @@ def _objects_behind(metric: object, seen: set[int], path: str = "") -> dict[str,
         metric = metric.inner
     found = {path: metric}
     seen.add(id(metric))
-    children = vars(metric) | vars(metric).get("_modules", {})
+    children = vars(metric) | get_own(metric, "_modules", {})
     for name, child in children.items():
         if name not in _MODULE_INTERNALS and _is_metric_like(child) and id(child) not in seen:
             found |= _objects_behind(child, seen, f"{path}.{name}")
@@ -114,7 +115,7 @@ class MetricAttributes:
         return {"attributes": values, "lost": lost}
 
     def load_state_dict(self, state: StateDict) -> None:
-        set_own_attributes(self.metric, state["attributes"])
+        set_own(self.metric, **state["attributes"])
 
     def _is_setting(self, name: str, value: object) -> bool:
         if name in _declared_states(self.metric):

@@ -9,7 +9,7 @@ __all__ = []
 
 # %% ../../nbs/api/loop/stateful.ipynb #eb61febc
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Protocol, TypeGuard
 
 from fastai.callback.core import Callback
@@ -18,6 +18,8 @@ from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import TrackerCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner, Recorder
+
+from fastai_distmetrics.core.attributes import set_own
 
 # %% ../../nbs/api/loop/stateful.ipynb #4e8af4e0
 StateDict = dict[str, Any]
@@ -41,14 +43,6 @@ def own_attributes(
 ) -> StateDict:
     "Those of `names` that `obj` itself has. With `getattr`, fastai would answer from the learner or the model."
     return {name: vars(obj)[name] for name in names if name in vars(obj)}
-
-
-def set_own_attributes(
-    obj: object,  # Such as a learner, a callback or a transform
-    values: Mapping[str, Any],  # By name
-) -> None:
-    "Set them directly. With `setattr`, a callback would warn of each name that the learner has too."
-    vars(obj).update(values)
 
 
 def has_state_dict(
@@ -103,7 +97,7 @@ class CallbackState:
             if unlisted:
                 own_state = {**own_state, "attributes_0_2": unlisted}
             self.cb.load_state_dict(own_state)
-        set_own_attributes(self.cb, listed)
+        set_own(self.cb, **listed)
 
 # %% ../../nbs/api/loop/stateful.ipynb #5447ae43
 def stateful_callbacks(
