@@ -44,6 +44,10 @@ class Position:
     def __post_init__(self) -> None:
         object.__setattr__(self, "stage", Stage(self.stage))  # a file gives a string
 
+    def after_step(self) -> "Position":
+        "One training step further."
+        return Position(self.epoch, Stage.TRAINING, self.step + 1, self.earlier)
+
     def as_dict(self) -> dict[str, Any]:
         "Plain values, from which `Position(**values)` makes it again."
         return asdict(self) | {"stage": self.stage.value}

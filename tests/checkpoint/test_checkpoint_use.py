@@ -71,6 +71,7 @@ def test_rank_0s_clock_decides_without_an_exchange_on_each_step():
         ["learn.fit(1)", "learn.fit(1)", "learn.fit(1)"],
         ["learn.fit(1)\nlearn.fit(1)", "learn.fit(1)"],
         ["for _ in range(3): learn.fit(1)"],
+        ["learn.fit(1)", "learn.fit(1, 0.01)\nlearn.fit(1)"],
         ["learn.add_cb(DistCheckpoint(every=2)).fine_tune(1)", "learn.fit(1)"],
     ],
 )
@@ -109,6 +110,27 @@ def test_without_a_notebook_and_with_other_settings(capsys):
         learn.fine_tune(5)
     learn.fine_tune(2)
     assert outcome(learn) == outcome(unbroken) and "fit 2, epoch 0, step 4" in capsys.readouterr().out
+
+
+def test_a_script_that_catches_the_error_and_repeats_fits_that_are_alike(capsys):
+    def three_fits(learn):
+        for _ in range(3):
+            learn.fit(1)
+        return outcome(learn)
+
+    learn = noisy_learner("broken", [DistCheckpoint(every=1), Break(4, how=crash)], n=8)
+    with pytest.raises(Crash):
+        three_fits(learn)
+    with pytest.warns(UserWarning, match=r"fits \[0, 1\] have the same settings. It takes it for fit 0"):
+        assert three_fits(learn) == three_fits(noisy_learner("unbroken", [DistCheckpoint()], n=8))
+    assert "fit 1, epoch 0, step 1" in capsys.readouterr().out
+
+
+def test_only_the_last_of_two_callbacks_acts():
+    learn = noisy_learner(".", [DistCheckpoint("first"), DistCheckpoint("second")], n=8)
+    with pytest.warns(UserWarning, match=r"uses models/second\.pth, and nothing is saved to models/first\.pth"):
+        learn.fit(1)
+    assert [path.name for path in Path("models").iterdir()] == ["second.pth"]
 
 
 def test_a_fit_that_is_added_to_a_complete_script_trains():
