@@ -11,7 +11,8 @@ __all__ = []
 from collections.abc import Callable
 from enum import Enum, auto
 
-from fastai_distmetrics.loop.run import Hooks, Run
+from fastai_distmetrics.loop.hooks import Hooks
+from fastai_distmetrics.loop.run import Run
 
 # %% ../../nbs/api/control/outcome.ipynb #7ffdeb68
 class FitState(Enum):

@@ -11,7 +11,8 @@ __all__ = []
 import time
 from typing import Protocol, TypeVar, cast
 
-from fastai_distmetrics.loop.run import Hooks, Run
+from fastai_distmetrics.loop.hooks import Hooks
+from fastai_distmetrics.loop.run import Run
 from fastai_distmetrics.ranks.ranks import Ranks, ranks_of
 
 _Ballot = TypeVar("_Ballot", covariant=True)

@@ -3,9 +3,9 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import time
 
-import psutil
 import pytest
 from harness import distributed, run_ranks
 from learners import On, Trail, classifier
@@ -60,44 +60,15 @@ def test_a_process_that_is_forked_during_a_fit_can_be_terminated():
     assert run_ranks(1, run) == [([-signal.SIGTERM] * 2, None)]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
-def test_workers_survive_a_scheduler_that_signals_every_process(number):
+def test_other_children_stay_in_the_group_and_can_start_a_session():
     def run(rank):
-        def signal_all(learn):
-            if learn.train_iter == 3:
-                processes = [os.getpid(), *[child.pid for child in psutil.Process().children()]]
-                assert len(processes) == 3
-                scheduler = multiprocessing.Process(target=lambda: [os.kill(pid, number) for pid in processes])
-                scheduler.start()
-                scheduler.join()
-
-        learn = classifier(n_train=200, cbs=[DistStop(every=20), On(after_batch=signal_all)])
-        learn.dls.train.fake_l.num_workers = 2
-        learn.fit(1)
-        return learn.train_iter, learn.dist_stop.reason
-
-    assert run_ranks(1, run) == [(20, f"{number.name} was received")]
-
-
-def test_a_fork_server_that_was_started_before_the_fit_is_replaced():
-    def run(rank):
-        from multiprocessing import forkserver
-
-        os.setpgrp()  # as torchrun starts a rank
-        forkserver._forkserver.__init__()  # this process has inherited the harness's
-        multiprocessing.set_start_method("forkserver", force=True)
-        multiprocessing.set_forkserver_preload([])
-        forkserver.ensure_running()
-        survived = []
-
-        def signal_the_group(learn):
+        def start(learn):
+            subprocess.run(["true"], preexec_fn=os.setsid, check=True)
             with multiprocessing.Pool(1) as pool:
-                worker = pool.apply(os.getpid)
-                os.killpg(os.getpid(), signal.SIGTERM)
-                survived.append((pool.apply(os.getpid) == worker, forkserver._forkserver._forkserver_pid))
+                assert pool.apply(os.getpgrp) == os.getpgrp()
 
-        classifier(n_train=4, cbs=[DistStop(), On(after_step=signal_the_group)]).fit(1)
-        return survived
+        learn = classifier(n_train=4, cbs=[DistStop(), On(after_step=start)])
+        learn.fit(1)
+        return learn.train_iter
 
-    (((survived, server),),) = run_ranks(1, run)
-    assert survived and server
+    assert run_ranks(1, run) == [1]

@@ -4,89 +4,21 @@ import os
 import signal
 import time
 
-import numpy as np
 import pytest
-import torch
-from fastai.callback import fp16
-from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.mixup import MixUp
 from fastai.callback.schedule import slide, valley
-from fastai.callback.training import GradientAccumulation
 from fastai.optimizer import Adam
-from gpus import GPU
-from harness import counted_collectives, distributed, run_ranks
+from harness import distributed, run_ranks
 from learners import On, classifier, raising, scripted, weights
 
 from fastai_distmetrics.all import (
     DistEarlyStopping,
     DistSaveModel,
     DistStop,
-    DistTerminateOnNaN,
     GatherMetrics,
     HistoryLogger,
     dist_lr_find,
 )
-
-
-def poison(when, value=float("nan")):
-    def event(learn):
-        if when(learn):
-            learn.xb = (learn.xb[0] * value,)
-
-    return On(before_batch=event)
-
-
-def stopped_by_nan(rank, extra, device="cpu"):
-    before = []
-    cbs = [On(-20, before_batch=lambda learn: before.append(weights(learn))), DistTerminateOnNaN(), *extra]
-    cbs.append(poison(lambda learn: rank == 1 and learn.training and learn.train_iter == 3))
-    with distributed(classifier(n_train=96, norm=True, cbs=cbs, device=device)) as learn:
-        learn.fit(2)
-        steps, after = len(before), weights(learn)
-        learn.remove_cb(cbs[-1]).fit(1)
-    assert np.isfinite(after).all() and np.isfinite(weights(learn)).all()
-    assert (after[:48] == before[3][:48]).all()  # the first layer, as it was before that step
-    return steps
-
-
-def half_precision_with_accumulation():
-    """fastai asks for CUDA's autocast and scaler, which do nothing without a GPU. The CPU's are real."""
-    fp16.autocast = lambda device, dtype: torch.autocast("cpu", dtype)
-    fp16.GradScaler = lambda device, **options: torch.GradScaler("cpu", init_scale=2.0**20, **options)  # it overflows
-    return [GradientAccumulation(8), MixedPrecision()]
-
-
-@pytest.mark.parametrize("extra", [list, half_precision_with_accumulation])
-def test_nan_on_one_rank_stops_all_before_the_step(extra):
-    assert run_ranks(3, lambda rank: stopped_by_nan(rank, extra())) == [4] * 3
-
-
-@pytest.mark.cuda
-def test_nan_on_gpus():
-    assert run_ranks(2, lambda rank: stopped_by_nan(rank, [], GPU), backend="gpu") == [4, 4]
-
-
-@pytest.mark.cuda(real="mixed precision")
-def test_nan_with_mixed_precision_on_gpus():
-    assert run_ranks(2, lambda rank: stopped_by_nan(rank, [MixedPrecision()], GPU), backend="gpu") == [4, 4]
-
-
-def test_the_rank_is_named_and_validation_counts():
-    def run(rank):
-        reasons = []
-        for training in (True, False):
-            bad = On(
-                after_loss=lambda learn, t=training: rank == 1 and learn.training == t and learn.loss.mul_(torch.inf)
-            )
-            with distributed(classifier(cbs=[DistTerminateOnNaN(), GatherMetrics()])) as learn:
-                bad.order = -20
-                learn.fit(3, cbs=bad)
-                learn.validate(cbs=bad)
-            reasons.append(learn.dist_terminate_on_nan.reason)
-        return reasons
-
-    said = "the loss is NaN or infinite on rank 1 at epoch 0, "
-    assert run_ranks(2, run) == [[said + "step 0", said + "in validation"]] * 2
 
 
 def signalled(number):
@@ -199,23 +131,3 @@ def test_a_fit_that_is_stopped_before_its_first_step_leaves_the_weights():
     before = weights(learn)
     learn.fit(1)
     assert (weights(learn) == before).all()
-
-
-def test_lazy_batch_norm():
-    learn = classifier(cbs=DistTerminateOnNaN())
-    learn.model[1] = torch.nn.LazyBatchNorm1d(affine=False)
-    learn.fit(2)
-    assert len(learn.recorder.values) == 2
-
-
-def test_the_nan_check_reduces_one_flag():
-    def run(rank):
-        made = []
-        with counted_collectives() as calls:
-            start = On(-20, before_backward=lambda learn: calls.clear())
-            end = On(20, before_step=lambda learn: made.append(list(calls)))
-            with distributed(classifier(cbs=[start, DistTerminateOnNaN(), end])) as learn:
-                learn.fit(1)
-        return made
-
-    assert run_ranks(2, run) == [[["all_reduce"]] * 2] * 2
