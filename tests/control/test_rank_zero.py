@@ -14,6 +14,7 @@ from fastai.metrics import accuracy
 from fastai.optimizer import OptimWrapper
 from fastai.test_utils import synth_learner
 from fastai.torch_core import num_distrib
+from gpus import GPU
 from harness import counted_collectives, distributed, run_ranks
 from learners import On, Trail, assert_same, caught_warnings, classifier, raising, scripted, table, weights
 from torch import nn
@@ -284,3 +285,29 @@ def test_bad_arguments():
         RankZero(GatherMetrics())
     with pytest.raises(ValueError, match="every must be"):
         RankZero(On(), every=0)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("event", ["after_step", "after_train"])
+def test_it_may_call_the_model_in_training_mode_under_sync_batch_norm(event):
+    def run(rank):
+        outputs, validated = [], []
+
+        def call_the_model(learn):
+            x = torch.arange(20.0).view(4, 5).to(GPU)
+            linear, norm = learn.model[:2]
+            assert isinstance(norm, nn.SyncBatchNorm) and norm.training
+            with torch.no_grad():
+                learn.model(x)
+                own = nn.functional.batch_norm(linear(x), None, None, norm.weight, norm.bias, training=True)
+                outputs.append(torch.allclose(norm(linear(x)), own, atol=1e-5))
+
+        note = On(after_pred=lambda learn: learn.training or validated.append(weights(learn).tolist()))
+        learn = classifier(norm=True, device=GPU, cbs=[RankZero(On(**{event: call_the_model})), note])
+        with learn.distrib_ctx():
+            learn.fit(2)
+        return outputs, validated, weights(learn).tolist()
+
+    first, second = run_ranks(2, run, backend="gpu")
+    assert first[0] and all(first[0]) and not second[0]
+    assert first[1] and first[1:] == second[1:]  # the weights, with the running statistics
