@@ -203,3 +203,21 @@ def test_the_name_comes_and_goes_with_the_callback():
     assert learn.add_cbs([fastais, first]).save_model is fastais is learn.remove_cb(first).save_model
     old = load_learner(Path(__file__).parents[1] / "fixtures/0.1/learner.pkl")
     assert old.save_model is old.dist_save_model
+
+
+def test_a_stop_in_the_state_ends_only_the_fit_that_it_is_loaded_into():
+    series, states = [3, 1, 5, 7], []
+    first = DistEarlyStopping("score")
+    keep = On(99, after_epoch=lambda learn: states.append(first.state_dict()))
+    scripted(classifier(cbs=[first, keep]), series).fit(4)
+    assert first.stopped_epoch == 1
+
+    inside = DistEarlyStopping("score")
+    load = On(before_epoch=lambda learn: inside.load_state_dict(states[-1]))
+    scripted(classifier(cbs=[inside, load]), [9] * 4).fit(4)
+    assert (inside.reason, inside.stopped_epoch, inside.learn.epoch) == (first.reason, 1, 0)
+
+    before = DistEarlyStopping("score")
+    before.load_state_dict(states[-1])
+    scripted(classifier(cbs=before), series).fit(4, start_epoch=2)
+    assert (before.reason, before.best) == (None, 7)
