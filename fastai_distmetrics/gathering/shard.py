@@ -47,8 +47,8 @@ def can_shard(
     return isinstance(loader, list | tuple)
 
 
-def _fastai_batches(loader: DataLoader) -> _Batches:
-    indices, bs = start_pass(loader), loader.bs or 1
+def _fastai_batches(loader: DataLoader, indices: list[Any]) -> _Batches:
+    bs = loader.bs or 1
     end = len(indices) - len(indices) % bs if loader.drop_last else len(indices)
     return [indices[start : start + bs] for start in range(0, end, bs)]
 
@@ -63,15 +63,6 @@ def _torch_batches(loader: TorchLoader) -> _Batches:
     if batch_sampler is None:  # the dataset's items are whole batches
         return [[index] for index in sampler]
     return [list(batch) for batch in batch_sampler]
-
-
-def _batches_of(loader: Any) -> _Batches:
-    "Those that one process would make in its next pass."
-    if isinstance(loader, DataLoader):
-        return _fastai_batches(loader)
-    if isinstance(loader, data.DataLoader):
-        return _torch_batches(loader)
-    return [[index] for index in range(len(loader))]
 
 # %% ../../nbs/api/gathering/shard.ipynb #f629a1b3
 class ItemSkipped(Exception):
@@ -119,7 +110,8 @@ class Shard(LoaderView):
         super().__init__(loader, self._load)
         self._ranks = ranks
         self.is_sharded = deal and can_shard(loader)
-        self._all_batches = _batches_of(loader) if self.is_sharded else []
+        self._started_with: list[Any] | None = None  # the indices of a fastai loader's pass, if we have started one
+        self._all_batches = self._next_batches() if self.is_sharded else []
         self.positions = range(ranks.rank, len(self), ranks.size) if self.is_sharded else range(len(self))
         self.order = self._order_digest()
 
@@ -131,10 +123,22 @@ class Shard(LoaderView):
     def __len__(self) -> int:
         return len(self._all_batches if self.is_sharded else self.source)
 
+    def _next_batches(self) -> _Batches:
+        "Those that one process would make in its next pass."
+        if isinstance(self.source, DataLoader):
+            self._started_with = start_pass(self.source)
+            return _fastai_batches(self.source, self._started_with)
+        if isinstance(self.source, data.DataLoader):
+            return _torch_batches(self.source)
+        return [[index] for index in range(len(self.source))]
+
     def _load(self) -> Iterable[Any]:
-        if not self.is_sharded:
-            return self.source  # type: ignore[no-any-return]
-        return _load_only(self.source, [self._all_batches[position] for position in self.positions])
+        if self.is_sharded:
+            return _load_only(self.source, [self._all_batches[position] for position in self.positions])
+        whole: Iterable[Any] = self.source
+        if self._started_with is not None:  # iterating over the loader itself would start a second pass
+            whole = copy_fastai_loader(self.source, self._started_with)
+        return whole
 
     def _order_digest(self) -> int:
         "Of which items are in which batch."
@@ -152,6 +156,13 @@ class Shard(LoaderView):
         if not self.is_sharded:
             return f"{len(self)} batches"
         return f"{sum(map(len, self._all_batches))} items in {len(self)} batches"
+
+    def take_all(self) -> None:
+        "Give up sharding before the first batch, as is needed when another rank cannot shard, or has other data."
+        self.is_sharded = False
+        self._all_batches = []
+        self.positions = range(len(self))
+        self.order = self._order_digest()
 
     def follow_first(self) -> None:
         "Take rank 0's order of items, as is needed when ranks shuffle differently."

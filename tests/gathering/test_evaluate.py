@@ -71,7 +71,7 @@ def outcome(cbs):
 
 
 def evaluating(call, moments, order):
-    """At each of these events, and at steps 1 and 2 of a phase that is not dealt; never inside its own call."""
+    """At each of these events, and at steps 1 and 2 of a phase that is not sharded; never inside its own call."""
     busy = []
 
     def event(learn, moment):

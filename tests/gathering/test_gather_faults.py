@@ -225,3 +225,36 @@ def test_gloos_threads_are_not_left_to_free_the_last_buffers():
         return alive, buffers[0]() is None
 
     assert run_ranks(2, run) == [([True] * 3, True)] * 2
+
+
+@pytest.mark.parametrize("cause", ["a reset method", "other data"])
+def test_a_validation_that_is_not_sharded_starts_one_pass_over_its_loader(cause):
+    def calls(rank, cbs):
+        learn, seen = classifier(seed=rank if cause == "other data" else 0, cbs=cbs), []
+        if cause == "a reset method":
+            learn.model.reset = list
+        for hook in ("randomize", "before_iter", "after_iter"):
+            setattr(learn.dls.valid, hook, lambda hook=hook: seen.append(hook))
+        with distributed(learn), caught_warnings() as said:
+            values = learn.validate()
+        return seen, list(values), len(said)
+
+    once, values, _ = calls(0, [])
+    for rank, got in enumerate(run_ranks(2, lambda rank: calls(rank, [GatherMetrics()]))):
+        assert got == (once, pytest.approx(values), rank == 0)
+
+
+def test_a_reason_that_one_rank_finds_reaches_rank_0_word_for_word():
+    class Piped(On):
+        def __repr__(self):
+            return "a|b NotDealable: c"
+
+    def run(rank):
+        collecting = Piped(after_batch=lambda learn: learn.iter == 1 and learn.to_detach(learn.y))
+        with distributed(classifier(cbs=[GatherMetrics(), collecting])) as learn, caught_warnings() as said:
+            learn.fit(1)
+        return said
+
+    (said,), _ = run_ranks(2, run)
+    assert "because a|b NotDealable: c.after_batch calls to_detach" in said
+    assert said.endswith("To share the work again, collect the batches in a Metric class instead.")

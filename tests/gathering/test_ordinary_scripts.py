@@ -218,7 +218,7 @@ SCRIPTS = {
 
 
 @pytest.mark.parametrize(("size", "n_batches"), [(2, 6), (3, 2)])
-def test_what_cannot_be_dealt_is_evaluated_whole_with_one_warning(size, n_batches):
+def test_what_cannot_be_sharded_is_evaluated_whole_with_one_warning(size, n_batches):
     def make(script):
         learn = passing_on(([1] * 4 + [9] * 4) * (n_batches // 2), lr=0.0)
         SCRIPTS[script][0](learn)
