@@ -97,7 +97,8 @@ def copy_torch_loader(
     With `persistent_workers`, the workers belong to the copy. So each call with this loader and `purpose` returns the
     same copy, which lives as long as `loader` does.
     """
-    copies = _persistent.setdefault(loader, {}) if loader.persistent_workers else {}
+    workers_persist = loader.persistent_workers and loader.num_workers > 0
+    copies = _persistent.setdefault(loader, {}) if workers_persist else {}
     if purpose not in copies:
         sampler = _ReplaceableSampler()
         sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
