@@ -2696,8 +2696,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                           'fastai_distmetrics/profiling/stragglers.py'),
                                                          'fastai_distmetrics.profiling.stragglers.Pace.before_backward': ( 'api/profiling/stragglers.html#pace.before_backward',
                                                                                                                            'fastai_distmetrics/profiling/stragglers.py'),
-                                                         'fastai_distmetrics.profiling.stragglers.Pace.is_measuring': ( 'api/profiling/stragglers.html#pace.is_measuring',
-                                                                                                                        'fastai_distmetrics/profiling/stragglers.py'),
                                                          'fastai_distmetrics.profiling.stragglers.Pace.passing': ( 'api/profiling/stragglers.html#pace.passing',
                                                                                                                    'fastai_distmetrics/profiling/stragglers.py'),
                                                          'fastai_distmetrics.profiling.stragglers.Pace.report': ( 'api/profiling/stragglers.html#pace.report',

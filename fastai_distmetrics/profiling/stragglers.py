@@ -142,11 +142,6 @@ class Pace:
             if was_working:
                 self._stop_waiting()
 
-    @property
-    def is_measuring(self) -> bool:
-        "Whether a measured step is under way."
-        return self._step is not None
-
     def before_backward(
         self,
         loss: Tensor,  # What `backward` is about to be called on
@@ -156,10 +151,13 @@ class Pace:
         DDP waits inside `backward`, in a callback that autograd runs after the last gradient, and no public hook comes
         between the two. Such callbacks run in order, so ours is queued with the first gradient, ahead of DDP's.
         """
-        if self.is_measuring and loss.requires_grad:
-            loss.register_hook(self._on_first_gradient)
+        if self._step is None:
+            return
+        first_node = loss.grad_fn  # a hook on the loss itself costs more, since fastai's tensors intercept each call
+        if first_node is not None:
+            first_node.register_prehook(self._on_first_gradient)
 
-    def _on_first_gradient(self, gradient: Tensor) -> None:
+    def _on_first_gradient(self, gradients: tuple[Tensor, ...]) -> None:
         Variable._execution_engine.queue_callback(self._on_last_gradient)
 
     def _on_last_gradient(self) -> None:

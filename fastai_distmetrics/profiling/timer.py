@@ -19,14 +19,15 @@ import pandas as pd
 import torch
 from fastai.learner import Learner, Metric
 
+from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.devices import stream_module
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.core.names import unique
 from fastai_distmetrics.core.nested import leaves
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.loop.activity import Kind
+from fastai_distmetrics.loop.hooks import Step, outermost
 from fastai_distmetrics.loop.proxies import MetricProxy, recording
-from fastai_distmetrics.loop.run import Step, outermost
 from fastai_distmetrics.profiling.probes import measured_phase
 from fastai_distmetrics.profiling.stragglers import Mark, Pace, seconds_between, slow_rank
 from fastai_distmetrics.ranks.once import warn_once
@@ -244,8 +245,7 @@ class EpochTimer(ColumnsCallback):
         self._init_state()
 
     def _init_state(self) -> None:
-        # Unpickling calls this too, and `Callback.__setattr__` would then look into a learner that is half built.
-        object.__setattr__(self, "_records", [])
+        set_own(self, _records=[])  # unpickling calls this too, while the learner is half built
 
     @property
     def df(self) -> pd.DataFrame:
