@@ -23,13 +23,14 @@ LR = 2e-2
 
 
 class Preempt(vision.Callback):
-    """Stands in for a scheduler, which signals just one rank."""
+    """Plays a scheduler that signals only rank 0, in the first step of the unfrozen epoch `at`."""
 
     def __init__(self, at: int | None) -> None:
         self.at = at
 
     def after_backward(self) -> None:
-        if (self.epoch, self.iter, self.opt.frozen_idx, vision.rank_distrib()) == (self.at, 0, 0, 0):
+        is_unfrozen = self.opt.frozen_idx == 0
+        if is_unfrozen and self.epoch == self.at and self.iter == 0 and vision.rank_distrib() == 0:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -61,12 +62,14 @@ def make_learner(args: argparse.Namespace) -> vision.Learner:
     dls = block.dataloaders(
         pictures()[: 90 if args.tiny else None], bs=8 if args.tiny else 32, num_workers=args.workers
     )
-    arch, metrics = vision.resnet18 if args.pretrained else small_encoder, [vision.accuracy, StreamF1()]
+    arch = vision.resnet18 if args.pretrained else small_encoder
+    metrics = [vision.accuracy, StreamF1()]
     return vision.vision_learner(dls, arch, pretrained=args.pretrained, metrics=metrics, path=args.out)
 
 
 def predict(args: argparse.Namespace) -> list[int]:
-    learn, sample = vision.load_learner(args.out / "export.pkl"), pictures()[-10:]
+    learn = vision.load_learner(args.out / "export.pkl")
+    sample = pictures()[-10:]
     guesses = learn.get_preds(dl=learn.dls.test_dl(sample))[0].argmax(1).tolist()
     print(f"predicted {guesses}\nlabelled  {[label for _, label in sample]}")
     return list(guesses)
@@ -87,4 +90,7 @@ def main(args: argparse.Namespace) -> vision.Learner:
 
 if __name__ == "__main__":
     arguments = options()
-    predict(arguments) if arguments.predict else main(arguments)
+    if arguments.predict:
+        predict(arguments)
+    else:
+        main(arguments)
