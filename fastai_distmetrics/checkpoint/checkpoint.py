@@ -44,6 +44,9 @@ class DistCheckpoint(LoopCallback):
     - **Resume** it, if the checkpoint was saved in it. The finished epochs do not run. The state is loaded, and the
       epoch goes on with its next batch, or with its validation.
     - **Refuse** it with a `CheckpointError`, if its settings or its data are not the checkpoint's.
+
+    A fit is known by its number among the learner's fits. After an interruption, the next fit takes the number of the
+    interrupted cell's first fit that has the same settings, or else that of the interrupted fit.
     """
 
     order = 110  # after the callbacks that restore the best weights, and inside `DistStop`

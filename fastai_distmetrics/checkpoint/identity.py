@@ -40,7 +40,7 @@ from fastai_distmetrics.checkpoint.setting_text import (
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.nested import as_plain_tensor
 from fastai_distmetrics.core.sampling import lists_of_length, sample_of, spread
-from fastai_distmetrics.loop.run import callbacks_of
+from fastai_distmetrics.loop.hooks import callbacks_of
 
 # %% ../../nbs/api/checkpoint/identity.ipynb #46963ac7
 _MAX_ITEMS = 512  # of one list
