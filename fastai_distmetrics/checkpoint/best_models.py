@@ -15,7 +15,6 @@ from typing import Protocol
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 
-from fastai_distmetrics.control.decisions import DistSaveModel
 from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.loop.stateful import StateDict, stateful_callbacks
@@ -47,12 +46,6 @@ class _FastaiSaver:
         "It finds its file by name."
 
 
-class _OurSaver(_FastaiSaver):
-    def relocate_best_model(self) -> None:
-        if self.cb.best_file:
-            self.cb.best_file = str(self.best_model_file())
-
-
 def _savers(learn: Learner) -> dict[str, ModelSaver]:
     savers: dict[str, ModelSaver] = {}
     for name, cb in stateful_callbacks(learn).items():
@@ -60,8 +53,6 @@ def _savers(learn: Learner) -> dict[str, ModelSaver]:
             savers[name] = _FastaiSaver(cb)
         elif hasattr(type(cb), "best_model_file"):
             savers[name] = cb
-        elif isinstance(cb, DistSaveModel):
-            savers[name] = _OurSaver(cb)
     return savers
 
 # %% ../../nbs/api/checkpoint/best_models.ipynb #e33be2ca

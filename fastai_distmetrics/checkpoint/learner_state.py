@@ -9,7 +9,6 @@ __all__ = []
 
 # %% ../../nbs/api/checkpoint/learner_state.ipynb #162c4d91
 import torch
-from fastai.callback.core import Callback
 from fastai.learner import Learner, Recorder
 
 from fastai_distmetrics.checkpoint.best_models import BestModelFiles
@@ -23,14 +22,11 @@ from fastai_distmetrics.checkpoint.loop_parts import (
 )
 from fastai_distmetrics.checkpoint.metric_state import MetricState
 from fastai_distmetrics.checkpoint.model_parts import Buffers, Gradients, OptimiserState, Weights
-from fastai_distmetrics.checkpoint.non_finite import non_finite_tensors
 from fastai_distmetrics.checkpoint.packing import packed, unpacked
 from fastai_distmetrics.checkpoint.position import Stage
-from fastai_distmetrics.control.decisions import DistSaveModel
-from fastai_distmetrics.control.tracker import Tracker
 from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.models import device_of
-from fastai_distmetrics.loop.stateful import CallbackState, StateDict, Stateful, own_attributes, stateful_callbacks
+from fastai_distmetrics.loop.stateful import CallbackState, StateDict, Stateful, stateful_callbacks
 from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.ranks.ranks import blaming
 
@@ -54,35 +50,8 @@ def rank_parts(
     }
     for name, cb in stateful_callbacks(learn).items():
         parts[name] = RecorderState(cb) if isinstance(cb, Recorder) else CallbackState(cb)
-        if isinstance(cb, Tracker) and not hasattr(DistSaveModel, "best_model_file"):
-            parts[name] = _TrackerState(cb)
     parts["generators"] = RngState(device)  # last, since loading another part may use random numbers
     return parts
-
-
-class _TrackerState(CallbackState):
-    def state_dict(self) -> StateDict:
-        names = "_loaded", "_fit_is_new", "reason", "stopped_epoch", "stopped_step", "last_saved_path"
-        return super().state_dict() | {"attributes": own_attributes(self.cb, names)}
-
-    def load_state_dict(self, state: StateDict) -> None:
-        super().load_state_dict(state)
-        vars(self.cb).update(state["attributes"])
-
-
-def not_finite(learn: Learner) -> set[str]:
-    "A phrase for each of `non_finite_tensors`."
-    return {str(fault) for fault in non_finite_tensors(learn)}
-
-
-def callback_state(cb: Callback) -> StateDict:
-    "The state of `CallbackState`."
-    return CallbackState(cb).state_dict()
-
-
-def load_callback_state(cb: Callback, state: StateDict) -> None:
-    "Load it."
-    CallbackState(cb).load_state_dict(state)
 
 
 def _recorder_parts(learn: Learner, stage: Stage) -> dict[str, Stateful]:

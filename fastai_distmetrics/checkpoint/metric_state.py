@@ -53,21 +53,8 @@ def _stateful_proxy(metric: Metric) -> Stateful | None:
     while isinstance(metric, MetricProxy):
         if has_state_dict(metric):
             return metric
-        if vars(metric).get("state") is not None:
-            return _BatchCount(metric.state)
         metric = metric.inner
     return None
-
-
-@dataclass
-class _BatchCount:
-    share: Any
-
-    def state_dict(self) -> StateDict:
-        return {"n_batches": self.share.n_batches, "ends": self.share._ends}
-
-    def load_state_dict(self, state: StateDict) -> None:
-        self.share.n_batches, self.share._ends = state["n_batches"], state["ends"]
 
 
 def _gives_own_state(obj: object) -> TypeGuard[Stateful]:
