@@ -102,6 +102,17 @@ class _SeededCreateBatches:
         return bool(step < min(self._first_shifted.tolist()))
 
 
+class _WorkerSeedGenerator(torch.Generator):
+    """The generator from which torch draws the seed that a worker has in its init hook.
+
+    fastai sends it to spawned workers with the rest of the loader. They have no use for it, and would fail to read its
+    state, so it is pickled without.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.Generator, ()
+
+
 def _call_each(*hooks: Callable[[], object]) -> None:
     for hook in hooks:
         hook()
@@ -197,9 +208,11 @@ class TrainingPass(LoaderView):
             yield batch
 
     def _workers_generator(self) -> torch.Generator:
-        "The one from which torch draws the seed that a worker has in its init hook. The global ones are left alone."
-        generator = torch.Generator().manual_seed(seeds_for((*self._key, "workers")).torch)
-        return generator.manual_seed(int(torch.randint(2**62, (), generator=generator)))
+        "With one of its own, torch leaves the global one alone. It is seeded twice, as checkpoints of 0.2 expect."
+        generator = _WorkerSeedGenerator()
+        generator.manual_seed(seeds_for((*self._key, "workers")).torch)
+        generator.manual_seed(int(torch.randint(2**62, (), generator=generator)))
+        return generator
 
     def _shard_again(self, indices: list[Any], bs: int, drop_last: bool) -> list[Any]:
         "This rank's share of what the earlier ranks have left of the epoch's `indices`. It sets `positions` to match."

@@ -209,3 +209,14 @@ def test_a_resume_after_the_last_step_leaves_after_train_the_same_random_numbers
 
     assert_resumes_exactly(tmp_path, lambda learn: learn.fit(1), Break(1, "after_train", crash), cbs=cbs, n=16, every=4)
     assert len(drawn) > 1 and drawn[-1] == drawn[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [data.DataLoader, TfmdDL])
+def test_a_spawned_worker_loads_the_same_batches(kind):
+    def run(rank):
+        multiprocessing.set_start_method("spawn", force=True)
+        return [[x.tolist() for x, _ in batches(kind(Items(9), 3, num_workers=n), step=1)] for n in (0, 1)]
+
+    ((in_the_rank, spawned),) = run_ranks(1, run)
+    assert spawned == in_the_rank and len(spawned) == 2
