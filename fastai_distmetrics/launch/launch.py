@@ -149,6 +149,8 @@ def _launch(job: _Job) -> None:
     threading.Thread(target=_end_with_notebook, daemon=True).start()
     torch.set_num_threads(1)  # the notebook's OpenMP threads are not in a fork, which would wait for them for ever
     os.environ.update({"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": str(job.cpu), _NOT_COLAB: "1"})
+    # Before 1.14, accelerate calls `torch.cuda.is_available` before it forks. With this, that leaves CUDA unstarted.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     if job.cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     AcceleratorState._reset_state(reset_partial_state=True)

@@ -14,7 +14,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, notebook_launcher
 from fastai.metrics import accuracy
 from fastai.torch_core import num_distrib, rank_distrib
 from gpus import GPU, gpu
@@ -142,6 +142,25 @@ def test_ranks_end_when_their_caller_is_killed(tmp_path):
 def test_colab_gets_its_ranks_too():
     def run():
         with mock.patch("IPython.get_ipython", return_value="<google.colab._shell.Shell>"):
+            return dist_launch(num_distrib, 2, cpu=True)
+
+    assert in_a_fresh_process(run) == 2
+
+
+def test_a_launcher_that_asks_for_cuda_before_it_forks_does_not_start_the_driver():
+    def launcher_before_accelerate_1_14(*args, **kwargs):
+        driver = mock.Mock(side_effect=RuntimeError("the driver was started"))
+        with (
+            mock.patch("torch.cuda._is_compiled", return_value=True),
+            mock.patch("torch.cuda.device_count", return_value=0),  # it asks NVML, which is safe
+            mock.patch("torch._C._cuda_getDeviceCount", driver, create=True),
+        ):
+            torch.cuda.is_available()
+        notebook_launcher(*args, **kwargs)
+
+    def run():
+        os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+        with mock.patch("fastai_distmetrics.launch.launch.notebook_launcher", launcher_before_accelerate_1_14):
             return dist_launch(num_distrib, 2, cpu=True)
 
     assert in_a_fresh_process(run) == 2
