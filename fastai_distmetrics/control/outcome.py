@@ -45,11 +45,3 @@ class FitOutcome(Hooks):
         self.state = FitState.STOPPED
         while self.before_stop:
             self.before_stop.pop()()
-
-    @property
-    def is_stopped(self) -> bool:
-        return self.state is FitState.STOPPED
-
-    @property
-    def met_nan(self) -> bool:
-        return self.state is FitState.LOSS_NOT_FINITE

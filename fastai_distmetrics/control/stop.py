@@ -141,7 +141,7 @@ class DistStop(LoopCallback):
 
     def _must_leave_validation(self) -> bool:
         ranks = self.ranks
-        if ranks.size == 1 or getattr(self.learn.dl, "dealt", False):
+        if ranks.size == 1 or getattr(self.learn.dl, "is_sharded", False):
             return self._is_signalled  # each rank has its own shard; the others hear of it at their next exchange
         if self.learn.iter % min(self.every, _VALIDATION_STEPS):
             return False
