@@ -139,7 +139,7 @@ def draw_script(seed):
     # Each callback has its own generator, so that a new one leaves the rest of every script as it is.
     drawn = {name: random.Random(f"{seed} has {name}") for name in CALLBACKS}
     names = [name for name in CALLBACKS if drawn[name].random() < CHANCES.get(name, 0.45)]
-    drop_last = rng.random() < 0.6
+    drop_last = rng.random() < 0.6 or "MixUp" in names  # fastai's MixUp fails on a batch of one item
     return Script(
         seed=seed,
         ranks=ranks,
