@@ -36,9 +36,10 @@ def assert_close(got, want, what, tolerance=0.0):
     np.testing.assert_allclose(np.asarray(got, float), np.asarray(want, float), tolerance, tolerance, err_msg=what)
 
 
-def assert_same_weights(got, want, tolerance=0.0):
+def assert_same_weights(got, want, tolerance=0.0, statistics=True):
     for name in want.state:
-        assert_close(got.state[name], want.state[name], name, tolerance)
+        if statistics or "running_" not in name:
+            assert_close(got.state[name], want.state[name], name, tolerance)
 
 
 def assert_same_rows(got, want, columns, tolerance=0.0):
@@ -54,10 +55,13 @@ def has_exact_epochs(script):
 
 def ranks_agree(script, by_rank):
     columns = ["step", "norm", *OTHER_COLUMNS, *(VALID_COLUMNS if has_exact_epochs(script) else [])]
+    # In the middle of an epoch, DDP's ranks each have batch-norm statistics of their own, and a stop leaves them so.
+    whole = by_rank[0].whole
+    ends_with_an_epoch = list(whole.validated)[-1] in {(row["fit"], row["step"]) for row in whole.epoch_rows}
     for runs in by_rank[1:]:
         for got, want in [(runs.whole, by_rank[0].whole), (runs.resumed, by_rank[0].resumed)]:
             if want is not None:
-                assert_same_weights(got, want)
+                assert_same_weights(got, want, statistics=ends_with_an_epoch)
                 assert_same_rows(got.recorded, want.recorded, columns)
                 assert_same_rows(got.history, want.history, REPEATABLE)
                 assert not got.logged, "LogRows has logged off rank 0"
