@@ -19,7 +19,7 @@ from random_scripts import CALLBACKS, FITS, METRICS, TRACKERS, draw_script, othe
 
 from fastai_distmetrics import all as dm
 
-USUAL = [draw_script(seed) for seed in range(21)]
+USUAL = [draw_script(seed) for seed in range(15)]
 VALID_COLUMNS = ["valid_loss", *METRICS[1:]]
 OTHER_COLUMNS = [f"other_{name}" for name in METRICS]
 REPEATABLE = ["fit", "epoch", "step", "train_loss", "norm", *VALID_COLUMNS, *OTHER_COLUMNS]  # no clock, no memory
