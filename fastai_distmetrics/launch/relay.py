@@ -10,7 +10,6 @@ __all__ = []
 # %% ../../nbs/api/launch/relay.ipynb #f525367b
 import io
 import os
-import re
 import signal
 import sys
 import threading
@@ -30,6 +29,7 @@ import torch
 from fastcore.imports import ipython_shell, noop
 
 from fastai_distmetrics.launch.processes import is_alive
+from fastai_distmetrics.ranks.failures import relayed_from
 
 # %% ../../nbs/api/launch/relay.ipynb #e359d3e0
 class Message(StrEnum):
@@ -139,12 +139,6 @@ class _RankTraceback(Exception):
     "Carries the text of a traceback from another process."
 
 
-def _failed_rank(error: BaseException) -> int | None:
-    "The rank whose failure `Ranks.together` is repeating with `error`, if it is. Only the message says so."
-    found = re.search(r" failed on rank (\d+): ", str(error))
-    return None if found is None else int(found[1])
-
-
 @dataclass
 class Failure:
     "An exception, on its way to the notebook."
@@ -161,7 +155,7 @@ class Failure:
         packed = b""
         with suppress(Exception):
             packed = pack(error)
-        failed_rank = _failed_rank(error)
+        failed_rank = relayed_from(error)
         return cls(
             where,
             summary=f"{type(error).__name__}: {error}",

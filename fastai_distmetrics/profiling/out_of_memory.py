@@ -8,7 +8,6 @@ An out-of-memory error says how much was asked for, but not where the rest has g
 __all__ = []
 
 # %% ../../nbs/api/profiling/out_of_memory.ipynb #f6963334
-import re
 from contextlib import suppress
 
 from fastai.learner import Learner
@@ -19,14 +18,9 @@ from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.extra_pass import extra_pass
 from fastai_distmetrics.profiling.advice import batch_shapes, is_out_of_memory, largest_holders
 from fastai_distmetrics.profiling.epoch_memory import EpochMemory
+from fastai_distmetrics.ranks.failures import relayed_from
 
 # %% ../../nbs/api/profiling/out_of_memory.ipynb #560205f0
-def _relayed_from(error: BaseException) -> int | None:
-    "The rank on which `error` happened, if another has passed it on. Only its text says so."
-    found = re.search(r"failed on rank (\d+): ", str(error))
-    return int(found[1]) if found else None
-
-
 def _when(learn: Learner, is_training: bool, in_epoch: bool, in_step: bool) -> str:
     "Such as 'at epoch 1, validation step 5' or 'in validation step 5'."
     phase = "training" if is_training else "validation"
@@ -46,7 +40,7 @@ def note_if_out_of_memory(
     if not is_out_of_memory(error) or get_own(error, "_has_memory_note"):
         return
     learn, rank = cb.learn, cb.ranks.rank
-    if _relayed_from(error) not in (None, rank):
+    if relayed_from(error) not in (None, rank):
         return
     when = _when(learn, is_training=cb.now.kind == Kind.TRAIN, in_epoch=epoch is not None, in_step=in_step)
     lines = [f"PeakMem: out of memory on rank {rank}, {when}."]

@@ -78,13 +78,14 @@ class Failure:
 
     text: str
     kind: int | bytes
+    rank: int
     whole: BaseException | None = None
 
     @classmethod
     def of(cls, error: BaseException, what: str, rank: int) -> "Failure":
         "Describe `error`, which `rank` has raised in the step `what`."
         text = f"{culprit_of(error) or what} failed on rank {rank}: {type(error).__name__}: {error}"
-        return cls(text, _type_to_send(error), error if getattr(error, "travels_whole", False) else None)
+        return cls(text, _type_to_send(error), rank, error if getattr(error, "travels_whole", False) else None)
 
     @property
     def is_cancel(self) -> bool:
@@ -96,8 +97,14 @@ class Failure:
             return self.whole
         if own is not None and culprit_of(own) is None and _type_to_send(own) == self.kind:
             return own
+        error: BaseException = RuntimeError(self.text)
         with suppress(Exception):  # not every exception can be built from a message
             kind = CANCELS[self.kind] if isinstance(self.kind, int) else pickle.loads(self.kind)
-            error: BaseException = kind(self.text)
-            return error
-        return RuntimeError(self.text)
+            error = kind(self.text)
+        set_own(error, _relayed_from=self.rank)
+        return error
+
+
+def relayed_from(error: BaseException) -> int | None:
+    "The rank on which `error` happened, if it has been rebuilt from a `Failure`."
+    return getattr(error, "_relayed_from", None)
