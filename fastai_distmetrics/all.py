@@ -15,10 +15,13 @@ __all__ = ['GatherMetrics', 'MergeableMetric', 'TorchMetric', 'dist_evaluate', '
 # %% ../nbs/api/all.ipynb #5fe29341
 from .checkpoint.checkpoint import DistCheckpoint
 from .checkpoint.checkpoint_file import CheckpointError
-from .control.decisions import DistEarlyStopping, DistReduceLROnPlateau, DistSaveModel
+from .control.early_stopping import DistEarlyStopping
 from .control.lr_find import dist_lr_find
 from .control.rank_zero import RankZero
-from .control.stop import DistStop, DistTerminateOnNaN
+from .control.reduce_lr import DistReduceLROnPlateau
+from .control.save_model import DistSaveModel
+from .control.stop import DistStop
+from .control.terminate_on_nan import DistTerminateOnNaN
 from .gathering.cache import CacheValidation
 from .gathering.evaluate import dist_evaluate
 from .gathering.gather import GatherMetrics

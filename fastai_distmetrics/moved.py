@@ -104,7 +104,7 @@ _RELEASED = {
     # Release 0.2: what is now in gathering/
     "gathering.cache": {"gathering.cache": "CacheValidation"},
     "gathering.evaluate": {"gathering.evaluate": "dist_evaluate"},
-    "gathering.fallback": {"gathering.fallback": "NotDealable Fallback"},
+    "gathering.fallback": {"gathering.fallback": "NotDealable=CannotShard Fallback"},
     "gathering.fingerprint": {"gathering.fingerprint": "Fingerprint fingerprint all_alike"},
     "gathering.gather": {"gathering.gather": "GatherMetrics"},
     "gathering.merge": {
@@ -159,31 +159,39 @@ _RELEASED = {
     "recording.validate_every": {"recording.validate_every": "ValidateEvery"},
     "recording.validate_on": {"recording.validate_on": "ValidateOn"},
     # Release 0.2: what is now in control/
-    "control.decisions": {"control.decisions": "DistEarlyStopping DistSaveModel DistReduceLROnPlateau"},
-    "control.ending": {"control.ending": "Ending"},
+    "control.decisions": {
+        "control.early_stopping": "DistEarlyStopping",
+        "control.save_model": "DistSaveModel",
+        "control.reduce_lr": "DistReduceLROnPlateau",
+    },
+    "control.ending": {"control.outcome": "Ending=FitOutcome"},
     "control.lr_find": {"control.lr_find": "dist_lr_find"},
     "control.rank_zero": {"control.rank_zero": "RankZero"},
     "control.scored": {"control.scored": "ScoredWeights"},
     "control.signals": {"control.signals": "listening"},
-    "control.stop": {"control.stop": "DistTerminateOnNaN DistStop"},
+    "control.stop": {"control.stop": "DistStop", "control.terminate_on_nan": "DistTerminateOnNaN"},
     "control.tracker": {"control.tracker": "Comp default_comp Tracker"},
     # Release 0.2: what is now in checkpoint/
     "control.checkpoint": {"checkpoint.checkpoint": "DistCheckpoint"},
     "control.checkpoint_file": {"checkpoint.checkpoint_file": "CheckpointError CheckpointFile"},
     "control.identity": {"checkpoint.identity": "bare_model describe_fit differences"},
     "control.learner_state": {
-        "checkpoint.learner_state": "callback_state load_callback_state rank_state load_rank_state shared_state "
-        "load_weights load_optimiser restore_best_files not_finite"
+        "checkpoint.learner_state": "rank_state load_rank_state shared_state load_weights load_optimiser "
+        "restore_best_files",
+        "retired": "callback_state load_callback_state not_finite",
     },
-    "control.metric_state": {"checkpoint.metric_state": "metric_state load_metric_state"},
+    "control.metric_state": {"retired": "metric_state load_metric_state"},
     "control.packing": {"checkpoint.packing": "packed unpacked checksum"},
-    "control.saved_fit": {"checkpoint.saved_fit": "SaveClock SavedFit"},
-    "control.script": {"checkpoint.script": "position_of Plan Script script_of"},
-    "control.seeding": {"checkpoint.seeding": "seed_generators seed_loader"},
-    "control.training_pass": {"checkpoint.training_pass": "Position why_whole_epochs TrainingPass"},
+    "control.saved_fit": {"control.vote": "SaveClock", "retired": "SavedFit"},
+    "control.script": {"retired": "position_of Plan Script script_of"},
+    "control.seeding": {"core.generators": "seed_generators", "checkpoint.seeding": "seed_loader"},
+    "control.training_pass": {
+        "checkpoint.position": "Position",
+        "checkpoint.training_pass": "why_whole_epochs TrainingPass",
+    },
     # Release 0.2: what is now in launch/
     "control.launch": {"launch.launch": "dist_launch"},
-    "control.relay": {"launch.relay": "Outbox pack unpack Failure is_alive Inbox"},
+    "control.relay": {"launch.relay": "Outbox pack unpack Failure Inbox", "launch.processes": "is_alive"},
     # Release 0.2: what is now in profiling/
     "diagnostics.advice": {"profiling.advice": "holder_that_grew is_out_of_memory batch_shapes largest_holders"},
     "diagnostics.census": {"profiling.census": "Census taking_census"},
@@ -197,8 +205,12 @@ _RELEASED = {
     "diagnostics.timer": {"profiling.timer": "EpochTimer"},
     "diagnostics.trace": {"profiling.trace": "TraceMalloc"},
     # Release 0.2: what is now in watchdog/
-    "diagnostics.stacks": {"watchdog.stacks": "Stack users_line Place callback_in place_of extra_pass"},
-    "diagnostics.verdict": {"watchdog.verdict": "Report verdict"},
+    "diagnostics.stacks": {
+        "watchdog.stacks": "Stack Place callback_in place_of",
+        "core.source_lines": "users_line",
+        "loop.extra_pass": "extra_pass",
+    },
+    "diagnostics.verdict": {"retired": "Report verdict"},
     "diagnostics.watch": {"watchdog.watch": "Watch"},
     "diagnostics.watchdog": {"watchdog.watchdog": "DistWatchdog"},
 }

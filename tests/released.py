@@ -22,7 +22,7 @@ def arguments(func):
             found.append("*")
         starred |= p.kind in (p.KEYWORD_ONLY, p.VAR_POSITIONAL)
         text = str(p.replace(annotation=p.empty))
-        found.append(re.sub(r"<function (\w+) at \w+>|<Signals\.(\w+): \d+>", r"\1\2", text))
+        found.append(re.sub(r"<function (\w+) at \w+>|<Signals\.(\w+): \d+>|<\w+\.\w+: ('\w+')>", r"\1\2\3", text))
     return found
 
 

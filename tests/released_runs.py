@@ -90,7 +90,7 @@ SPLITS = [files, rows, subsets, tensors, records]
 
 def described(dls):
     """What a checkpoint would say of a fit on `dls`."""
-    from fastai_distmetrics.control.identity import describe_fit  # a path that every release has
+    from fastai_distmetrics.checkpoint.identity import describe_fit  # a path that every release has
 
     learn = noisy_learner(".")
     learn.dls = dls

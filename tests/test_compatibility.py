@@ -5,7 +5,7 @@ import importlib
 import inspect
 import json
 import pickle
-from multiprocessing import forkserver, util
+from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
@@ -122,9 +122,8 @@ def test_the_private_parts_that_we_rely_on():
     assert "reset_partial_state" in inspect.signature(AcceleratorState._reset_state).parameters
     assert {"before_fit", "after_cancel_batch"} <= set(Callback._methods)
     assert Callback.__call__.__code__.co_varnames[:2] == ("self", "event_name")
-    assert list(inspect.signature(util.spawnv_passfds).parameters) == ["path", "args", "passfds"]
-    assert {"_forkserver_pid", "_forkserver_alive_fd", "_lock"} <= set(vars(forkserver._forkserver))
-    assert callable(torch.utils.data._utils.signal_handling._set_worker_signal_handlers)
+    assert {"_forkserver_pid", "_preload_modules"} <= set(vars(forkserver._forkserver))
+    assert hasattr(torch.autograd.Variable._execution_engine, "queue_callback")
     with mock.patch("fastai.torch_core.maybe_gather") as gather:
         learn.to_detach(torch.ones(1))
     gather.assert_called_once()

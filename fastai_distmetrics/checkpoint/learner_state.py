@@ -27,8 +27,8 @@ from fastai_distmetrics.checkpoint.position import Stage
 from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.loop.stateful import CallbackState, StateDict, Stateful, stateful_callbacks
+from fastai_distmetrics.ranks.failures import blaming
 from fastai_distmetrics.ranks.once import warn_once
-from fastai_distmetrics.ranks.ranks import blaming
 
 # %% ../../nbs/api/checkpoint/learner_state.ipynb #3a6b303f
 _METRIC_PREFIX = "metric "

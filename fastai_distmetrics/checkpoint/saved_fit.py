@@ -73,7 +73,7 @@ class SavedFit:
         self.learn = learn
         self.script = script
         self.ranks = ranks_of(learn)
-        # As for `learn.save`: outside `distrib_ctx` each process is its own rank 0, but only the job's first one writes.
+        # As for `learn.save`: outside `distrib_ctx` each process is its own rank 0, but only the first one writes.
         self._writes = self.ranks.rank == 0 and (self.ranks.size > 1 or rank_distrib() == 0)
         self._why_whole_epochs = why_whole_epochs(learn.dls.train, unwrapped(learn.model))
 

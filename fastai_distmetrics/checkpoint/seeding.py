@@ -15,7 +15,6 @@ from fastai.distributed import DistributedDL
 from fastcore.xtras import ReindexCollection
 
 from fastai_distmetrics.core.generators import SeedKey, loader_generators, seeds_for
-from fastai_distmetrics.core.generators import seed_generators as seed_generators
 
 # %% ../../nbs/api/checkpoint/seeding.ipynb #e9259ad9
 def _forget_text_order(dl: object) -> None:

@@ -22,7 +22,7 @@ from fastcore.imports import noop
 from torch import nn
 from torch.utils import data
 
-from fastai_distmetrics.checkpoint.position import Position as Position
+from fastai_distmetrics.checkpoint.position import Position
 from fastai_distmetrics.checkpoint.seeding import seed_loader
 from fastai_distmetrics.core.generators import SeedKey, seed_generators, seeds_for
 from fastai_distmetrics.loop.loader_copy import copy_fastai_loader, copy_torch_loader, inherits_methods, start_pass

@@ -16,7 +16,6 @@ from fastai.callback.core import CancelFitException
 
 from fastai_distmetrics.control.outcome import FitOutcome, FitState
 from fastai_distmetrics.control.signals import listening
-from fastai_distmetrics.control.terminate_on_nan import DistTerminateOnNaN as DistTerminateOnNaN
 from fastai_distmetrics.control.vote import StepVote
 from fastai_distmetrics.control.workers import WorkerShield
 from fastai_distmetrics.core.attributes import set_own

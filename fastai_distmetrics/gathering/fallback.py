@@ -43,9 +43,6 @@ class CannotShard(BaseException):
         self.cause = cause
         self.cure = cure
 
-
-NotDealable = CannotShard  # its released name
-
 # %% ../../nbs/api/gathering/fallback.ipynb #40a5adec
 def _is_users(kind: type) -> bool:
     package = kind.__module__.partition(".")[0]

@@ -10,7 +10,6 @@ __all__ = []
 # %% ../../nbs/api/loop/guard.ipynb #83fec5c6
 import copy
 import inspect
-import random
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,7 +22,7 @@ from fastcore.imports import noop
 from torch import nn
 
 from fastai_distmetrics.core.attributes import get_own, set_own
-from fastai_distmetrics.core.generators import generator_state, set_generator_state
+from fastai_distmetrics.core.generators import generator_state, keeping_loader_rng, set_generator_state
 from fastai_distmetrics.core.models import buffers_of, device_of, set_buffers
 from fastai_distmetrics.core.patching import ABSENT, patched
 from fastai_distmetrics.loop.activity import Caller, Kind
@@ -124,11 +123,7 @@ def _keep_loaders(stack: ExitStack, learn: Learner) -> None:
     loaders += [dl.dl for dl in loaders if isinstance(dl, DistributedDL)]
     for dl in loaders:
         _keep_attributes(stack, dl)  # even what it has cached, since finding that out uses random numbers
-        for value in vars(dl).values():
-            if isinstance(value, random.Random):
-                stack.callback(value.setstate, value.getstate())
-            elif isinstance(value, torch.Generator):
-                stack.callback(value.set_state, value.get_state())
+        stack.enter_context(keeping_loader_rng(dl))
 
 
 def _use_whole_loaders(stack: ExitStack, learn: Learner) -> None:

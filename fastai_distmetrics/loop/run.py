@@ -24,24 +24,16 @@ from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.core.models import ddp_of, device_of
 from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.loop.activity import Activity as Activity
-from fastai_distmetrics.loop.activity import Call as Call
-from fastai_distmetrics.loop.activity import Caller as Caller
-from fastai_distmetrics.loop.activity import Kind as Kind
-from fastai_distmetrics.loop.activity import Scope as Scope
+from fastai_distmetrics.loop.activity import Activity, Call, Caller, Kind, Scope
 from fastai_distmetrics.loop.exporting import export_in_run, keep_trainer_out_of_exports
 from fastai_distmetrics.loop.guard import events_under_way, keeping_position
-from fastai_distmetrics.loop.hooks import Hooks as Hooks
-from fastai_distmetrics.loop.hooks import StartAgain as StartAgain
-from fastai_distmetrics.loop.hooks import Step as Step
-from fastai_distmetrics.loop.hooks import callbacks_of as callbacks_of
-from fastai_distmetrics.loop.hooks import hooks_named, nested_in
-from fastai_distmetrics.loop.hooks import outermost as outermost
+from fastai_distmetrics.loop.hooks import Hooks, StartAgain, Step, callbacks_of, hooks_named, nested_in
 from fastai_distmetrics.loop.loaders import LoaderView
 from fastai_distmetrics.loop.roster import Roster
 from fastai_distmetrics.loop.whole_model import require_whole_model
+from fastai_distmetrics.ranks.failures import CANCELS
 from fastai_distmetrics.ranks.one_process import on_its_own
-from fastai_distmetrics.ranks.ranks import CANCELS, trainer_of
+from fastai_distmetrics.ranks.ranks import trainer_of
 
 _T = TypeVar("_T")
 _EVALUATIONS = ("validate", "get_preds", "tta", "summary")

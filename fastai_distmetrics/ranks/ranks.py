@@ -20,9 +20,7 @@ from torch import Tensor
 
 from fastai_distmetrics.core.models import ddp_of
 from fastai_distmetrics.ranks import comm
-from fastai_distmetrics.ranks.failures import CANCELS as CANCELS
 from fastai_distmetrics.ranks.failures import Failure, mark_as_shared, next_moment, was_shared_since
-from fastai_distmetrics.ranks.failures import blaming as blaming
 from fastai_distmetrics.ranks.wire import dumps, loads
 
 _T = TypeVar("_T")

@@ -22,7 +22,6 @@ from fastai.learner import Learner, Metric
 from fastai_distmetrics.core.models import ddp_of
 from fastai_distmetrics.core.source_lines import users_line
 from fastai_distmetrics.loop.activity import Caller
-from fastai_distmetrics.loop.callback import LoopCallback
 
 # %% ../../nbs/api/watchdog/stacks.ipynb #d10a86f8
 Stack = Sequence[tuple[FrameType, int]]  # frames with their lines, innermost first
@@ -85,9 +84,7 @@ def callback_in(
 
 
 def _name_of(caller: Caller) -> str:
-    "One of ours may wrap the user's, and then shows it, as in 'RankZero(Upload).after_epoch'."
-    name = repr(caller.cb) if isinstance(caller.cb, LoopCallback) else type(caller.cb).__name__
-    return f"{name}.{caller.event}"
+    return f"{type(caller.cb).__name__}.{caller.event}"
 
 
 def _metric_in(frame: FrameType) -> str:

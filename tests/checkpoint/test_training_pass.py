@@ -17,7 +17,8 @@ from resumable import Break, Items, assert_resumes_exactly, crash, jitter, noisy
 from torch.utils import data
 
 from fastai_distmetrics.all import DistCheckpoint, GatherMetrics
-from fastai_distmetrics.checkpoint.training_pass import Position, TrainingPass
+from fastai_distmetrics.checkpoint.position import Position
+from fastai_distmetrics.checkpoint.training_pass import TrainingPass
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.ranks.ranks import Ranks
 

@@ -8,7 +8,7 @@ from learners import On, classifier
 from fastai_distmetrics.all import DistStop
 from fastai_distmetrics.control.vote import SaveClock, StepVote
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.run import outermost
+from fastai_distmetrics.loop.hooks import outermost
 
 
 class Clocked(LoopCallback):
