@@ -64,8 +64,11 @@ outputs: export
 	$(BIN)/python tools/tidy_outputs.py
 	$(BIN)/nbdev-clean
 
+# Only the notebooks that the sidebar lists become pages.
+docs: PAGES = $(shell grep -o '[a-z_]*\.ipynb' nbs/sidebar.yml | paste -s -d '|' -)
 docs: .venv/installed has-quarto
-	$(WITH_QUARTO) $(BIN)/nbdev-docs
+	rm -rf _proc
+	$(WITH_QUARTO) $(BIN)/nbdev-docs --file-re '^($(PAGES))$$'
 	$(BIN)/python tools/check_links.py
 
 readme: .venv/installed has-quarto

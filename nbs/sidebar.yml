@@ -1,3 +1,4 @@
+# The site has these pages and no others. The other notebooks in api/ are internals.
 website:
   sidebar:
     collapse-level: 2
@@ -18,6 +19,7 @@ website:
           - guides/own_callback.ipynb
       - section: Manual
         contents:
+          - manual/life_of_a_fit.ipynb
           - api/check.ipynb
           - manual/from_fastai.ipynb
           - manual/how_it_works.ipynb
@@ -46,14 +48,16 @@ website:
               - api/metrics/regression.ipynb
           - section: Control
             contents:
-              - api/control/decisions.ipynb
+              - api/control/early_stopping.ipynb
+              - api/control/save_model.ipynb
+              - api/control/reduce_lr.ipynb
               - api/control/tracker.ipynb
               - api/control/stop.ipynb
+              - api/control/terminate_on_nan.ipynb
               - api/checkpoint/checkpoint.ipynb
               - api/control/rank_zero.ipynb
               - api/launch/launch.ipynb
               - api/control/lr_find.ipynb
-              - api/loop/callback.ipynb
           - section: Recording
             contents:
               - api/recording/logger.ipynb
@@ -70,76 +74,7 @@ website:
               - api/profiling/holders.ipynb
               - api/profiling/trace.ipynb
               - api/profiling/timer.ipynb
-      - section: Internals
-        contents:
-          - api/moved.ipynb
-          - section: Core
+          - section: For your own callback
             contents:
-              - api/ranks/comm.ipynb
-              - api/core/direction.ipynb
-              - api/loop/exporting.ipynb
-              - api/core/files.ipynb
-              - api/core/generators.ipynb
-              - api/loop/guard.ipynb
-              - api/loop/loaders.ipynb
-              - api/core/models.ipynb
-              - api/core/names.ipynb
-              - api/core/nested.ipynb
-              - api/ranks/once.ipynb
-              - api/ranks/one_process.ipynb
-              - api/core/patching.ipynb
-              - api/loop/proxies.ipynb
+              - api/loop/callback.ipynb
               - api/ranks/ranks.ipynb
-              - api/ranks/rendezvous.ipynb
-              - api/loop/roster.ipynb
-              - api/loop/run.ipynb
-              - api/loop/snapshot.ipynb
-              - api/ranks/wire.ipynb
-          - section: Gathering
-            contents:
-              - api/gathering/fallback.ipynb
-              - api/gathering/fingerprint.ipynb
-              - api/gathering/pool.ipynb
-              - api/gathering/replay.ipynb
-              - api/gathering/shard.ipynb
-              - api/gathering/validation.ipynb
-          - section: Metrics
-            contents:
-              - api/metrics/bins.ipynb
-              - api/metrics/curve_state.ipynb
-              - api/metrics/inputs.ipynb
-              - api/metrics/kept.ipynb
-              - api/metrics/per_item.ipynb
-              - api/metrics/scale.ipynb
-              - api/metrics/tally.ipynb
-          - section: Recording
-            contents:
-              - api/recording/cells.ipynb
-              - api/recording/console.ipynb
-              - api/recording/rows.ipynb
-              - api/recording/sheets.ipynb
-              - api/recording/store.ipynb
-          - section: Control
-            contents:
-              - api/checkpoint/checkpoint_file.ipynb
-              - api/control/ending.ipynb
-              - api/checkpoint/identity.ipynb
-              - api/checkpoint/learner_state.ipynb
-              - api/checkpoint/metric_state.ipynb
-              - api/checkpoint/packing.ipynb
-              - api/launch/relay.ipynb
-              - api/checkpoint/saved_fit.ipynb
-              - api/control/scored.ipynb
-              - api/checkpoint/script.ipynb
-              - api/checkpoint/seeding.ipynb
-              - api/control/signals.ipynb
-              - api/checkpoint/training_pass.ipynb
-          - section: Diagnostics
-            contents:
-              - api/profiling/advice.ipynb
-              - api/profiling/census.ipynb
-              - api/profiling/probes.ipynb
-              - api/watchdog/stacks.ipynb
-              - api/profiling/stragglers.ipynb
-              - api/watchdog/verdict.ipynb
-              - api/watchdog/watch.ipynb

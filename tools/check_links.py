@@ -35,6 +35,8 @@ readme = Path("README.md").resolve()
 links = [(link, path) for path, page in pages.items() for link in page.links]
 links += [(link, readme) for link in re.findall(r"\]\(([^)]+)\)", readme.read_text(encoding="utf-8"))]
 broken = sorted({f"{source}: {link}" for link, source in links if is_broken(link, source)})
-if broken or len(pages) != len(list(Path("nbs").glob("**/[!._]*.ipynb"))):
-    sys.exit("\n".join([f"{len(pages)} pages, which should be one for each notebook; broken links:", *broken]))
+listed = {SITE / f"{name}.html" for name in re.findall(r"(\S+)\.ipynb", Path("nbs/sidebar.yml").read_text())}
+strays = sorted(f"{path}: is in only one of the site and the sidebar" for path in listed ^ set(pages))
+if broken or strays:
+    sys.exit("\n".join([*broken, *strays]))
 print(f"{len(links)} links on {len(pages)} pages, none broken")
