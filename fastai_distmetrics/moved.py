@@ -164,7 +164,7 @@ _RELEASED = {
         "control.save_model": "DistSaveModel",
         "control.reduce_lr": "DistReduceLROnPlateau",
     },
-    "control.ending": {"control.outcome": "Ending=FitOutcome"},
+    "control.ending": {"loop.outcome": "Ending=FitOutcome"},
     "control.lr_find": {"control.lr_find": "dist_lr_find"},
     "control.rank_zero": {"control.rank_zero": "RankZero"},
     "control.scored": {"control.scored": "ScoredWeights"},

@@ -21,7 +21,6 @@ from fastai_distmetrics.checkpoint.saved_fit import SavedFit
 from fastai_distmetrics.checkpoint.script import Action, script_of
 from fastai_distmetrics.checkpoint.seeding import seed_loader
 from fastai_distmetrics.checkpoint.training_pass import TrainingPass
-from fastai_distmetrics.control.outcome import FitOutcome, FitState
 from fastai_distmetrics.control.vote import StepVote
 from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.generators import seed_generators
@@ -30,6 +29,7 @@ from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.loop.activity import Kind
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Step, callbacks_of, outermost
+from fastai_distmetrics.loop.outcome import FitOutcome, FitState
 from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.ranks.ranks import require_same
 

@@ -14,7 +14,6 @@ from collections.abc import Sequence
 
 from fastai.callback.core import CancelFitException
 
-from fastai_distmetrics.control.outcome import FitOutcome, FitState
 from fastai_distmetrics.control.signals import listening
 from fastai_distmetrics.control.vote import StepVote
 from fastai_distmetrics.control.workers import WorkerShield
@@ -22,6 +21,7 @@ from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.loop.activity import Kind, Scope
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Step, outermost
+from fastai_distmetrics.loop.outcome import FitOutcome, FitState
 from fastai_distmetrics.ranks.ranks import require_same
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
