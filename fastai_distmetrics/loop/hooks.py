@@ -102,3 +102,16 @@ def callbacks_of(
     "The learner's callbacks of this `kind`, in the order in which they run."
     in_order = sorted(learn.cbs, key=lambda cb: cb.order)
     return [cb for cb in in_order if isinstance(cb, kind)]
+
+# %% ../../nbs/api/loop/hooks.ipynb #f5a7797b
+def own_error(
+    error: BaseException,  # One that has come out of a callback
+) -> BaseException:
+    """The exception that was really raised in it.
+
+    fastai adds the event's name to an exception's first argument. One that has none, such as that of a bare `assert`,
+    makes fastai itself fail, with an `IndexError`.
+    """
+    cause = error.__context__
+    is_fastais = type(error) is IndexError and error.args == ("tuple index out of range",)
+    return cause if is_fastais and cause is not None and not cause.args else error

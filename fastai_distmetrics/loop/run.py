@@ -27,7 +27,7 @@ from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.loop.activity import Activity, Call, Caller, Kind, Scope
 from fastai_distmetrics.loop.exporting import export_in_run, keep_trainer_out_of_exports
 from fastai_distmetrics.loop.guard import events_under_way, keeping_position
-from fastai_distmetrics.loop.hooks import Hooks, StartAgain, Step, callbacks_of, hooks_named, nested_in
+from fastai_distmetrics.loop.hooks import Hooks, StartAgain, Step, callbacks_of, hooks_named, nested_in, own_error
 from fastai_distmetrics.loop.loaders import LoaderView
 from fastai_distmetrics.loop.roster import Roster
 from fastai_distmetrics.loop.whole_model import require_whole_model
@@ -197,8 +197,12 @@ class Run:
             callers.append(Caller(cb, event))  # not through `calling`: this runs a hundred times a step
             try:
                 cb(event)
+                continue
+            except IndexError as error:
+                raised = own_error(error)
             finally:
                 callers.pop()
+            raise raised  # out here, so that its traceback does not show fastai's failure as its context
 
     # Hooks.
 
@@ -239,8 +243,10 @@ class Run:
     def _start_members(self) -> None:
         "Before each real epoch, since a callback may be added in the middle of a fit."
         self.call = Call.FIT
-        self.roster.is_training = True
-        for member in self._members():
+        members = self._members()
+        if not self.roster.is_training:
+            self.roster.start_training(compare_settings=any(member.on_every_rank for member in members))
+        for member in members:
             if member not in self.started:
                 if member.needs_whole_model:
                     require_whole_model(self.learn, type(member).__name__)
