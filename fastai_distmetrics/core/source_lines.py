@@ -60,3 +60,9 @@ def users_line(
         if owner is _Owner.UNKNOWN_PACKAGE and second_choice is None:
             second_choice = file, line
     return second_choice
+
+# %% ../../nbs/api/core/source_lines.ipynb #d2141e0d
+def is_users_class(kind: type) -> bool:
+    "Whether `kind` comes from anywhere but fastai, torch, Python's built-ins and this package."
+    package = kind.__module__.partition(".")[0]
+    return package not in ("fastai", "fastai_distmetrics", "torch", "builtins", "functools")
