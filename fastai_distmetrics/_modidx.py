@@ -367,6 +367,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                              'fastai_distmetrics/checkpoint/saved_fit.py'),
                                                          'fastai_distmetrics.checkpoint.saved_fit.SavedFit.seed_key': ( 'api/checkpoint/saved_fit.html#savedfit.seed_key',
                                                                                                                         'fastai_distmetrics/checkpoint/saved_fit.py'),
+                                                         'fastai_distmetrics.checkpoint.saved_fit.SavedFit.start_pass': ( 'api/checkpoint/saved_fit.html#savedfit.start_pass',
+                                                                                                                          'fastai_distmetrics/checkpoint/saved_fit.py'),
                                                          'fastai_distmetrics.checkpoint.saved_fit.SavedFit.take_snapshot': ( 'api/checkpoint/saved_fit.html#savedfit.take_snapshot',
                                                                                                                              'fastai_distmetrics/checkpoint/saved_fit.py'),
                                                          'fastai_distmetrics.checkpoint.saved_fit.SavedFit.write_snapshot': ( 'api/checkpoint/saved_fit.html#savedfit.write_snapshot',

@@ -34,7 +34,7 @@ from fastai_distmetrics.checkpoint.position import Position, Stage
 from fastai_distmetrics.checkpoint.script import Action, Script
 from fastai_distmetrics.checkpoint.training_pass import TrainingPass, why_whole_epochs
 from fastai_distmetrics.control.vote import SaveClock, StepVote
-from fastai_distmetrics.core.models import unwrapped
+from fastai_distmetrics.core.models import device_of, unwrapped
 from fastai_distmetrics.loop.run import run_of
 from fastai_distmetrics.loop.stateful import StateDict, stateful_callbacks
 from fastai_distmetrics.ranks.once import warn_once
@@ -103,6 +103,11 @@ class SavedFit:
     def seed_key(self, *place: int | str) -> tuple[int | str, ...]:
         "What to seed from at this `place` in the fit. It is the same at every start of the run."
         return self.plan.seed, self.plan.number, *place
+
+    def start_pass(self, dl: object) -> TrainingPass:
+        "The training batches that this epoch has left. Call it after `before_train`."
+        self.batches = TrainingPass(dl, self.seed_key(self.at.epoch), self.at, self.ranks, device_of(self.learn))
+        return self.batches
 
     # Loading
 
