@@ -10,24 +10,37 @@ __all__ = ['DistStop']
 # %% ../../nbs/api/control/stop.ipynb #f8895be8
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from fastai.callback.core import CancelFitException
+from fastai.learner import Learner
 
 from fastai_distmetrics.control.signals import listening
 from fastai_distmetrics.control.vote import StepVote
 from fastai_distmetrics.control.workers import WorkerShield
+from fastai_distmetrics.core.arguments import flag
 from fastai_distmetrics.core.attributes import set_own
+from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.loop.activity import Kind, Scope
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Step, outermost
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState
-from fastai_distmetrics.ranks.ranks import require_same
+from fastai_distmetrics.ranks.ranks import ranks_of, require_same
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 _VALIDATION_STEPS = 4  # between checks, where ranks have to leave a validation together
+_TRY_AGAIN = 75  # the exit status that Unix calls EX_TEMPFAIL
 
 # %% ../../nbs/api/control/stop.ipynb #0575c23d
+class _Request(NamedTuple):
+    "Why one rank wants to stop."
+
+    reason: str
+    signal: int | None  # the first that the rank has received, if any
+
+
 class _StopVoter:
     "A `DistStop`'s part in the vote after a training step."
 
@@ -39,8 +52,21 @@ class _StopVoter:
         learn = self._stop.learn
         return bool(learn.train_iter % self._stop.every == 0 and learn.iter + 1 < learn.n_iter)
 
-    def ballot(self) -> str | None:
+    def ballot(self) -> _Request | None:
         return self._stop._own_request()
+
+# %% ../../nbs/api/control/stop.ipynb #b2ddc792
+def _exit_after_fit(learn: Learner, status: int, fire: Callable[[str], None], event: str) -> None:
+    """In place of `learn._call_one`, from the stop on. The fit's own `after_fit` ends the run, and is its last event.
+
+    The ranks wait for each other first, since a launcher kills the rest as soon as one exits with an error.
+    """
+    if event != "after_fit" or learn._run.now.kind != Kind.IDLE:  # a callback's evaluation fires it too
+        fire(event)
+        return
+    ranks_of(learn).together("ending the stopped fit", partial(fire, event))
+    learn._end_cleanup()  # all that fastai had left to do
+    raise SystemExit(status)
 
 # %% ../../nbs/api/control/stop.ipynb #de75c782
 class DistStop(LoopCallback):
@@ -51,13 +77,16 @@ class DistStop(LoopCallback):
     on_every_rank = True
     reason: str | None  # set on all ranks once they have agreed to stop
 
+    exit = False
+
     # These three are this rank's own, and last until `reset`.
     _request: str | None  # why it wants to stop
-    _is_signalled = False  # time is short, so do not even finish a validation
+    _signal: int | None = None  # if it has had one, time is short, so do not even finish a validation
     _since: float | None  # the start of the time budget
 
     _has_trained = False  # whether this fit has reached a training pass; a resumed one may skip all its epochs
     _has_left_validation = False  # whether this rank has cancelled the validation that is under way
+    _status = _TRY_AGAIN  # to exit with; the same on all ranks
     _voter: _StopVoter
     _stateattrs = ("_request", "_since", "reason", "_voter")
 
@@ -66,10 +95,12 @@ class DistStop(LoopCallback):
         max_seconds: float | None = None,  # The time budget, counted from the start of the first fit
         every: int = 10,  # Training steps between checks
         signals: Sequence[int] = _SIGNALS,  # The signals that ask for a stop during a fit
+        exit: bool = False,  # After a stop, raise `SystemExit` on every rank, where the fit would return
     ) -> None:
         if not isinstance(every, int) or every < 1:
             raise ValueError(f"every must be a whole number of steps, at least 1, not {every!r}")
         self.max_seconds, self.every, self.signals = max_seconds, every, tuple(signals)
+        self.exit = flag("exit", exit)
         self.reset()
 
     def request(
@@ -82,7 +113,7 @@ class DistStop(LoopCallback):
 
     def reset(self) -> None:
         "Forget the stop and restart the time budget, so that later fits run."
-        set_own(self, _request=None, _since=None, reason=None, _is_signalled=False)
+        set_own(self, _request=None, _since=None, reason=None, _signal=None)
 
     _init_state = reset  # fastai calls it on a callback that comes out of an export
 
@@ -98,21 +129,22 @@ class DistStop(LoopCallback):
         self._voter = _StopVoter(self)
         run.shared(StepVote).join(self._voter)
 
-        by_rank = self.ranks.gather("starting DistStop", (self.every, self._own_request()))
-        require_same("how often DistStop checks", [every for every, _ in by_rank])
+        by_rank = self.ranks.gather("starting DistStop", (self.every, self.exit, self._own_request()))
+        require_same("how often DistStop checks", [every for every, _, _ in by_rank])
+        require_same("DistStop's exit", [exits for _, exits, _ in by_rank], "Give it the same arguments on all ranks.")
         self._outcome.may_stop = True
-        if any(request for _, request in by_rank):
+        if any(request for _, _, request in by_rank):
             self._outcome.stop()  # already now, so that `DistCheckpoint` does not take this for a fit that has begun
 
     def _on_signal(self, name: str) -> None:
         self.request(f"{name} was received")
-        set_own(self, _is_signalled=True)
+        set_own(self, _signal=self._signal or int(signal.Signals[name]))
 
-    def _own_request(self) -> str | None:
+    def _own_request(self) -> _Request | None:
         spent = 0.0 if self._since is None else time.monotonic() - self._since
         if self.max_seconds is not None and spent >= self.max_seconds:
             self.request(f"the time budget of {self.max_seconds:g} s is spent")
-        return self._request
+        return None if self._request is None else _Request(self._request, self._signal)
 
     # Where the ranks check for them. The hooks are outermost, so that the other callbacks finish their part first.
 
@@ -139,12 +171,12 @@ class DistStop(LoopCallback):
         return now.kind == Kind.VALIDATE and bool(now.name) and Scope.EPOCH in scopes and Scope.TRAIN not in scopes
 
     def _must_leave_validation(self) -> bool:
-        ranks = self.ranks
+        ranks, is_signalled = self.ranks, self._signal is not None
         if ranks.size == 1 or getattr(self.learn.dl, "is_sharded", False):
-            return self._is_signalled  # each rank has its own shard; the others hear of it at their next exchange
+            return is_signalled  # each rank has its own shard; the others hear of it at their next exchange
         if self.learn.iter % min(self.every, _VALIDATION_STEPS):
             return False
-        return any(ranks.gather("checking for a signal", self._is_signalled))
+        return any(ranks.gather("checking for a signal", is_signalled))
 
     @outermost
     def around_validate(self, work: Step) -> None:
@@ -169,19 +201,29 @@ class DistStop(LoopCallback):
     def _check(self, headline: str) -> None:
         self._stop_if_asked(self.ranks.gather("checking for a stop", self._own_request()), headline)
 
-    def _stop_if_asked(self, requests: Sequence[str | None], headline: str) -> None:
+    def _stop_if_asked(self, requests: Sequence[_Request | None], headline: str) -> None:
         "Cancel the fit, for the reason of the lowest rank that has one."
-        for rank, request in enumerate(requests):
-            if request is not None:
-                self.reason = request
-                who = f" (rank {rank})" if len(requests) > 1 else ""
-                self.say(f"{headline}: {request}{who}.")
-                self._outcome.stop()
-                raise CancelFitException(request)
+        asking = {rank: request for rank, request in enumerate(requests) if request is not None}
+        if not asking:
+            return
+        rank = min(asking)
+        self.reason = asking[rank].reason
+        signals = [request.signal for request in asking.values() if request.signal is not None]
+        self._status = 128 + signals[0] if signals else _TRY_AGAIN
+        who = f" (rank {rank})" if len(requests) > 1 else ""
+        self.say(f"{headline}: {self.reason}{who}.")
+        self._outcome.stop()
+        raise CancelFitException(self.reason)
 
     def after_cancel_fit(self) -> None:
-        if self._outcome.state is FitState.STOPPED:
-            self.learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
+        if self.now.kind != Kind.IDLE or self._outcome.state is not FitState.STOPPED:
+            return
+        learn = self.learn
+        learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
+        if self.exit:
+            self.until_run_ends(
+                patched(learn, _call_one=partial(_exit_after_fit, learn, self._status, learn._call_one))
+            )
 
     @property
     def _outcome(self) -> FitOutcome:

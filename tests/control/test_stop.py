@@ -131,3 +131,46 @@ def test_a_fit_that_is_stopped_before_its_first_step_leaves_the_weights():
     before = weights(learn)
     learn.fit(1)
     assert (weights(learn) == before).all()
+
+
+def test_exit_comes_on_every_rank_when_all_have_cleaned_up(tmp_path):
+    asks = {
+        "by hand": lambda learn: learn.dist_stop.request(),
+        "SIGTERM": signalled(signal.SIGTERM),
+        "SIGUSR1": signalled(signal.SIGUSR1),
+    }
+
+    def run(rank):
+        handler, statuses = signal.getsignal(signal.SIGTERM), []
+        for name, ask in asks.items():
+
+            def upload(learn, name=name):
+                if hasattr(learn, "gather_preds"):
+                    return
+                learn.get_preds()  # fires `after_fit` too
+                if rank == 0:
+                    time.sleep(0.05)
+                    (tmp_path / name).touch()
+
+            learn = classifier(n_train=80, cbs=[On(after_step=lambda learn, ask=ask: rank == 1 and ask(learn))])
+            learn.add_cb(On(1000, after_fit=upload))
+            with pytest.raises(SystemExit) as raised, distributed(learn):
+                learn.fine_tune(2, cbs=DistStop(every=2, exit=True))
+            assert (tmp_path / name).exists() and signal.getsignal(signal.SIGTERM) is handler
+            assert learn.train_iter == 2 and learn.dl is None
+            assert not {"_run", "_call_one", "dist_stop"} & set(vars(learn))
+            statuses.append(raised.value.code)
+        return statuses
+
+    assert run_ranks(2, run) == [[75, 143, 128 + signal.SIGUSR1]] * 2
+
+
+def test_exit_only_after_a_stop_and_also_before_the_first_step():
+    learn = scripted(classifier(cbs=[DistStop(exit=True), DistEarlyStopping("score")]), [1, 0, 0])
+    learn.fit(3)
+    assert len(learn.recorder.values) == 2
+    learn.dist_stop.request()
+    for _ in range(2):
+        with pytest.raises(SystemExit, match="75"):
+            learn.fit(1)
+        assert learn.train_iter == 0 and learn.validate()
