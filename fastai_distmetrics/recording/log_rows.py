@@ -8,13 +8,16 @@
 __all__ = ['LogRows']
 
 # %% ../../nbs/api/recording/log_rows.ipynb #0a58918b
+import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from fastai.torch_core import rank_distrib
 
+from fastai_distmetrics.core.arguments import ArgumentError, flag, function
 from fastai_distmetrics.core.names import unique
+from fastai_distmetrics.loop.step_count import StepCount, total_steps
 from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.recording.rows import Row, RowCallback, place
 
@@ -22,17 +25,23 @@ from fastai_distmetrics.recording.rows import Row, RowCallback, place
 class LogRows(RowCallback):
     "Call `func` on rank 0 with each row, as a flat dict of numbers."
 
+    shares = (*RowCallback.shares, StepCount)
     on_every_rank = False
     _stateattrs = ("_func",)  # it may hold a connection
-    _func: Callable[[dict[str, float]], Any] | None = None
+    _func: Callable[..., Any] | None = None
+    _passes_step = False
 
     def __init__(
         self,
-        func: Callable[[dict[str, float]], Any],  # If it fails, training goes on with a warning
+        func: Callable[..., Any],  # If it fails, training goes on with a warning
+        step: bool = False,  # Call `func(row, step=n)`, with the learner's training steps across fits and resumes
     ) -> None:
-        if not callable(func):
-            raise TypeError(f"LogRows takes a function of one row, such as wandb.log, not {func!r}")
-        self._func = func
+        self._func = function("func", func)
+        self._passes_step = flag("step", step)
+        if self._passes_step and not _takes_a_step(func):
+            raise ArgumentError.about(
+                "With step=True, func", "a function that can be called as func(row, step=n)", func
+            )
 
     def after_row(self, row: Row) -> None:
         # Outside `distrib_ctx`, `self.ranks` has one process, so each of the launcher's would pass for rank 0.
@@ -44,13 +53,26 @@ class LogRows(RowCallback):
             warn_once(self.learn, "LogRows", f"{problem}. {advice}.")
             return
         numbers = _flattened(row.by_rank[0])
+        keywords = {"step": total_steps(self.learn)} if self._passes_step else {}
         try:
-            self._func(numbers)
+            self._func(numbers, **keywords)
         except Exception as error:
             problem = f"LogRows could not log the row of {place(self.learn.epoch, row.step)}"
             warnings.warn(f"{problem}: {type(error).__name__}: {error}", stacklevel=2)
 
 # %% ../../nbs/api/recording/log_rows.ipynb #e6110468
+def _takes_a_step(func: Callable[..., Any]) -> bool:
+    try:
+        signature = inspect.signature(func, follow_wrapped=False)
+    except (TypeError, ValueError):  # some built-in functions do not say
+        return True
+    try:
+        signature.bind({}, step=0)
+    except TypeError:
+        return False
+    return True
+
+
 class _Number(NamedTuple):
     name: str
     value: float

@@ -47,7 +47,7 @@ def test_it_works_on_every_rank_or_on_rank_0_alone_and_a_failure_warns(others):
 
 
 def test_the_function_is_checked_and_not_exported():
-    with pytest.raises(TypeError, match="takes a function"):
+    with pytest.raises(TypeError, match="func must be a function, not None"):
         LogRows(None)
     with caught_warnings() as said:
         classifier(cbs=pickle.loads(pickle.dumps(LogRows(lambda row: None)))).fit(2)
