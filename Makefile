@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+USERS_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 # torch warns of deprecations when fastai is imported, and the local paths in that would get into saved outputs.
 export PYTHONWARNINGS := ignore::FutureWarning
@@ -38,6 +39,7 @@ bench: .venv/bench-installed
 
 # With the interpreter that it is given, and so with your own torch: make gpu PYTHON=python
 # That needs the package's dependencies, and pytest, hypothesis, torchmetrics, torcheval, IPython and jupyter_client.
+gpu lock: export PATH := $(USERS_PATH)
 gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/tests:$(PYTHONPATH)
 gpu:
 	@$(PYTHON) tools/check_gpu_needs.py
