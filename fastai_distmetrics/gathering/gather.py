@@ -57,8 +57,6 @@ class GatherMetrics(LoopCallback):
     def before_training(self) -> None:
         if not self._is_in_charge():
             return
-        roster = self.learn._run.roster
-        roster.compare(self.ranks.gather("starting GatherMetrics", roster.entry()))
         trainer = trainer_of(self.learn)
         if trainer is not None and _loses_collate_fn(trainer.old_dls[0]):
             warn_once(

@@ -2,8 +2,9 @@
 
 import pytest
 from fastai.callback.core import FetchPredsCallback
+from fastai.callback.tracker import SaveModelCallback
 from harness import distributed, run_ranks
-from learners import On, classifier, weights
+from learners import On, caught_warnings, classifier, raising, weights
 
 from fastai_distmetrics import all as dm
 from fastai_distmetrics.loop.callback import LoopCallback
@@ -12,20 +13,20 @@ from fastai_distmetrics.ranks.ranks import ranks_of
 
 
 @pytest.mark.parametrize("beside", [[], ["GatherMetrics", "DistEarlyStopping"]])
-def test_one_that_needs_company_is_named_on_every_rank_before_the_first_step(beside):
+def test_one_that_all_must_have_is_named_on_every_rank_before_the_first_step(beside):
     def run(rank):
         for name, where in (("HistoryLogger", 0), ("DistSaveModel", 0), ("PeakMem", 1), ("DistStop", 0)):
             steps = []
             cbs = [getattr(dm, kind)() for kind in beside + [name] * (rank == where)]
             with distributed(classifier(cbs=[*cbs, On(before_batch=steps.append)])) as learn:
-                with pytest.raises(ValueError, match=f"{name}.*on every rank"):
+                with pytest.raises(ValueError, match=f"Rank {where} has {name}, and rank {1 - where} has not"):
                     learn.fit(1)
             assert not steps
 
     run_ranks(2, run, timeout=40)
 
 
-def test_one_that_needs_none_works_and_evaluates_on_its_own():
+def test_any_other_works_and_evaluates_on_its_own():
     def run(rank):
         fitted = []
         for extra in ([], [LoopCallback(), FetchPredsCallback()] * (rank == 0)):
@@ -56,3 +57,34 @@ def test_on_its_own_a_rank_sees_one_process():
         return seen
 
     assert run_ranks(2, run) == [[(1, "Sequential", 4, 4)]] * 2
+
+
+def test_a_second_callback_of_one_class_on_one_rank_evaluates_on_its_own():
+    def run(rank):
+        seen = []
+        peek = On(before_epoch=lambda learn: seen.append(len(learn.get_preds()[0])))
+        with distributed(classifier(cbs=[dm.DistStop(), On(), *[peek] * (rank == 0)])) as learn:
+            learn.fit(2)
+        return seen, weights(learn).tolist()
+
+    (seen, first), (_, second) = run_ranks(2, run, timeout=30)
+    assert seen == [23, 23] and first == second
+
+
+def test_a_fit_outside_distrib_ctx_and_a_lone_save_model_callback_are_warned_of():
+    def run(rank):
+        with caught_warnings() as outside:
+            classifier(cbs=dm.GatherMetrics()).fit(1)
+        stop = On(before_epoch=raising(OSError("before the hang")))
+        with caught_warnings() as lone, pytest.raises(OSError, match="before the hang"):
+            with distributed(classifier(cbs=[dm.GatherMetrics(), stop, *[SaveModelCallback()] * (rank == 0)])) as learn:
+                learn.fit(1)
+        with (
+            caught_warnings() as on_all,
+            distributed(classifier(cbs=[dm.GatherMetrics(), SaveModelCallback()])) as learn,
+        ):
+            learn.fit(1)
+        return outside, lone, on_all
+
+    (outside,), (lone,), on_all = run_ranks(2, run, timeout=30)[0]
+    assert "runs on 2 ranks, but this fit is outside distrib_ctx" in outside and "DistSaveModel" in lone and not on_all
