@@ -15,7 +15,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.core import event as fastai_events
 from fastai.learner import Learner
 from fastcore.imports import noop
@@ -73,7 +73,7 @@ class Run:
         self._step_hooks: list[Callable[[Step], None]] = []  # looked up once for a pass, not for each step
         self._last_evaluation: _RandomStream | None = None
 
-        self._stand_before_fastai()
+        self._patch_learner()
         keep_trainer_out_of_exports(learn)
         self.cleanup.enter_context(self.roster.answering())
         self._before_fit_wrappers = self.cleanup.enter_context(ExitStack())
@@ -115,11 +115,14 @@ class Run:
             self.callers.pop()
 
     @contextmanager
-    def ending_on_error(self) -> Iterator[None]:
+    def ending_on_error(
+        self,
+        caught: tuple[type[Exception], ...] = (CancelFitException,),  # The cancels that fastai catches further out
+    ) -> Iterator[None]:
         "No `after_fit` follows an exception. End the run, and take off DDP and the distributed loaders."
         try:
             yield
-        except CANCELS:
+        except caught:
             raise
         except BaseException:
             self.cleanup.close()
@@ -130,7 +133,7 @@ class Run:
 
     # How the run takes hold of the learner.
 
-    def _stand_before_fastai(self) -> None:
+    def _patch_learner(self) -> None:
         "Put our methods on the learner. Each does its part, and calls the learner's own."
         learn = self.learn
         self._fastai_with_events = learn._with_events
@@ -182,7 +185,8 @@ class Run:
             self.cleanup.close()
             self._fastai_call_one(event)
             return
-        with self.ending_on_error():
+        is_inside_fit = self.call in (Call.FIT, Call.LR_FIND) and not event.endswith("_fit")
+        with self.ending_on_error(CANCELS if is_inside_fit else ()):
             self._fire(event)
         if event == "after_fit":
             self.cleanup.close()
@@ -227,7 +231,7 @@ class Run:
             with self.ending_on_error():
                 self._fastai_with_events(work, part, cancel, final)
         else:
-            self._before_fit_wrappers.close()
+            self._before_fit_wrappers.close()  # no event has come since `before_fit` to do it
             whole_epoch = partial(self._fastai_with_events, partial(self._phases, work), part, cancel, final)
             with self.ending_on_error(), self.doing(Activity(Kind.EPOCH, recorded=True), Scope.EPOCH):
                 self._start_members()
@@ -243,10 +247,9 @@ class Run:
     def _start_members(self) -> None:
         "Before each real epoch, since a callback may be added in the middle of a fit."
         self.call = Call.FIT
-        members = self._members()
         if not self.roster.is_training:
-            self.roster.start_training(compare_settings=any(member.on_every_rank for member in members))
-        for member in members:
+            self.roster.start_training()
+        for member in self._members():
             if member not in self.started:
                 if member.needs_whole_model:
                     require_whole_model(self.learn, type(member).__name__)
@@ -322,7 +325,7 @@ def evaluation(
     """A block in which to call `learn.validate` or `get_preds` without disturbing a fit.
 
     If the callback that asks is missing on some rank, as a logger on rank 0 is, the other ranks will not join in. This
-    rank then evaluates by itself.
+    rank then evaluates by itself. The roster knows that only of ranks that have some callback of ours.
     """
     run = run_of(learn)
     if run is None:

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import re
+import signal
 
 import pytest
 from fastai.callback import core
@@ -13,6 +14,7 @@ from learners import On, classifier, raising
 from fastai_distmetrics import all as dm
 from fastai_distmetrics.core import patching
 from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.loop.hooks import outermost
 from fastai_distmetrics.loop.loaders import LoaderView
 
 
@@ -156,3 +158,36 @@ def test_a_profilers_subclass_still_gets_the_released_reports():
     seen, learn = [], classifier(cbs=[Memory(), Timer()])
     learn.fit(1)
     assert seen == [["train", "valid", "epoch"]] and len(learn.recorder.values) == 1
+
+
+@pytest.mark.parametrize(
+    ("event", "error"),
+    [
+        ("after_epoch", core.CancelEpochException),
+        ("before_epoch", core.CancelValidException),
+        ("after_fit", core.CancelFitException),
+        ("after_step", KeyboardInterrupt),
+    ],
+)
+def test_whatever_escapes_a_fit_ends_its_run(event, error):
+    handler, learn = signal.getsignal(signal.SIGTERM), classifier(cbs=dm.DistStop())
+    with pytest.raises(error):
+        learn.fit(1, cbs=On(**{event: raising(error())}))
+    assert "_run" not in vars(learn) and signal.getsignal(signal.SIGTERM) is handler
+
+
+def test_hooks_nest_by_order_with_the_outermost_ones_first():
+    class Wrap(LoopCallback):
+        def __init__(self, order):
+            self.order = order
+
+        def around_step(self, work):
+            entered.append(self.order)
+            work()
+
+    class Outer(Wrap):
+        around_step = outermost(lambda self, work: Wrap.around_step(self, work))
+
+    entered = []
+    classifier(1, cbs=[Wrap(20), Outer(30), Wrap(10)]).validate()
+    assert entered == [30, 10, 20]
