@@ -101,7 +101,7 @@ def script_of(learn: Learner, path: Path) -> Script:
     new = script.script_of(learn, path)
     old = Script(new.file)
     vars(new).update(vars(old) | vars(new))
-    old.__dict__ = vars(new)
+    old.__dict__ = vars(new)  # one state for both, so that a fit counted through either is seen by the other
     return old
 
 

@@ -76,7 +76,7 @@ def _keep_callbacks(stack: ExitStack, learn: Learner, callers: Sequence[Caller],
     if len(callers) > _DEEPEST:
         cb, event = callers[-1]
         raise RuntimeError(
-            f"{cb!r}.{event} evaluates during its own evaluation, without end. "
+            f"{cb!r}.{event} starts an evaluation that fires the same event again, without end. "
             "Test self.training first, or keep a flag while it evaluates"
         )
     # A callback that calls `dist_evaluate` from one of these events would call it again, so it gets neither.

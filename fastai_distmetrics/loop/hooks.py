@@ -34,7 +34,7 @@ class Hooks:
     shares: tuple[type["Hooks"], ...] = ()
 
     def before_training(self) -> None:
-        "Before the first epoch of a real fit. Unlike `before_fit`, it may raise."
+        "Before the first epoch of a real fit. Raise here, not in `before_fit`, which leaves a `validate` locked."
 
     def after_training(self) -> None:
         "At `after_fit` of a real fit, finished or cancelled. Not after an exception."

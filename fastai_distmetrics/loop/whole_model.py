@@ -35,5 +35,6 @@ def require_whole_model(learn: Learner, who: str) -> None:
     if library is not None:
         raise RuntimeError(
             f"{who} works with DDP only, and this learner uses {library}. It reads the model on one rank, which "
-            f"would hang or get only that rank's part. Use DDP, or remove it and save with {library}'s own tools."
+            f"would hang or get only that rank's part. Use DDP, or save with {library}'s own tools, and do "
+            "without it (for DistEarlyStopping, pass restore_best=False)."
         )

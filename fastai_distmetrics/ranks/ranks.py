@@ -24,7 +24,7 @@ from fastai_distmetrics.ranks.failures import Failure, mark_as_shared, next_mome
 from fastai_distmetrics.ranks.wire import dumps, loads
 
 _T = TypeVar("_T")
-ON_EVERY_RANK = "Add our callbacks on every rank: those that write do so from rank 0 only."
+ON_EVERY_RANK = "Add fastai_distmetrics' callbacks on every rank: only rank 0 writes their files."
 
 # %% ../../nbs/api/ranks/ranks.ipynb #6a51df7e
 class _Message(NamedTuple):
@@ -82,7 +82,7 @@ class Ranks:
         messages = [mine if rank == self.rank else _Message(*loads(received.pop(rank))) for rank in range(self.size)]
         _raise_any_failure(messages, own)
         require_same(
-            "the step they have reached",
+            "what they are doing",
             [message.what for message in messages],
             f"Make the same calls on all, with none under `if rank == 0`. {ON_EVERY_RANK}",
         )

@@ -61,7 +61,7 @@ def test_ranks_that_differ_are_told_so():
         with distributed(classifier(22 + rank, cbs=GatherMetrics())) as learn:
             with pytest.raises(ValueError, match=r"size of the validation set.*22 items.*23 items"):
                 learn.fit(1)
-        with pytest.raises(ValueError, match=r"step they have reached.*'a'.*'b'"):
+        with pytest.raises(ValueError, match=r"what they are doing.*'a'.*'b'"):
             Ranks(rank, 2).gather("ab"[rank], None)
 
     run_ranks(2, run)
