@@ -20,7 +20,6 @@ from fastai_distmetrics.checkpoint.position import Position, Stage
 from fastai_distmetrics.checkpoint.saved_fit import SavedFit
 from fastai_distmetrics.checkpoint.script import Action, script_of
 from fastai_distmetrics.checkpoint.seeding import seed_loader
-from fastai_distmetrics.checkpoint.training_pass import TrainingPass
 from fastai_distmetrics.control.vote import StepVote
 from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.generators import seed_generators
@@ -182,8 +181,7 @@ class DistCheckpoint(LoopCallback):
         fit = self._fit_in(Kind.TRAIN)
         if fit is None:
             return dl
-        fit.batches = TrainingPass(dl, fit.seed_key(fit.at.epoch), fit.at, fit.ranks, device_of(self.learn))
-        return fit.batches
+        return fit.start_pass(dl)
 
     def around_batches(self, work: Step) -> None:
         fit = self._fit_in(Kind.TRAIN)
