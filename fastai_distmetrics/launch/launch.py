@@ -25,6 +25,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate import PartialState, notebook_launcher
 from accelerate.state import AcceleratorState
+from fastai.callback.progress import ShowGraphCallback
 from fastai.torch_core import num_distrib, rank_distrib
 from fastcore.basics import defaults
 from torch import nn
@@ -183,6 +184,7 @@ def _prepare_rank(job: _Job) -> None:
     logging.disable(job.muted_log_level)
     set_generator_state(job.rng_state, _CPU)  # Python seeds each fork anew, while torch and NumPy do not
     defaults.use_cuda = not job.cpu  # the notebook may have set it, to keep itself off the GPUs
+    ShowGraphCallback.before_fit = _start_graph_if_shown
     if job.cpu:
         nn.SyncBatchNorm.convert_sync_batchnorm = _keep_batch_norm  # type: ignore[method-assign]
     PartialState(cpu=job.cpu).wait_for_everyone()  # it also makes this rank's GPU the one that new loaders go to
@@ -193,6 +195,17 @@ def _keep_batch_norm(module: nn.Module, process_group: object = None) -> nn.Modu
     if not rank_distrib() and any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in module.modules()):
         warnings.warn("SyncBatchNorm needs GPUs, so these CPU ranks train as with sync_bn=False.", stacklevel=1)
     return module
+
+
+_start_graph = ShowGraphCallback.before_fit
+
+
+def _start_graph_if_shown(cb: ShowGraphCallback) -> None:
+    "fastai draws the graph in the progress bar and insists on one, but `distrib_ctx` leaves a bar only on rank 0."
+    if hasattr(cb.learn, "progress"):
+        _start_graph(cb)
+    else:
+        cb.run = False  # until the end of this fit
 
 
 def _packed_result(result: object) -> bytes:

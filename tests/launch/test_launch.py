@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 from accelerate import Accelerator, notebook_launcher
+from fastai.callback.progress import ShowGraphCallback
 from fastai.metrics import accuracy
 from fastai.torch_core import num_distrib, rank_distrib
 from gpus import GPU, gpu
@@ -34,7 +35,9 @@ def in_a_fresh_process(func):
 def test_it_trains_after_the_caller_has_used_torch_and_leaves_the_caller_as_it_was():
     def train(epochs):
         torch.randn(300, 300) @ torch.randn(300, 300)
-        learn = classifier(norm=True, metrics=[accuracy, Trail()], cbs=GatherMetrics())
+        learn = classifier(
+            norm=True, metrics=[accuracy, Trail()], quiet=False, cbs=[GatherMetrics(), ShowGraphCallback()]
+        )
         with caught_warnings() as texts, learn.distrib_ctx(in_notebook=True):
             learn.fit(epochs)
             return learn, learn.validate(), torch.distributed.get_world_size(), texts

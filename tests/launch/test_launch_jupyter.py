@@ -12,6 +12,7 @@ import sys, time
 sys.path[:0] = {sys.path!r}
 from pathlib import Path
 import torch._dynamo  # or each rank of each launch would
+from fastai.callback.progress import ShowGraphCallback
 from fastai.metrics import accuracy
 from fastai.torch_core import rank_distrib
 from learners import On, classifier, table
@@ -38,6 +39,7 @@ class Cell:
 
     def __init__(self, client, code):
         self.client, self.id = client, client.execute(code, stop_on_error=False)
+        self.images = set()
         self.displays, self.text, self.error, self.is_done = {}, "", None, False
 
     def follow(self, enough=lambda cell: False):
@@ -48,6 +50,8 @@ class Cell:
             kind, content = message["msg_type"], message["content"]
             if kind in ("display_data", "update_display_data"):
                 self.displays[content["transient"].get("display_id")] = content["data"].get("text/html", "")
+                if "image/png" in content["data"]:
+                    self.images.add(content["data"]["image/png"])
             elif kind == "stream":
                 self.text += content["text"]
             elif kind == "error":
@@ -71,6 +75,12 @@ def check_the_table_grows_and_the_result_comes_back(client):
     assert header[:4] == ["epoch", "train_loss", "valid_loss", "accuracy"] and len(rows) == 3
     returned = Cell(client, "print(*[f\"{row['valid_loss']:.6f}\" for row in rows])").follow()
     assert returned.text.split() == [row[2] for row in rows]
+
+
+def check_fastais_graph_is_drawn_after_each_epoch(client):
+    cell = Cell(client, "%matplotlib inline\nrows = fit(ShowGraphCallback())").follow()
+    assert cell.error is None and len(cell.rows) == 1 + 3
+    assert len(cell.images) >= 3
 
 
 def check_an_exception_keeps_its_class_and_its_line(client):
@@ -107,6 +117,7 @@ def test_in_one_kernel():
     try:
         assert Cell(client, SETUP).follow().error is None
         check_the_table_grows_and_the_result_comes_back(client)
+        check_fastais_graph_is_drawn_after_each_epoch(client)
         check_an_exception_keeps_its_class_and_its_line(client)
         check_an_interrupt_leaves_no_process(manager, client)
     finally:
