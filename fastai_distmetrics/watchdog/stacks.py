@@ -12,9 +12,11 @@ import re
 import sys
 import traceback
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
+from typing import NamedTuple
 
 from fastai.callback.core import Callback, event
 from fastai.learner import Learner, Metric
@@ -22,6 +24,7 @@ from fastai.learner import Learner, Metric
 from fastai_distmetrics.core.models import ddp_of
 from fastai_distmetrics.core.source_lines import users_line
 from fastai_distmetrics.loop.activity import Caller
+from fastai_distmetrics.ranks.rendezvous import attempt, has_succeeded
 
 # %% ../../nbs/api/watchdog/stacks.ipynb #d10a86f8
 Stack = Sequence[tuple[FrameType, int]]  # frames with their lines, innermost first
@@ -160,12 +163,7 @@ def _collective(stack: Stack, learn: Learner) -> str:
     return _DDP_COLLECTIVES.get(_module(frames[0]), "")
 
 # %% ../../nbs/api/watchdog/stacks.ipynb #9c4a07c0
-def place_of(
-    stack: Stack,  # Of the thread that runs the loop, or of an exception
-    learn: Learner,  # Whose loop it is
-    caller: Caller | None = None,  # The last of `run.callers`; an exception has only its frames to show that
-) -> Place:
-    "Say where that is."
+def _named_place(stack: Stack, learn: Learner, caller: Caller | None) -> Place:
     place = Place(_part(stack, learn, caller or callback_in(stack)), collective=_collective(stack, learn))
     own = users_line([(frame.f_code.co_filename, line) for frame, line in stack])
     if own is not None:
@@ -174,6 +172,19 @@ def place_of(
     if any(frame.f_code.co_qualname == "_MultiProcessingDataLoaderIter._get_data" for frame, _ in stack):
         place.advice = "The loader's workers give no batch. Set num_workers=0 to see the line that they are stuck at."
     return place
+
+
+def place_of(
+    stack: Stack,  # Of the thread that runs the loop, or of an exception
+    learn: Learner,  # Whose loop it is
+    caller: Caller | None = None,  # The last of `run.callers`; an exception has only its frames to show that
+) -> Place:
+    "Say where that is. Naming it looks at the user's objects; if that raises, the innermost frame has to do."
+    try:
+        return _named_place(stack, learn, caller)
+    except Exception:
+        frame, line = stack[0]
+        return Place(frame.f_code.co_qualname, f"{Path(frame.f_code.co_filename).name}:{line}")
 
 # %% ../../nbs/api/watchdog/stacks.ipynb #a4125281
 _MOST_FRAMES = 40
@@ -192,9 +203,50 @@ def _is_plumbing(frame: FrameType) -> bool:
     return any(re.match(pattern, f"{_module(frame)}:{frame.f_code.co_name}") for pattern in _PLUMBING)
 
 
-def format_stack(
-    stack: Stack,  # May be empty
-) -> str:
-    "As in a traceback, but without the frames that only pass the loop on. The innermost always stays."
+class _Line(NamedTuple):
+    file: str
+    number: int
+    function: str
+
+
+def _shown_lines(stack: Stack) -> list[_Line]:
+    "Outermost first, without the frames that only pass the loop on. The innermost always stays."
     kept = [*stack[:1], *[(frame, line) for frame, line in stack[1:] if not _is_plumbing(frame)]]
-    return "".join(traceback.StackSummary.extract(reversed(kept[:_MOST_FRAMES])).format())
+    return [
+        _Line(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in reversed(kept[:_MOST_FRAMES])
+    ]
+
+
+def _formatted(lines: list[_Line], with_source: bool) -> str:
+    source = None if with_source else ""  # `None` has Python read it from the file
+    return "".join(traceback.format_list([traceback.FrameSummary(*line, line=source) for line in lines]))
+
+
+class StackFormatter:
+    """Writes a stack as in a traceback.
+
+    The source may be on the very disk that hangs. So it is read in another thread, by one at a time, and the text has
+    only files and line numbers until it has come.
+    """
+
+    def __init__(
+        self,
+        seconds: float,  # How long to wait for the source of a new stack
+    ) -> None:
+        self._seconds = seconds
+        self._reading: Future[str] | None = None  # the latest
+        self._lines: list[_Line] = []  # what that is for
+
+    def format(
+        self,
+        stack: Stack,  # May be empty
+    ) -> str:
+        lines = _shown_lines(stack)
+        if not lines:
+            return ""
+        if self._reading is None or (lines != self._lines and self._reading.done()):
+            self._lines = lines
+            self._reading = attempt(lambda: _formatted(lines, with_source=True), self._seconds)
+        if lines == self._lines and has_succeeded(self._reading):
+            return self._reading.result()
+        return _formatted(lines, with_source=False)

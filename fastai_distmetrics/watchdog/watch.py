@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -28,7 +29,7 @@ from fastai_distmetrics.ranks.rendezvous import Noticeboard
 from fastai_distmetrics.watchdog.announce import announce, has_recent_verdict
 from fastai_distmetrics.watchdog.leaving import post_cut_off, post_left, verdict_on_cut_off, was_left_behind
 from fastai_distmetrics.watchdog.peers import PATIENCE, Peers
-from fastai_distmetrics.watchdog.stacks import THE_LOADER, Stack, format_stack, place_of, stack_of_thread
+from fastai_distmetrics.watchdog.stacks import THE_LOADER, Stack, StackFormatter, place_of, stack_of_thread
 from fastai_distmetrics.watchdog.status import THE_FIT, Departure, RankState, Status, VerdictState
 from fastai_distmetrics.watchdog.verdict import verdict_on
 
@@ -107,6 +108,7 @@ class Watch:
         self._tick = min(1.0, timeout / 10)
         self._time_to_be_read = 3 * self._tick  # by then, the other ranks' threads have seen a post
         self._folder = Path(learn.path)
+        self._formatter = StackFormatter(self._tick)
         if board is None:
             self.status = Status(0, RankState.RUNNING, run=1, call=call)
         else:
@@ -173,12 +175,14 @@ class Watch:
         mine.idle = 0.0 if moved else mine.idle + passed
         stack = stack_of_thread(self._loop_thread) if mine.idle > self.timeout / 2 else ()
         self._record_place(stack, _current_caller(self.learn))
-        mine.when = _when(self.learn, mine.call, self.event, in_loader=bool(stack) and mine.place.part == THE_LOADER)
+        in_loader = bool(stack) and mine.place.part == THE_LOADER
+        with suppress(Exception):  # the loop changes the learner meanwhile, and without this thread the rank looks dead
+            mine.when = _when(self.learn, mine.call, self.event, in_loader)
         del stack  # its frames hold the loop's tensors, and the store may be slow
         self._peers.post(self._tick, read=not moved)
 
     def _record_place(self, stack: Stack, caller: Caller | None = None) -> None:
-        self.status.stack = format_stack(stack)
+        self.status.stack = self._formatter.format(stack)
         if stack:
             self.status.place = place_of(stack, self.learn, caller)
 
