@@ -45,11 +45,8 @@ class Departure:
     "How a rank left a run. Every run ends with one, and it is shown only if other ranks are stuck in that run."
 
     how: str  # follows "has left the fit"
-    advice: str  # what to do about it; empty after an exception, which speaks for itself
-
-    @property
-    def is_by_exception(self) -> bool:
-        return not self.advice
+    advice: str = ""  # what to do about it
+    is_by_exception: bool = False  # if not, it has finished or cancelled the run, and no traceback tells the user
 
 # %% ../../nbs/api/watchdog/status.ipynb #711c2e62
 @dataclass
@@ -70,9 +67,11 @@ class Status:
     verdict: VerdictState = VerdictState.NOT_GIVEN
 
     @property
-    def answers(self) -> bool:
+    def is_caught(self) -> bool:
         "Whether it is caught in the trouble, and has said where."
         return self.state in (RankState.RUNNING, RankState.CUT_OFF)
+
+    answers = is_caught  # for `retired`
 
     @property
     def has_ended_run(self) -> bool:

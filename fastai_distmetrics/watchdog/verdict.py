@@ -71,6 +71,14 @@ class _Cause:
     advice: list[str]
 
 
+@dataclass(frozen=True)
+class _Missing:
+    "The two ways in which a rank can be gone."
+
+    dead: _Cause | None
+    left: _Cause | None
+
+
 def _in_state(statuses: Sequence[Status], *states: RankState) -> list[Status]:
     return [status for status in statuses if status.state in states]
 
@@ -90,10 +98,10 @@ def _frozen_or_dead(suspects: Sequence[Status]) -> _Cause | None:
 
 def _host_is_gone(suspects: Sequence[Status], host: int | None) -> _Cause | None:
     "Without the store all other ranks look silent. Only the one that hosts it is known to be in trouble."
-    blamed = [status for status in suspects if status.rank == host and not status.answers]
+    blamed = [status for status in suspects if status.rank == host and not status.is_caught]
     if not blamed:
         return None
-    sentence = f"Rank {host} does not answer, nor does the store that it hosts: it is frozen or dead, or has exited."
+    sentence = f"Rank {host} does not answer, nor does the server that it runs: it is frozen or dead, or has exited."
     return _Cause(blamed, [sentence], [_IF_DEAD])
 
 
@@ -113,9 +121,8 @@ def _stuck_in_own_work(statuses: Sequence[Status]) -> _Cause | None:
     return _Cause(blamed, sentences, [status.place.advice for status in blamed])
 
 
-def _not_in_the_run(statuses: Sequence[Status]) -> _Cause | None:
+def _not_in_the_run(statuses: Sequence[Status], caught: list[Status]) -> _Cause | None:
     "Ranks that have left, or have never started, the earliest run in which some rank is caught."
-    caught = [status for status in statuses if status.answers]
     earliest = min(caught, key=lambda status: status.run)
     run, call = earliest.run, earliest.call
     left = [status for status in statuses if run in status.departures]
@@ -131,7 +138,10 @@ def _not_in_the_run(statuses: Sequence[Status]) -> _Cause | None:
     advice = [status.departures[run].advice for status in left]
     if not_started:
         sentences.append(f"{_ranks(not_started, 'has', 'have')} not started {call}.")
-        advice.append("Inside distrib_ctx, every rank must make the same calls.")
+        advice.append(
+            "Inside distrib_ctx, every rank must make the same calls. If a rank is only busy with work of its own, "
+            "have all ranks call distrib_barrier() after that work."
+        )
     return _Cause(left + not_started, sentences, advice)
 
 
@@ -150,9 +160,9 @@ def _in_different_collectives(statuses: Sequence[Status]) -> _Cause | None:
     return _Cause(running, [first, "The others are in a different collective.", *rest], [advice])
 
 
-def _never_reported(statuses: Sequence[Status]) -> _Cause | None:
+def _never_reported(statuses: Sequence[Status], store_answers: bool) -> _Cause | None:
     blamed = _in_state(statuses, RankState.UNHEARD)
-    if not blamed:
+    if not blamed or not store_answers:
         return None
     sentence = f"{_ranks(blamed, 'has', 'have')} never reported: not there yet, or without a DistWatchdog."
     return _Cause(blamed, [sentence], ["Add DistWatchdog on every rank, to see where each is."])
@@ -166,19 +176,12 @@ def _all_in_one_collective(statuses: Sequence[Status]) -> _Cause | None:
     return _Cause(blamed, [_has_been_in(blamed, len(statuses))], [advice])
 
 
-def _first_cause(statuses: Sequence[Status], host: int | None, store_answers: bool) -> _Cause | None:
-    not_in_the_run = _not_in_the_run(statuses)
+def _missing_ranks(statuses: Sequence[Status], caught: list[Status], host: int | None, store_answers: bool) -> _Missing:
+    left = _not_in_the_run(statuses, caught)
     # A rank that left early and then died is blamed for leaving, which came first.
-    suspects = [status for status in statuses if not_in_the_run is None or status not in not_in_the_run.blamed]
-    causes = [
-        _frozen_or_dead(suspects) if store_answers else _host_is_gone(suspects, host),
-        _stuck_in_own_work(statuses),
-        not_in_the_run,
-        _in_different_collectives(statuses),
-        _never_reported(statuses) if store_answers else None,
-        _all_in_one_collective(statuses),
-    ]
-    return next((cause for cause in causes if cause is not None), None)
+    suspects = [status for status in statuses if left is None or status not in left.blamed]
+    dead = _frozen_or_dead(suspects) if store_answers else _host_is_gone(suspects, host)
+    return _Missing(dead, left)
 
 # %% ../../nbs/api/watchdog/verdict.ipynb #a3df17b8
 def _waits_in(status: Status) -> str:
@@ -202,19 +205,46 @@ def _stacks(statuses: list[Status]) -> list[str]:
     return [f"{_with_when(_ranks(group), group[0])}:\n{group[0].stack}".rstrip() for group in groups]
 
 
-def verdict_on(
-    statuses: Sequence[Status],  # One for each rank, of which at least one answers
-    host: int | None = None,  # The rank that hosts the store
-    store_answers: bool = True,  # If not, the others' statuses are old
-) -> str:
-    "A line that names the rank to blame, then advice, then the stacks. Empty if no cause is found."
-    cause = _first_cause(statuses, host, store_answers)
+def _text(cause: _Cause | None, caught: list[Status], store_answers: bool) -> str:
+    "A line that names the rank to blame, then advice, then the stacks. Empty if there is no cause."
     if cause is None:
         return ""
-    guilty = [status for status in statuses if status.answers and status in cause.blamed]
-    innocent = [status for status in statuses if status.answers and status not in cause.blamed]
+    guilty = [status for status in caught if status in cause.blamed]
+    innocent = [status for status in caught if status not in cause.blamed]
     headline = " ".join(cause.sentences + _who_waits(innocent, len(cause.blamed)))
     advice = [line for line in dict.fromkeys(cause.advice) if line]
     if not store_answers:
-        advice.append("The process group's store does not answer, so the other ranks cannot be asked where they are.")
+        advice.append(
+            "The server through which the ranks find each other is down, so the others cannot be asked where they are."
+        )
     return "\n\n".join(["\n".join([headline, *advice]), *_stacks(guilty + innocent)])
+
+
+def verdict_on(
+    statuses: Sequence[Status],  # One for each rank, of which at least one is caught
+    host: int | None = None,  # The rank that hosts the store
+    store_answers: bool = True,  # If not, the others' statuses are old
+) -> str:
+    "The verdict on a hang. Empty if no cause is found."
+    caught = [status for status in statuses if status.is_caught]
+    missing = _missing_ranks(statuses, caught, host, store_answers)
+    cause = (
+        missing.dead
+        or _stuck_in_own_work(statuses)
+        or missing.left
+        or _in_different_collectives(statuses)
+        or _never_reported(statuses, store_answers)
+        or _all_in_one_collective(statuses)
+    )
+    return _text(cause, caught, store_answers)
+
+
+def verdict_on_lost_rank(
+    statuses: Sequence[Status],  # One for each rank, of which at least one is cut off
+    host: int | None,  # As for `verdict_on`
+    store_answers: bool,  # Likewise
+) -> str:
+    "The verdict on a collective that has raised. Only a rank that has gone can cause that, wherever the rest are now."
+    caught = _in_state(statuses, RankState.CUT_OFF)
+    missing = _missing_ranks(statuses, caught, host, store_answers)
+    return _text(missing.dead or missing.left, caught, store_answers)
