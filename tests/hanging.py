@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import time
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,11 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 from harness import CONTEXT
+
+BY_WATCHDOG, BY_EXCEPTION = (
+    1,
+    7,
+)  # exit codes; Python's own for an exception is 1 too, which would not tell who ended it
 
 
 def _main(job, rank, size, folder, rank_0_hosts):
@@ -29,7 +35,11 @@ def _main(job, rank, size, folder, rank_0_hosts):
     elif rank_0_hosts:
         store = dist.TCPStore("127.0.0.1", int(files.get("port")), size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    pickle.loads(job)(rank)
+    try:
+        pickle.loads(job)(rank)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(BY_EXCEPTION)
 
 
 @dataclass

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
 from fastcore.imports import in_notebook
 
@@ -33,7 +34,6 @@ from fastai_distmetrics.watchdog.watch import Watch
 _REPLACEMENTS = {  # for fastai's callbacks that cancel a fit on one rank alone
     "EarlyStoppingCallback": "DistEarlyStopping",
     "TerminateOnNaNCallback": "DistTerminateOnNaN",
-    "LRFinder": "dist_lr_find",
 }
 # gloo and NCCL have no exception type for a rank that has gone.
 _LOST_PEER = re.compile("(closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|remote process exit")
@@ -42,6 +42,13 @@ _LOST_PEER = re.compile("(closed|reset) by (remote )?peer|Broken pipe|ncclRemote
 def _name_of_call(learn: Learner) -> str:
     run = run_of(learn)
     return THE_FIT if run is None or run.call == Call.FIT else str(run.call)
+
+
+def _flaw_of_call(learn: Learner) -> str:
+    "Why this call hangs on several ranks, if it is known to. fastai's finder does in its `after_fit`; ours has another."
+    if any(type(cb).after_fit is LRFinder.after_fit for cb in callbacks_of(learn, LRFinder)):
+        return "learn.lr_find() hangs on several ranks, since only rank 0 reloads the model. Use dist_lr_find(learn)."
+    return ""
 
 
 def _advice_on_cancel(stack: Stack) -> str:
@@ -104,7 +111,7 @@ class DistWatchdog(LoopCallback):
         if self._watch is not None and cancel is not None:
             stack = stack_of_error(cancel)
             how = f"{self._when_left()}: {place_of(stack, self.learn)} cancelled it"
-            self._watch.leaving(Departure(how, _advice_on_cancel(stack)))
+            self._watch.leaving(Departure(how, self._watch.status.flaw or _advice_on_cancel(stack)))
 
     def after_training(self) -> None:
         if self._watch is not None:
@@ -115,6 +122,8 @@ class DistWatchdog(LoopCallback):
         board = noticeboard() if self.ranks.size > 1 else None
         may_exit = self.abort and board is not None and not _is_notebook_kernel()
         watch = Watch(self.learn, _name_of_call(self.learn), board, self.timeout, may_exit)
+        if board is not None:
+            watch.status.flaw = _flaw_of_call(self.learn)
         earlier = sys.exception()  # the whole run may be inside the user's `except` block
         with patched(self, _watch=watch):
             try:
@@ -132,7 +141,7 @@ class DistWatchdog(LoopCallback):
 
     def _note_finished(self, watch: Watch) -> None:
         advice = "Every rank must make the same calls, with the same numbers of epochs and of batches."
-        watch.leaving(Departure(f"{self._when_left()}, having finished it", advice))
+        watch.leaving(Departure(f"{self._when_left()}, having finished it", watch.status.flaw or advice))
 
     def _close_after_error(self, watch: Watch, error: BaseException) -> None:
         "If a collective has raised, the fault may be another rank's. The verdict on that becomes a note on `error`."
@@ -149,3 +158,5 @@ class DistWatchdog(LoopCallback):
         if verdict:
             without_stacks = verdict.partition("\n\n")[0]
             error.add_note(f"DistWatchdog: {without_stacks}")
+        elif watch.status.flaw:
+            error.add_note(f"DistWatchdog: {watch.status.flaw}")

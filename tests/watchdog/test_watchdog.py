@@ -16,11 +16,11 @@ import torch.distributed as dist
 from fastai.callback.core import Callback
 from fastai.callback.tracker import EarlyStoppingCallback
 from gpus import GPU
-from hanging import run_until_exit
+from hanging import BY_EXCEPTION, BY_WATCHDOG, run_until_exit
 from harness import counted_collectives, distributed, run_ranks
 from learners import On, classifier, raising, scripted, weights
 
-from fastai_distmetrics.all import GatherMetrics, RankZero, ValidateEvery, ValidateOn
+from fastai_distmetrics.all import GatherMetrics, RankZero, ValidateEvery, ValidateOn, dist_lr_find
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.watchdog.stacks import Place
 from fastai_distmetrics.watchdog.status import RankState, Status
@@ -81,7 +81,7 @@ def test_a_rank_in_the_users_callback():
         "Rank 2, at epoch 1, step 1:",
         "Ranks 0 and 1, at epoch 1, step 1:",
     ]
-    assert outcome.codes == [1, 1, 1]
+    assert outcome.codes == [BY_WATCHDOG] * 3
 
 
 @pytest.mark.parametrize(("part", "call"), [("loader", "get_preds"), ("metric", "validate")])
@@ -101,7 +101,7 @@ def test_the_stores_host_in_a_loader_or_a_metric_outside_a_fit(part, call):
     outcome = run_until_exit(2, run, rank_0_hosts=True)
     assert re.match(rf"Rank 0 has been in the {part}( 'score')? \({HANG}\) for \d+ s, in {call}, ", outcome.headline)
     assert re.search(r"Rank 1 waits for it in all_gather \(\w+ the metrics\)\.$", outcome.headline)
-    assert outcome.codes == [1, 1]
+    assert outcome.codes == [BY_WATCHDOG] * 2
 
 
 def test_an_extra_validation_is_named_with_the_training_step():
@@ -124,28 +124,38 @@ def in_a_later_collective(learn):
     learn.validate(cbs=[watchdog(), On(before_fit=lambda learn: dist.barrier())])
 
 
-@pytest.mark.parametrize(("culprit", "then"), [(1, hang), (1, in_a_later_collective), (0, lambda learn: os._exit(0))])
-def test_a_rank_that_stopped_early_alone_and_went_on(culprit, then):
+@pytest.mark.parametrize(
+    ("culprit", "then", "code"),
+    [(1, hang, BY_WATCHDOG), (1, in_a_later_collective, BY_WATCHDOG), (0, lambda learn: os._exit(0), BY_EXCEPTION)],
+)
+def test_a_rank_that_stopped_early_alone_and_went_on(culprit, then, code):
     def cbs(rank, learn):
         scripted(learn, [1, 0, 0] if rank == culprit else [1, 2, 3])
         return [watchdog(), EarlyStoppingCallback("score", patience=1)]
 
     outcome = run_until_exit(2, fitting(cbs, then), ending=[1 - culprit], rank_0_hosts=True)
     assert outcome.headline.startswith(f"Rank {culprit} has left the fit at epoch 1: EarlyStoppingCallback.after_epoch")
-    assert "Use DistEarlyStopping" in outcome.verdicts[0] and outcome.codes[1 - culprit] == 1
+    assert "Use DistEarlyStopping" in outcome.verdicts[0] and outcome.codes[1 - culprit] == code
+    has_note = f"DistWatchdog: {outcome.headline}" in outcome.errors[1 - culprit]
+    assert has_note == (code == BY_EXCEPTION)
 
 
 @pytest.mark.parametrize(
-    ("culprit", "how", "hosted"), [(1, signal.SIGSTOP, False), (0, signal.SIGSTOP, True), (1, signal.SIGKILL, True)]
+    ("culprit", "how", "hosted", "code"),
+    [
+        (1, signal.SIGSTOP, False, BY_WATCHDOG),
+        (0, signal.SIGSTOP, True, BY_WATCHDOG),
+        (1, signal.SIGKILL, True, BY_EXCEPTION),
+    ],
 )
-def test_a_frozen_or_dead_rank(culprit, how, hosted):
+def test_a_frozen_or_dead_rank(culprit, how, hosted, code):
     def cbs(rank, learn):
         return [watchdog(), *[uploading(lambda: (time.sleep(0.3), os.kill(os.getpid(), how)))] * (rank == culprit)]
 
     others = [rank for rank in range(3) if rank != culprit]
     outcome = run_until_exit(3, fitting(cbs), ending=others, rank_0_hosts=hosted)
     assert re.match(f"Rank {culprit} does not answer.*frozen or dead", outcome.headline)
-    assert [outcome.codes[rank] for rank in others] == [1, 1]
+    assert [outcome.codes[rank] for rank in others] == [code] * 2
 
 
 def test_all_ranks_in_one_place_report_once_and_wait():
@@ -161,7 +171,7 @@ def test_all_ranks_in_one_place_report_once_and_wait():
 
 def test_a_watchdog_on_one_rank_names_the_others():
     outcome = run_until_exit(2, fitting(lambda rank, learn: [uploading(hang) if rank else watchdog()]), ending=[0])
-    assert outcome.headline.startswith("Rank 1 has never reported") and outcome.codes[0] == 1
+    assert outcome.headline.startswith("Rank 1 has never reported") and outcome.codes[0] == BY_WATCHDOG
 
 
 def test_a_failure_that_all_ranks_share_gets_no_verdict_and_a_pickle_holds_no_thread():
@@ -272,3 +282,18 @@ def test_in_the_first_fit_on_gpus_a_rank_that_waits_for_a_result_is_not_blamed()
 
     for headline in run_ranks(2, run, backend="gpu"):
         assert re.fullmatch(r"Rank 1 has been in Upload.after_batch .* Rank 0 waits for it in Upload.*", headline)
+
+
+@pytest.mark.slow
+def test_a_hang_in_fastais_lr_find_names_ours():
+    def run(rank):
+        learn = warm(classifier(n_train=32))
+        with distributed(learn):
+            dist_lr_find(learn.add_cb(DistWatchdog(60)), num_it=6, show_plot=False, suggest_funcs=None)
+            learn.add_cb(watchdog()).lr_find(num_it=12, stop_div=False, show_plot=False, suggest_funcs=None)
+            hang()
+
+    outcome = run_until_exit(2, run, ending=[0])
+    assert outcome.headline.startswith("Rank 1 has left lr_find") and outcome.codes[0] == BY_WATCHDOG
+    advice = outcome.verdicts[0].partition("\n\n")[0].splitlines()[1:]
+    assert len(advice) == 1 and "dist_lr_find(learn)" in advice[0]
