@@ -74,7 +74,8 @@ class _Machine:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.on_gpu = _count_gpus() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.n_gpus, self.n_local_ranks = _count_gpus(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.on_gpu = self.n_gpus >= self.n_local_ranks
         if not self.on_gpu:
             os.environ["ACCELERATE_USE_CPU"] = "1"
         elif not num_distrib():  # no launcher: make a group of one, so that the GPU's backend is tried too
@@ -123,6 +124,10 @@ class _Machine:
             yield twin
 
 
+class _Skipped(Exception):
+    "A line has nothing to try here. All ranks raise it alike, with the reason."
+
+
 def _require(holds: bool, problem: str) -> None:
     if not holds:
         raise AssertionError(problem)
@@ -151,12 +156,14 @@ def _weights(learn: Learner) -> list[float]:
 def _messages(machine: _Machine) -> None:
     "Long messages and counts pass through the backend"
     if machine.state.backend is None:
-        return
+        raise _Skipped("One process on the CPU has no backend")
     rank, size = machine.ranks.rank, machine.ranks.size
     counts = torch.arange(100_000, device=machine.device)
     comm.exchange(dumps(counts), rank, size)  # `Ranks` would send nothing in a group of one
-    _require(torch.equal(comm.all_reduce(counts), counts * size), "the sum over ranks is wrong")
-    for sender, got in enumerate(machine.ranks.gather("checking a message", counts + rank)):
+    total = comm.all_reduce(counts)
+    messages = machine.ranks.gather("checking a message", counts + rank)
+    _require(torch.equal(total, counts * size), "the sum over ranks is wrong")
+    for sender, got in enumerate(messages):
         _require(torch.equal(got, counts + sender), f"rank {sender}'s message has changed on the way")
 
 
@@ -256,14 +263,22 @@ def _resuming(machine: _Machine) -> None:
         return _weights(machine.fit(learn, 2))
 
     unbroken = fitted("unbroken")
-    _require(fitted("stopped", stop_at=8) != unbroken, "it was not stopped")
+    stopped = fitted("stopped", stop_at=8)
     resumed = fitted("stopped", stop_at=2)  # a run that started afresh would stop there
+    _require(stopped != unbroken, "it was not stopped")
     _require_close("the weights", resumed, unbroken, machine.tolerance)
+
+
+def _require_blame(verdicts: list[str], rank: int) -> None:
+    "Each must blame `rank` alone. That it names the rank is not enough: it also names those that wait."
+    _require(bool(verdicts), "it has given no verdict")
+    for verdict in verdicts:
+        is_right = verdict.startswith(f"Rank {rank} has been in Callback.after_step") and verdict.count("been in") == 1
+        _require(is_right, f"only rank {rank} is stuck, in after_step, but the verdict is: {verdict}")
 
 
 def _watchdog(machine: _Machine) -> None:
     "The watchdog names the last rank when that is stuck"
-    last = machine.ranks.size - 1
 
     def stall(cb: Callback) -> None:
         if cb.train_iter == 2 and machine.is_last_rank:
@@ -273,8 +288,7 @@ def _watchdog(machine: _Machine) -> None:
         machine.fit(machine.learner(dm.DistWatchdog(2, abort=False), Callback(after_step=stall)), 1)
     mine = [path.read_text().partition("\n")[0] for path in machine.folder.glob("hang-*.txt")]
     verdicts = [line for lines in machine.ranks.gather("collecting the verdict", mine) for line in lines]
-    is_named = any(f"rank {last} " in line.lower() and "after_step" in line for line in verdicts)
-    _require(is_named, f"no report names rank {last} in after_step; they begin: {verdicts}")
+    _require_blame(verdicts, machine.ranks.size - 1)
 
 
 _CHECKS = [
@@ -301,12 +315,23 @@ def _heading(machine: _Machine) -> str:
     return "\n".join(lines + [f"rank {rank}: {device}" for rank, device in enumerate(devices)])
 
 
+def _why_no_gpu(machine: _Machine) -> str:
+    if machine.n_gpus == 0:
+        return "torch finds no GPU here, so only the CPU was tried."
+    return (
+        f"This machine has {machine.n_local_ranks} ranks but {machine.n_gpus} GPU(s), so no GPU was tried: "
+        f"use --nproc_per_node {machine.n_gpus}."
+    )
+
+
 def _outcome(check: Callable[[_Machine], None], machine: _Machine) -> str:
     "The first rank's problem; empty if none has any."
     problem = ""
     try:
         with redirect_stdout(StringIO()), warnings.catch_warnings(action="ignore"):
             check(machine)
+    except _Skipped:
+        raise
     except Exception as error:
         text = f"rank {machine.ranks.rank}: {type(error).__name__}: {error}"
         problem = " ".join(text.split())[:400]  # on one line
@@ -326,13 +351,19 @@ def main() -> int:
 
         say(_heading(machine))
         for check in _CHECKS:
-            problem = _outcome(check, machine)
+            try:
+                problem = _outcome(check, machine)
+            except _Skipped as reason:
+                say(f"skipped {check.__doc__}. {reason}")
+                continue
             if problem:
                 n_failed += 1
                 say(f"FAILED  {check.__doc__}. {problem}")
             else:
                 say(f"ok      {check.__doc__}")
         say(f"{n_failed} of {len(_CHECKS)} failed." if n_failed else "All passed.")
+        if not machine.on_gpu:
+            say(_why_no_gpu(machine))
     return int(n_failed > 0)
 
 # %% ../nbs/api/check.ipynb #5033b791

@@ -12,6 +12,7 @@ from gpus import BACKEND, PYTHON
 from harness import run_ranks
 
 from fastai_distmetrics import check
+from fastai_distmetrics.ranks import comm
 
 FAULTS = {
     "Long messages": ("ranks.comm.all_reduce", lambda counts: counts),
@@ -39,7 +40,8 @@ def test_it_passes_and_says_where_it_ran(size):
     (status, lines), *others = run_ranks(size, lambda rank: checked())
     assert status == 0 and others == [(0, [])] * (size - 1), lines
     assert "torch 2." in lines[0] and f"{size} rank(s), backend" in lines[1]
-    assert sum(line.startswith("ok ") for line in lines) == len(FAULTS)
+    first = "skipped" if "backend none" in lines[1] else "ok"
+    assert [line.split()[0] for line in lines[2 + size :][: len(FAULTS)]] == [first] + ["ok"] * (len(FAULTS) - 1)
 
 
 def checked_only(*checks):
@@ -80,6 +82,35 @@ def test_each_line_fails_on_a_planted_fault():
     assert status == other == 1
     for start in FAULTS:
         assert any(line.startswith(f"FAILED  {start}") and "AssertionError" in line for line in lines), lines
+
+
+@pytest.mark.slow
+def test_a_fault_on_one_rank_fails_one_line_and_too_few_gpus_are_named():
+    def run(rank):
+        all_reduce = comm.all_reduce
+        faults = [("ranks.comm.all_reduce", lambda counts: all_reduce(counts) + rank), ("check._count_gpus", lambda: 1)]
+        with mock.patch.object(check, "_CHECKS", [check._messages, check._history]):
+            return checked(faults)
+
+    (status, lines), (other, _) = run_ranks(2, run, timeout=60)
+    messages, history, total, gpus = lines[-4:]
+    assert status == other == 1 and total == "1 of 2 failed."
+    assert messages.endswith("rank 1: AssertionError: the sum over ranks is wrong") and history.startswith("ok ")
+    assert "2 ranks but 1 GPU(s), so no GPU was tried: use --nproc_per_node 1" in gpus
+
+
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        "Rank 0 has been in the model for 2 s. Rank 1 waits for it in Callback.after_step.",
+        "Rank 1 has been in Callback.after_step for 2 s. Rank 0 has been in the model for 2 s.",
+        "All 2 ranks have been in Callback.after_step for 2 s.",
+    ],
+)
+def test_a_verdict_that_blames_another_rank_fails(verdict):
+    check._require_blame(["Rank 1 has been in Callback.after_step for 2 s. Rank 0 waits for it in all_gather."], 1)
+    with pytest.raises(AssertionError, match="only rank 1 is stuck"):
+        check._require_blame([verdict], 1)
 
 
 @pytest.mark.cuda
