@@ -20,6 +20,7 @@ from torch import nn
 from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.core.models import device_of, unwrapped
+from fastai_distmetrics.core.source_lines import is_users_class
 from fastai_distmetrics.gathering.pool import Pool
 from fastai_distmetrics.gathering.shard import ItemSkipped
 from fastai_distmetrics.loop.hooks import StartAgain
@@ -44,18 +45,13 @@ class CannotShard(BaseException):
         self.cure = cure
 
 # %% ../../nbs/api/gathering/fallback.ipynb #40a5adec
-def _is_users(kind: type) -> bool:
-    package = kind.__module__.partition(".")[0]
-    return package not in ("fastai", "fastai_distmetrics", "torch", "builtins", "functools")
-
-
 def _runs_users_code_in_steps(cb: Callback) -> bool:
     "An event that is set on the instance counts too, as in `Callback(after_batch=...)`."
     if not (cb.run and cb.run_valid):
         return False
     if any(get_own(cb, event) is not None for event in _STEP_EVENTS):
         return True
-    users_classes = filter(_is_users, type(cb).__mro__)
+    users_classes = filter(is_users_class, type(cb).__mro__)
     return any(event in vars(kind) for kind in users_classes for event in _STEP_EVENTS)
 
 
@@ -66,7 +62,7 @@ def _who_sees_the_batches(learn: Learner) -> str | None:
             return f"the callback {cb!r}"
     if any(layer._forward_hooks or layer._forward_pre_hooks for layer in unwrapped(learn.model).modules()):
         return "a hook"
-    if _is_users(type(learn.loss_func)):
+    if is_users_class(type(learn.loss_func)):
         return "the loss function"
     return None
 
@@ -134,7 +130,7 @@ class Fallback:
     def trying(self) -> Iterator[None]:
         "Around the sharded batches. If they have to be given up, undo what they have left, and start again."
         device = device_of(self.learn)
-        collectors = [cb for cb in self.learn.cbs if _is_users(type(cb)) or isinstance(cb, GatherPredsCallback)]
+        collectors = [cb for cb in self.learn.cbs if is_users_class(type(cb)) or isinstance(cb, GatherPredsCallback)]
         callbacks = Snapshot(collectors, SMALL)
         metrics = Snapshot(member.metric for member in self.pool.members)
         rng_state = generator_state(device)
