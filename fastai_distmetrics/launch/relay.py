@@ -30,6 +30,7 @@ from fastcore.imports import ipython_shell, noop
 
 from fastai_distmetrics.launch.processes import is_alive
 from fastai_distmetrics.ranks.failures import relayed_from
+from fastai_distmetrics.recording.pickling import reduce_with_rows
 
 # %% ../../nbs/api/launch/relay.ipynb #e359d3e0
 class Message(StrEnum):
@@ -120,7 +121,7 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type | FunctionType) and getattr(sys.modules["__main__"], obj.__qualname__, None) is obj:
             return NotImplemented  # which leaves it to pickle's own way
-        return super().reducer_override(obj)
+        return reduce_with_rows(obj) or super().reducer_override(obj)
 
 
 def pack(value: object) -> bytes:

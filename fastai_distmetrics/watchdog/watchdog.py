@@ -45,7 +45,7 @@ def _name_of_call(learn: Learner) -> str:
 
 
 def _flaw_of_call(learn: Learner) -> str:
-    "Why this call hangs on several ranks, if it is known to. fastai's finder does in its `after_fit`; ours has another."
+    "Why this call hangs on several ranks, if it is known to. fastai's finder does in `after_fit`; ours has another."
     if any(type(cb).after_fit is LRFinder.after_fit for cb in callbacks_of(learn, LRFinder)):
         return "learn.lr_find() hangs on several ranks, since only rank 0 reloads the model. Use dist_lr_find(learn)."
     return ""
