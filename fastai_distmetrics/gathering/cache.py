@@ -19,6 +19,7 @@ import torch
 from fastai.distributed import DistributedDL
 from torch import Tensor
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.devices import stream_module
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.core.models import device_of
@@ -156,9 +157,7 @@ class CacheValidation(LoopCallback):
         max_mib: float = 1024,  # The budget on each rank, for all sets; one that does not fit is loaded as usual
         device: str | torch.device | None = None,  # Where to keep them; by default the CPU, pinned if they go to a GPU
     ) -> None:
-        if not max_mib >= 0:
-            raise ValueError(f"max_mib must be a number of MiB, at least 0, not {max_mib!r}")
-        self.max_mib = max_mib
+        self.max_mib = arguments.number("max_mib", max_mib, at_least=0, unit="MiB")
         self.cache_device = torch.device(device or "cpu")
 
     def before_training(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from fastai.learner import Learner, Recorder
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.names import unique
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.gathering.gather import GatherMetrics
@@ -26,6 +27,10 @@ def dist_evaluate(
     name: str = "",  # What a `LoopCallback` sees as `now.name` meanwhile
 ) -> dict[str, Any]:
     "`loss` and each metric, by name. It is empty if a callback cancels the validation."
+    if not isinstance(learn, Learner):
+        raise arguments.ArgumentError.about("learn", "a Learner", type(learn))
+    if dl is not None and (isinstance(dl, str) or not hasattr(dl, "__len__")):
+        raise arguments.ArgumentError.about("dl", "a loader, such as learn.dls.valid", dl)
     missing = [kind() for kind in (Recorder, GatherMetrics) if not callbacks_of(learn, kind)]
     with evaluation(learn, name), learn.added_cbs(missing), patched(learn.recorder, valid_metrics=True):
         values = learn.validate(dl=dl)

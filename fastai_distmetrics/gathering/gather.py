@@ -8,7 +8,7 @@ A *rank* is one of the processes that train together, usually one for each GPU. 
 __all__ = ['GatherMetrics']
 
 # %% ../../nbs/api/gathering/gather.ipynb #bbc2faea
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from fastai.callback.core import CancelEpochException, CancelFitException
 from fastai.learner import Metric
 from torch.utils import data
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.gathering.pool import Pool
 from fastai_distmetrics.gathering.validation import Validation
@@ -43,8 +44,12 @@ class GatherMetrics(LoopCallback):
         local: Sequence[str | Metric] = (),  # Metrics, or their names, that see only this rank's batches
         split: bool = True,  # Pass `False` to have every rank evaluate the whole loader
     ) -> None:
-        self.local_metrics = [local] if isinstance(local, str | Metric) else list(local)
-        self.split_loader = split
+        if isinstance(local, str | Metric):
+            local = [local]
+        if not isinstance(local, Iterable):
+            raise arguments.ArgumentError.about("local", "a list of metrics' names or of Metric objects", local)
+        self.local_metrics = list(local)
+        self.split_loader = arguments.flag("split", split)
 
     def before_run(self) -> None:
         learn = self.learn

@@ -17,6 +17,7 @@ from fastai.learner import Learner
 from fastcore.basics import camel2snake
 from torch import Tensor
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.nested import as_plain_tensor, leaves, map_leaves
 from fastai_distmetrics.gathering.merge import MergeableMetric, MergePlan, Rule, warn_if_per_rank
@@ -90,9 +91,11 @@ class TorchMetric(MergeableMetric):
         if isinstance(metric, type) or not all(hasattr(metric, method) for method in ("update", "compute", "reset")):
             raise TypeError(f"TorchMetric takes an instance of a torchmetrics or torcheval metric, not {metric!r}")
         self.metric = metric
+        if device:
+            torch.device(device)  # which raises for a name that it does not know
         self.device = device
-        self.inputs = inputs
-        self._name = name or camel2snake(type(metric).__name__)
+        self.inputs = arguments.function("inputs", inputs) if inputs else None
+        self._name = arguments.text("name", name) if name else camel2snake(type(metric).__name__)
         self._placed: torch.device | None = None  # where the state was put, at the first batch
         if isinstance(metric, torch.nn.Module):
             for part in metric.modules():

@@ -31,6 +31,7 @@ from fastcore.basics import defaults
 from torch import nn
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.launch.processes import end_launch
 from fastai_distmetrics.launch.relay import Failure, Inbox, Message, Outbox, pack, unpack
@@ -51,7 +52,9 @@ def dist_launch(
     cpu: bool = False,  # Use CPU ranks even where there are GPUs
 ) -> _T:
     "Run `func(*args)` on `nproc` ranks, show rank 0's output as it comes, and return its result."
-    _check_call(func, nproc)
+    nproc = arguments.whole_number("nproc", nproc, at_least=1, unit="ranks")
+    cpu = arguments.flag("cpu", cpu)
+    _check_call(func)
     on_cpu = cpu or not _has_usable_gpus(nproc)
     context = multiprocessing.get_context("fork")
     readers, writers = zip(*(context.Pipe(duplex=False) for _ in range(nproc + 1)), strict=True)
@@ -78,11 +81,9 @@ def dist_launch(
     return result
 
 # %% ../../nbs/api/launch/launch.ipynb #eb540522
-def _check_call(func: object, nproc: object) -> None:
+def _check_call(func: object) -> None:
     if not callable(func):
         raise TypeError(f"dist_launch takes a function, not {func!r}: write dist_launch(train, 2), without calling it")
-    if not isinstance(nproc, int) or nproc < 1:
-        raise ValueError(f"nproc must be a whole number of ranks, at least 1, not {nproc!r}")
     if num_distrib() > 1:
         raise RuntimeError(
             f"This process is already one of {num_distrib()} ranks (WORLD_SIZE). Call the function itself"

@@ -21,6 +21,7 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import Tensor, nn
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.loop.run import run_of
 from fastai_distmetrics.profiling.census import Census, taking_census
@@ -116,6 +117,8 @@ def memory_holders(
     learn: Learner,  # In any state
 ) -> pd.DataFrame:
     "What holds tensors and arrays, largest first: `holder`, `mib`, `device`, and whether it `has_graph`."
+    if not isinstance(learn, Learner):
+        raise arguments.ArgumentError.about("learn", "a Learner", type(learn))
     parts = list(_parts(learn))
     with taking_census() as census:
         # No walk passes through another part, nor through the run's own bookkeeping.

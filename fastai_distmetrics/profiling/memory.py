@@ -16,6 +16,7 @@ from typing import Any
 import pandas as pd
 from fastai.learner import Learner
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.loop.activity import Kind, Scope
@@ -70,7 +71,9 @@ class PeakMem(ColumnsCallback):
         workers: bool = False,  # Add `workers_max`; each look costs some milliseconds a worker, four times a second
         sample: bool = False,  # Sample the CPU figures even where the kernel's mark can be had, and leave that alone
     ) -> None:
-        self.with_reserved, self.with_workers, self.always_sample = reserved, workers, sample
+        self.with_reserved = arguments.flag("reserved", reserved)
+        self.with_workers = arguments.flag("workers", workers)
+        self.always_sample = arguments.flag("sample", sample)
         self._init_state()
 
     def _init_state(self) -> None:

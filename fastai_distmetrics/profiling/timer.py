@@ -19,6 +19,7 @@ import pandas as pd
 import torch
 from fastai.learner import Learner, Metric
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.devices import stream_module
 from fastai_distmetrics.core.models import device_of
@@ -240,8 +241,8 @@ class EpochTimer(ColumnsCallback):
         sync: bool = False,  # Wait for the device at every mark: slower, but the only exact way on MPS
         hint_after_s: float = 0.5,  # Name the loader or a metric that takes most of a validation at least this long
     ) -> None:
-        self.sync_device = sync
-        self.hint_after_s = hint_after_s
+        self.sync_device = arguments.flag("sync", sync)
+        self.hint_after_s = arguments.number("hint_after_s", hint_after_s, unit="seconds")
         self._init_state()
 
     def _init_state(self) -> None:

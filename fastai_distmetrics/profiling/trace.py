@@ -17,6 +17,7 @@ from typing import Any
 
 import pandas as pd
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.source_lines import users_line
 from fastai_distmetrics.loop.hooks import Step, callbacks_of
@@ -68,7 +69,9 @@ class TraceMalloc(ColumnsCallback):
         self,
         top: int = 0,  # How many of the source lines that grew most to list in `top_lines`, for each epoch and rank
     ) -> None:
-        self.n_lines = top
+        if top is None or isinstance(top, bool):
+            top = int(bool(top))
+        self.n_lines = arguments.whole_number("top", top, unit="lines")
         self._init_state()
 
     def _init_state(self) -> None:

@@ -20,6 +20,7 @@ from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
 from fastcore.imports import in_notebook
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.loop.activity import Call
 from fastai_distmetrics.loop.callback import LoopCallback
@@ -85,9 +86,10 @@ class DistWatchdog(LoopCallback):
         timeout: float = 300,  # Seconds without progress; keep it under the process group's own, 600 for NCCL
         abort: bool = True,  # Have the ranks exit with status 1 after the verdict; one process alone never does
     ) -> None:
-        if not isinstance(timeout, int | float) or isinstance(timeout, bool) or not 0 < timeout < math.inf:
-            raise ValueError(f"DistWatchdog's timeout must be a number of seconds above 0, not {timeout!r}")
-        self.timeout, self.abort = timeout, abort
+        self.timeout = arguments.number("timeout", timeout, above=0, unit="seconds")
+        if isinstance(timeout, bool) or self.timeout == math.inf:  # `DistWatchdog(True)` would end the job in a second
+            raise arguments.ArgumentError.about("timeout", "a finite number of seconds", timeout)
+        self.abort = arguments.flag("abort", abort)
 
     def __call__(self, event_name: str) -> Any:
         watch = self._watch
