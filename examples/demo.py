@@ -12,18 +12,21 @@ import pandas as pd
 import torch
 from common import use_gpus
 from fastai.callback.core import Callback
+from fastai.callback.progress import ProgressCallback
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import DiceMulti, accuracy
 from fastai.torch_core import default_device, rank_distrib, set_seed
-from fastprogress import fastprogress
+from fastcore.imports import noop
 from sklearn.datasets import load_digits
 from torch import nn
 
 from fastai_distmetrics import all as dm
 
 OUT = Path(sys.argv[1] if len(sys.argv) > 1 else "out/demo")
+PLOTTED = ["train_loss", "valid_loss", "accuracy", "worst_recall", "roc_auc"]  # the losses share a panel
+SHOWN = [*PLOTTED, "dice_multi", "cpu_peak"]
 
 
 class WorstRecall(dm.MergeableMetric):
@@ -47,7 +50,15 @@ def make_learner() -> Learner:
     dls = DataLoaders.from_dsets(items[:1400], items[1400:], bs=64, num_workers=0, device=default_device())
     model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
     metrics = [accuracy, DiceMulti(), WorstRecall(), dm.StreamRocAuc()]
-    return Learner(dls, model, CrossEntropyLossFlat(), metrics=metrics, path=OUT)
+    learn = Learner(dls, model, CrossEntropyLossFlat(), metrics=metrics, path=OUT)
+    learn.logger = noop  # `print_row` makes the table: fastai's comes with bars, which litter a log file
+    return learn.remove_cb(ProgressCallback)
+
+
+def print_row(row: dict[str, float]) -> None:
+    if row["epoch"] == 0:
+        print("epoch", *[f"{name:>13}" for name in SHOWN])
+    print(f"{row['epoch']:5.0f}", *[f"{row[name]:13.6f}" for name in SHOWN], flush=True)
 
 
 def validated(learn: Learner) -> dict[str, float]:
@@ -59,7 +70,7 @@ def on_each_rank() -> None:
     sync_bn = use_gpus()
     learn, stopper = make_learner(), dm.DistEarlyStopping("worst_recall", patience=2)
     cbs: list[Callback] = [dm.GatherMetrics(), dm.CacheValidation(), stopper, dm.DistSaveModel("worst_recall")]
-    cbs += [dm.HistoryLogger(append=False), dm.PeakMem()]
+    cbs += [dm.HistoryLogger(append=False), dm.PeakMem(), dm.LogRows(print_row)]
     with learn.distrib_ctx(sync_bn=sync_bn):
         learn.fit(30, 2e-2, cbs=cbs)
         with warnings.catch_warnings(action="ignore"):  # which would tell us to add GatherMetrics
@@ -98,10 +109,9 @@ def main() -> None:
         )
 
     history = dm.read_history(OUT / "history.csv")
-    dm.plot_history(history, ncols=4).savefig(OUT / "history.png")
+    dm.plot_history(history, columns=PLOTTED, ncols=4).savefig(OUT / "history.png")
     print(f"\nThe history of {len(history)} epochs is in {OUT / 'history.csv'}, and its plot in {OUT / 'history.png'}.")
 
 
 if __name__ == "__main__":
-    fastprogress.NO_BAR = True  # the table stays, and the bars go
     on_each_rank() if "LOCAL_RANK" in os.environ else main()
