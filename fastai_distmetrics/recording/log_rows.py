@@ -20,6 +20,7 @@ from fastai_distmetrics.core.names import unique
 from fastai_distmetrics.loop.step_count import StepCount, total_steps
 from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.recording.rows import Row, RowCallback, place
+from fastai_distmetrics.recording.safe_names import SafeNames, safe_name
 
 # %% ../../nbs/api/recording/log_rows.ipynb #1b1cc59a
 class LogRows(RowCallback):
@@ -30,11 +31,13 @@ class LogRows(RowCallback):
     _stateattrs = ("_func",)  # it may hold a connection
     _func: Callable[..., Any] | None = None
     _passes_step = False
+    _safe_names: SafeNames | None = None  # `None` if names go out as they are
 
     def __init__(
         self,
         func: Callable[..., Any],  # If it fails, training goes on with a warning
         step: bool = False,  # Call `func(row, step=n)`, with the learner's training steps across fits and resumes
+        safe_names: bool = False,  # Change the names that MLflow refuses: `recall@5` becomes `recall_5`
     ) -> None:
         self._func = function("func", func)
         self._passes_step = flag("step", step)
@@ -42,6 +45,7 @@ class LogRows(RowCallback):
             raise ArgumentError.about(
                 "With step=True, func", "a function that can be called as func(row, step=n)", func
             )
+        self._safe_names = SafeNames() if flag("safe_names", safe_names) else None
 
     def after_row(self, row: Row) -> None:
         # Outside `distrib_ctx`, `self.ranks` has one process, so each of the launcher's would pass for rank 0.
@@ -52,13 +56,24 @@ class LogRows(RowCallback):
             advice = "Replace it with learn.remove_cb(LogRows).add_cb(LogRows(func))"
             warn_once(self.learn, "LogRows", f"{problem}. {advice}.")
             return
-        numbers = _flattened(row.by_rank[0])
+        numbers = self._numbers(row.by_rank[0])
         keywords = {"step": total_steps(self.learn)} if self._passes_step else {}
         try:
             self._func(numbers, **keywords)
         except Exception as error:
             problem = f"LogRows could not log the row of {place(self.learn.epoch, row.step)}"
-            warnings.warn(f"{problem}: {type(error).__name__}: {error}", stacklevel=2)
+            advice = _advice_on_names(numbers) if self._safe_names is None else ""
+            warnings.warn(f"{problem}: {type(error).__name__}: {error}{advice}", stacklevel=2)
+
+    def _numbers(self, cells: dict[str, Any]) -> dict[str, float]:
+        numbers = _flattened(cells)
+        if self._safe_names is None:
+            return numbers
+        # A column that clashes takes its turn even while it is empty, so that a resumed run gives the same names.
+        wanted = set(map(safe_name, numbers))
+        columns = [name for name in cells if safe_name(name) in wanted]
+        self._safe_names.reserve([*columns, *numbers])
+        return {self._safe_names[name]: value for name, value in numbers.items()}
 
 # %% ../../nbs/api/recording/log_rows.ipynb #e6110468
 def _takes_a_step(func: Callable[..., Any]) -> bool:
@@ -71,6 +86,13 @@ def _takes_a_step(func: Callable[..., Any]) -> bool:
     except TypeError:
         return False
     return True
+
+
+def _advice_on_names(numbers: dict[str, float]) -> str:
+    for name in numbers:
+        if safe_name(name) != name:
+            return f" (If the tracker refuses names such as {name!r}, pass safe_names=True to LogRows.)"
+    return ""
 
 
 class _Number(NamedTuple):

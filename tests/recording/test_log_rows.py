@@ -1,6 +1,8 @@
 """Rank 0 hands each row on as numbers, and nothing that happens there stops the fit."""
 
 import pickle
+import posixpath
+import re
 
 import pytest
 import torch
@@ -44,6 +46,48 @@ def test_it_works_on_every_rank_or_on_rank_0_alone_and_a_failure_warns(others):
 
     warning = "LogRows could not log the row of epoch 1: ConnectionError: the server is down"
     assert run_ranks(2, run) == [[[warning]] * 2, [[]] * 2]
+
+
+def like_mlflow(folder):
+    """A tracker with MLflow 3's rules for names on Windows, and its store of a file for each name."""
+
+    def log(row):
+        for name in row:
+            is_plain_path = posixpath.normpath(name) == name and name != "." and not name.startswith(("..", "/"))
+            if not (re.fullmatch(r"[/\w.\- ]{1,250}", name) and is_plain_path) or re.search("[. ](/|$)", name):
+                raise ValueError(f"Invalid name {name}")
+        for name, value in row.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with open(folder / name, "a") as file:
+                print(value, file=file)
+
+    return log
+
+
+def test_safe_names_lose_no_value(tmp_path):
+    odd = ["recall@5", "recall#5", "recall_5", "recall_5_2", "<lambda>", "a:b", "iou", "iou/cat", "k/0", "k", "žluť"]
+    odd += ["/x", "x/", "p//q", ".", "..", "../up", "end.", "line\nbreak", "é" * 200 + "1", "é" * 200 + "2"]
+    cells = {name: 100 + i for i, name in enumerate(odd)}
+    with caught_warnings() as said:
+        classifier(4, cbs=[Fixed(**cells), LogRows(like_mlflow(tmp_path / "safe"), safe_names=True)]).fit(2)
+        classifier(4, cbs=[Fixed(**cells), LogRows(like_mlflow(tmp_path / "as_is"))]).fit(1)
+    files = [path for path in (tmp_path / "safe").rglob("*") if path.is_file()]
+    logged = {path.relative_to(tmp_path / "safe").as_posix(): path.read_text().split() for path in files}
+    assert len(logged) == len(cells) + 4 and all([str(value)] * 2 in logged.values() for value in cells.values())
+    for name in ("recall_5", "recall_5_2", "iou", "k/0", "žluť"):
+        assert logged[name][0] == str(cells[name])
+    assert logged["_lambda_"][0] == str(cells["<lambda>"])
+    assert len(said) == 1 and "such as 'recall@5', pass safe_names=True" in said[0]
+
+
+def test_a_safe_name_does_not_depend_on_which_cells_are_empty():
+    rows = []
+    learn = classifier(4, cbs=LogRows(rows.append, safe_names=True))
+    for name, series in {"r@5": [None, 1], "r#5": [2, 3], "by": [None, {"a": 4}]}.items():
+        scripted(learn, series, name)
+    learn.fit(2)
+    got = [{name: value for name, value in row.items() if name[0] in "rb"} for row in rows]
+    assert got == [{"r_5_2": 2}, {"r_5": 1, "r_5_2": 3, "by/a": 4}]
 
 
 def test_the_function_is_checked_and_not_exported():
