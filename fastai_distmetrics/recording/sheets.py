@@ -28,6 +28,7 @@ _HEADER_WITHIN = 50  # lines
 _DELIMITERS = ",;\t|"
 _BLANK = _DELIMITERS + " \r\n"  # all that an empty row may hold
 _QUOTED = re.compile('"[^"]*"')
+_STEP = re.compile(r"_?step|(?:\w+/)?global_step", re.I)
 
 # %% ../../nbs/api/recording/sheets.ipynb #2bc65fc9
 class HistoryError(ValueError):
@@ -98,8 +99,15 @@ def _decoded(data: bytes, path: Path) -> tuple[str, str]:
 def is_epoch(
     cell: str,  # A cell of a possible header
 ) -> bool:
-    "Whether it is the heading that every history has."
+    "Whether it is the heading of the epochs."
     return cell.strip().lstrip("\ufeff").lower() == "epoch"
+
+
+def is_step(
+    cell: str,  # A cell of a possible header
+) -> bool:
+    "Whether it is a heading that experiment trackers give their steps, such as `Step` or `trainer/global_step`."
+    return _STEP.fullmatch(cell.strip().lstrip("\ufeff")) is not None
 
 
 def _rough_cells(line: str, delimiter: str) -> list[str]:
@@ -112,11 +120,16 @@ def _has_epochs(header: list[str], below: list[str]) -> bool:
     return len(names) > 1 and any(map(is_epoch, names))
 
 
+def _has_steps(header: list[str], below: list[str]) -> bool:
+    names = [name for name in header if name]
+    return len(names) > 1 and any(map(is_step, names))
+
+
 def _is_keras(header: list[str], below: list[str]) -> bool:
     "`pd.DataFrame(history.history).to_csv()` has a `loss`, and a row of numbers for each epoch, not each step."
     names = {name.lower() for name in header}
     has_no_text = all(_possible_marks(cell) or not isinstance(decode(cell), str) for cell in below)
-    return "loss" in names and "step" not in names and ("val_loss" in names or has_no_text)
+    return "loss" in names and not any(map(is_step, names)) and ("val_loss" in names or has_no_text)
 
 
 class _HeaderPlace(NamedTuple):
@@ -125,10 +138,10 @@ class _HeaderPlace(NamedTuple):
 
 
 def _find_header(lines: list[str]) -> _HeaderPlace | None:
-    "A header with `epoch` on any of the lines wins over one that only looks like Keras's."
+    "A header with `epoch` on any of the lines wins over one that only looks like Keras's, and both over one of steps."
     filled = [(i, line) for i, line in enumerate(lines) if line.strip(_BLANK) and len(line) <= MAX_CELL]
     next_lines = [line for _, line in filled[1:]]
-    for is_header in (_has_epochs, _is_keras):
+    for is_header in (_has_epochs, _is_keras, _has_steps):
         for (i, line), below in zip(filled, [*next_lines, ""], strict=False):
             for delimiter in _DELIMITERS:
                 if is_header(_rough_cells(line, delimiter), _rough_cells(below, delimiter)):
@@ -190,7 +203,8 @@ def read_sheet(
     top = list(itertools.islice(stream, _HEADER_WITHIN))
     found = _find_header(top)
     if found is None:
-        cause = f"none of its first {_HEADER_WITHIN} lines is a header with a column 'epoch', or Keras's with 'loss'"
+        header = "a header with a column 'epoch' or 'step', or Keras's with 'loss'"
+        cause = f"none of its first {_HEADER_WITHIN} lines is {header}"
         raise Sheet(path).error(1, f"this is not a history: {cause}. Check the path, or add such a header")
     sheet = Sheet(path, delimiter=found.delimiter, title="".join(top[: found.n_above]))
     sheet.as_written = encoding == "utf-8" and found.delimiter == "," and found.n_above == 0

@@ -1,5 +1,6 @@
 """Other tools' files, files as people save them, and plots."""
 
+import io
 from pathlib import Path
 from unittest import mock
 
@@ -9,7 +10,7 @@ import pytest
 from fastai.callback.progress import CSVLogger
 from fastai.callback.training import ShortEpochCallback
 from fastai.metrics import accuracy
-from learners import classifier, table
+from learners import caught_warnings, classifier, table
 
 from fastai_distmetrics.all import HistoryError, HistoryLogger, plot_history, read_history
 
@@ -178,10 +179,57 @@ def test_keras_through_pandas(names, options):
     assert read_history("h.csv")[list(df)][:6].equals(df)
 
 
-@pytest.mark.parametrize("content", ["month,profit,loss\nMay,3,1\n", "loss,step\n0.5,49\n"])
-def test_a_loss_alone_does_not_make_rows_epochs(content):
+def test_a_loss_alone_does_not_make_rows_epochs():
     with pytest.raises(HistoryError, match="not a history"):
-        read(content)
+        read("month,profit,loss\nMay,3,1\n")
+    assert read("loss,step\n0.5,49\n").to_dict("list") == {"loss": [0.5], "step": [49], "fit": [0]}
+
+
+TENSORBOARD = "Wall time,Step,Value\r\n1700000000.2150984,0,2.5\r\n1700000013.75,1200,nan\r\n1700000099.5,800,1e-05\r\n"
+WANDB = (  # every cell is quoted, and the last line has no ending
+    '"Step","a, 1 - loss","a, 1 - loss__MIN","a, 1 - loss__MAX","b - loss","b - loss__MIN","b - loss__MAX"\n'
+    '"0","0.9","0.9","0.9","1.25","1.25","1.25"\n"7","","","","NaN","NaN","NaN"\n"1200","0.5","0.5","0.5","","",""'
+)
+BY_STEP = {
+    "tensorboard": (TENSORBOARD, "Step"),
+    "tensorboard, twice": (TENSORBOARD * 2, "Step"),
+    "wandb": (WANDB, "Step"),
+    "wandb through a spreadsheet": (WANDB.replace("a, 1", "a").replace('"', ""), "Step"),
+    "wandb by lightning's step": (WANDB.replace("Step", "trainer/global_step"), "trainer/global_step"),
+    "wandb's api": ("loss,_step,time\n0.5,10,1.5\n0.25,20,3.5", "_step"),
+}
+
+
+@pytest.mark.parametrize("name", BY_STEP)
+def test_a_trackers_export_has_steps_and_no_epochs(name):
+    content, step = BY_STEP[name]
+    with caught_warnings() as said:
+        got = read(content)
+    n_fits = content.count(step)
+    once = pd.read_csv(io.StringIO(content[: len(content) // n_fits]), float_precision="round_trip")
+    want = pd.concat([once.rename(columns={step: "step"}).assign(fit=fit) for fit in range(n_fits)], ignore_index=True)
+    pd.testing.assert_frame_equal(got, want)
+    assert not said
+
+
+def test_a_trackers_export_by_epoch_keeps_its_last_row_and_a_cut_one_warns():
+    assert list(read(WANDB.replace("Step", "epoch")).epoch) == [0, 7, 1200]
+    with pytest.warns(UserWarning, match="line 4: the last line is torn"):
+        assert list(read(WANDB[:-4]).step) == [0, 7]
+    with pytest.warns(UserWarning, match=r"line 2: 'about 2\.5' stands among the numbers of 'Value'"):
+        read(TENSORBOARD.replace("2.5", "about 2.5"))
+    with pytest.raises(HistoryError, match="line 3: the step is 'Mean', not a whole number"):
+        read("Step,Value\n0,1\nMean,1\n")
+
+
+@pytest.mark.parametrize("append", [True, False])
+@pytest.mark.parametrize("content", [TENSORBOARD, WANDB], ids=["tensorboard", "wandb"])
+def test_the_logger_leaves_a_trackers_export_as_it_is(content, append):
+    Path("h.csv").write_bytes(content.encode())
+    learn = classifier(cbs=HistoryLogger("h.csv", append=append))
+    with pytest.raises(HistoryError, match=r"steps and no epochs.*another fname"):
+        learn.fit(1)
+    assert Path("h.csv").read_bytes() == content.encode() and learn.train_iter == 0
 
 
 def test_a_stray_cell_is_named_and_costs_one_point():
