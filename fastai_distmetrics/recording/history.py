@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from fastai_distmetrics.core.arguments import file_name
 from fastai_distmetrics.recording.tables import as_frame, read_table
 
 # %% ../../nbs/api/recording/history.ipynb #b4ccdcb2
@@ -21,5 +22,5 @@ def read_history(
     decimal: str | None = None,  # The decimal mark, "." or ","; needed only where the file leaves it in doubt
 ) -> pd.DataFrame:
     "A history file as a typed DataFrame, with one row for each row of the file."
-    table = read_table(Path(path), decimal, needs_epochs=False)
+    table = read_table(Path(file_name("path", path)), decimal, needs_epochs=False)
     return as_frame(table.rows, table.columns)

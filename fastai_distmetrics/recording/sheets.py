@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from fastai_distmetrics.core.arguments import one_of
 from fastai_distmetrics.recording.cells import MAX_CELL, decode
 
 MAX_FILE = 512 * 2**20  # bytes
@@ -285,8 +286,7 @@ def with_plain_numbers(
     decimal: str | None = None,  # "." or ","; by default, found from the file
 ) -> Sheet:
     "Rewrite numbers such as `1.234,5` as Python writes them."
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
+    one_of("decimal", decimal, (".", ",", None))
     if decimal != "," and sheet.delimiter != ";" and not _has_local_numbers(sheet):
         return sheet
     usual = decimal or _decimal_mark(sheet)

@@ -9,9 +9,9 @@ __all__ = ['ValidateEvery']
 
 # %% ../../nbs/api/recording/validate_every.ipynb #8be6e2e6
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any, cast
 
+from fastai_distmetrics.core.arguments import whole_number
 from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.gathering.evaluate import dist_evaluate
@@ -35,9 +35,7 @@ class ValidateEvery(ColumnsCallback):
         self,
         steps: int,  # Batches on each rank, counted from the start of the fit
     ) -> None:
-        if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 1:
-            raise ValueError(f"steps must be a whole number of training steps, at least 1, not {steps!r}")
-        self.every: int = int(steps)
+        self.every = whole_number("steps", steps, at_least=1, unit="training steps")
 
     def before_run(self) -> None:
         first = next(cb for cb in callbacks_of(self.learn, ValidateEvery) if cb.run)

@@ -16,6 +16,7 @@ from fastai.data.core import DataLoaders, FilteredBase
 from fastai.learner import Metric
 from torch.utils.data import Dataset
 
+from fastai_distmetrics.core.arguments import ArgumentError, text
 from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.direction import declared_by, higher_by_name
 from fastai_distmetrics.core.names import unique
@@ -37,10 +38,10 @@ class ValidateOn(ColumnsCallback):
         name: str,  # What the columns start with
         dl: Any,  # A loader with labels, such as `dls.test_dl(items, with_labels=True)`
     ) -> None:
-        if not isinstance(name, str) or name in ("", "train", "valid"):
-            raise ValueError(f"ValidateOn(name, dl) needs a name other than 'train' and 'valid', not {name!r}")
+        if text("name", name) in ("", "train", "valid"):
+            raise ArgumentError.about("name", "a name other than 'train' and 'valid'", name)
         if isinstance(dl, (str, DataLoaders, Dataset, FilteredBase, pd.DataFrame)) or not isinstance(dl, Sized):
-            raise TypeError(
+            raise ArgumentError(
                 f"ValidateOn({name!r}, dl) needs one loader with a length, not a {type(dl).__name__}."
                 " Make one with dls.test_dl(items, with_labels=True)"
             )
