@@ -8,100 +8,40 @@ A checkpoint holds a description of each fit of its run, and is resumed only by 
 __all__ = []
 
 # %% ../../nbs/api/checkpoint/identity.ipynb #81a45731
-import math
-import os
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
-from itertools import islice
-from pathlib import PurePath
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NotRequired, TypedDict
 
-import numpy as np
 from fastai.callback.schedule import ParamScheduler
 from fastai.distributed import DistributedDL
 from fastai.learner import Learner
 from fastai.losses import BaseLoss
-from fastcore.foundation import L
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
+from fastai_distmetrics.checkpoint.marks import MarkedDataset, Marks, mark_datasets, marks_differ, size_of
+from fastai_distmetrics.checkpoint.plain_settings import Settings, plain_settings
 from fastai_distmetrics.checkpoint.setting_text import (
     SCHEDULE_POINTS,
     hyper_as_typed,
+    is_schedule,
     learning_rate_as_typed,
     optimiser_as_typed,
     stored_hyper,
     stored_optimiser,
 )
+from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.models import unwrapped
-from fastai_distmetrics.core.nested import as_plain_tensor
-from fastai_distmetrics.core.sampling import lists_of_length, sample_of, spread
 from fastai_distmetrics.loop.hooks import callbacks_of
-
-# %% ../../nbs/api/checkpoint/identity.ipynb #46963ac7
-_MAX_ITEMS = 512  # of one list
-_MAX_LISTS = 4  # of one dataset
-_MAX_VALUES = 16  # of one item
-_ROUNDING = 1e-3  # how far a mark may move
-
-Marks = list[list[float]]  # for each list that a dataset holds, the marks of its sampled items
-
-
-class MarkedDataset(NamedTuple):
-    "The marks of a dataset as it was at its first fit. Training may change what it holds, such as a counter."
-
-    dataset: object  # kept alive, so that no other gets its `id`
-    marks: Marks
-
-
-def _mark(item: object) -> float:
-    """A number that other items are unlikely to have, and that rounding barely moves.
-
-    A file counts by its own name and its folder's, so that the data may move.
-    """
-    if isinstance(item, Tensor | np.ndarray):
-        flat = (as_plain_tensor(item) if isinstance(item, Tensor) else np.asarray(item)).reshape(-1)
-        item = flat[:: spread(len(flat), _MAX_VALUES).step].tolist()
-    elif isinstance(item, Mapping):
-        item = list(item.values())
-    if isinstance(item, list | tuple) or type(item) is L:  # weighted, so that the order counts
-        return sum(_mark(value) * (1 + i / _MAX_VALUES) for i, value in enumerate(sample_of(item, _MAX_VALUES)))
-    if isinstance(item, float | np.floating):
-        return math.asinh(item) if math.isfinite(item) else 0.0
-    if isinstance(item, PurePath) or (isinstance(item, str) and os.path.isabs(item)):
-        item = "/".join(PurePath(item).parts[-2:])
-    if isinstance(item, str | int | np.integer):
-        return zlib.crc32(ascii(str(item)).encode()) / 2**32
-    return 0.0
-
-
-def _size(dataset: Any) -> int | None:
-    try:
-        return len(dataset)
-    except TypeError:
-        return None
-
-
-def _marks(dataset: object) -> Marks:
-    size = _size(dataset)
-    if not size:
-        return []
-    lists = islice(lists_of_length(dataset, size), _MAX_LISTS)
-    return [[_mark(item) for item in sample_of(values, _MAX_ITEMS)] for values in lists]
-
-
-def _marks_differ(saved: list[float], here: list[float]) -> bool:
-    if len(set(saved)) == 1 or len(set(here)) == 1:  # a counter, or a store that is yet to be filled
-        return False
-    return len(saved) == len(here) and not np.allclose(saved, here, rtol=0, atol=_ROUNDING)
+from fastai_distmetrics.recording.rows import headings
 
 # %% ../../nbs/api/checkpoint/identity.ipynb #8f8786f8
 _LAZY = "lazy"  # the shape of a parameter that has not met its first batch; it matches any
 _WHOLE_MODEL = "the model"  # the name of the outermost layer
+EPOCHS = "the number of epochs"
 _LEARNING_RATE, _WEIGHT_DECAY, _OPTIMISER = "the learning rate", "the weight decay", "the optimiser"
 
 
@@ -156,41 +96,74 @@ class FitDescription(TypedDict):
     shapes: dict[str, str]  # by the parameter's name
     layers: dict[str, str]  # their types, by name
     items: dict[str, Marks]  # for "training" and "validation"
+    # Release 0.2 saved none of the rest.
+    items_without_root: NotRequired[dict[str, Marks]]
+    plain: NotRequired[Settings]  # without those that training has changed, which are a state
+    columns: NotRequired[list[str]]  # the Recorder's; they are not compared
+
+
+def _loaders(learn: Learner) -> list[Any]:
+    return [dl.dl if isinstance(dl, DistributedDL) else dl for dl in learn.dls.loaders]
+
+
+def plain_settings_of(
+    learn: Learner,  # It has an optimiser
+) -> Settings:
+    "Its plain settings, as they are now."
+    return plain_settings(learn, bare_model(learn), _loaders(learn)[0])
+
+
+def _columns(learn: Learner) -> list[str]:
+    recorder = get_own(learn, "recorder")
+    return [] if recorder is None or get_own(recorder, "metric_names") is None else headings(recorder)
 
 
 def describe_fit(
     learn: Learner,  # At the start of a fit
     known: dict[int, MarkedDataset],  # The last fit's datasets, by `id`; this fit's take their place
+    changed_by_training: Collection[str] = (),  # Plain settings to leave out
 ) -> FitDescription:
     "Describe the fit that is starting."
-    loaders = [dl.dl if isinstance(dl, DistributedDL) else dl for dl in learn.dls.loaders]
+    loaders = _loaders(learn)
     datasets = {
         split: getattr(dl, "dataset", dl) for split, dl in zip(("training", "validation"), loaders, strict=False)
     }
-    marked = {id(data): known.get(id(data)) or MarkedDataset(data, _marks(data)) for data in datasets.values()}
+    marked = mark_datasets(list(datasets.values()), known)
     known.clear()
     known.update(marked)
     model = bare_model(learn)
     settings = {
-        "the number of epochs": learn.n_epoch,
+        EPOCHS: learn.n_epoch,
         _LEARNING_RATE: _hyper(learn, "lr"),
         _WEIGHT_DECAY: _hyper(learn, "wd"),
         "the loss function": _loss_name(learn.loss_func),
         _OPTIMISER: stored_optimiser(learn.opt),
         "the number of parameters in each group": [len(group) for group in learn.opt.param_lists],
         "the batch size": _batch_size(loaders[0]),
-        **{_size_setting(split): _size(data) for split, data in datasets.items()},
+        **{_size_setting(split): size_of(data) for split, data in datasets.items()},
     }
     return {
         "settings": {name: str(value) for name, value in settings.items()},
         "shapes": {name: _LAZY if is_lazy(p) else str(tuple(p.shape)) for name, p in model.named_parameters()},
         "layers": _layer_types(model),
         "items": {split: marked[id(data)].marks for split, data in datasets.items()},
+        "items_without_root": {split: marked[id(data)].without_root for split, data in datasets.items()},
+        "plain": {name: text for name, text in plain_settings_of(learn).items() if name not in changed_by_training},
+        "columns": _columns(learn),
     }
+
+
+def is_scheduled(
+    fit: FitDescription,  # Of this release
+) -> bool:
+    "Whether a hyperparameter follows a schedule, and so depends on the number of epochs."
+    has_schedule = any(is_schedule(fit["settings"][name]) for name in (_LEARNING_RATE, _WEIGHT_DECAY))
+    return has_schedule or any(map(is_schedule, fit.get("plain", {}).values()))
 
 # %% ../../nbs/api/checkpoint/identity.ipynb #a8c43aca
 _ABSENT = "absent"
-_MAX_NAMED = 3  # of the shapes that differ, and of the layers
+_MAX_NAMED = 3  # of the shapes that differ, of the layers, and of the plain settings
+_MAX_LISTED = 8  # entries of a list that is shown whole
 _AS_TYPED = {_LEARNING_RATE: learning_rate_as_typed, _WEIGHT_DECAY: hyper_as_typed, _OPTIMISER: optimiser_as_typed}
 
 
@@ -201,6 +174,7 @@ class Part(Enum):
     SHAPES = "shapes"
     LAYERS = "layers"
     ITEMS = "items"
+    PLAIN = "plain settings"  # the only part in which an unfinished run may differ, and still resume
 
 
 @dataclass(frozen=True)
@@ -214,17 +188,32 @@ class Difference:
 
     def __str__(self) -> str:
         if self.part is Part.ITEMS:
-            return f"the {self.name} data has other items, or another order (does the split have a seed?)"
+            return f"the {self.name} data has other items or another order (another fold, or a split without a seed?)"
         if self.part is Part.SHAPES:
-            return f"the shape of {self.name} was {self.saved}, and is {self.here}"
+            return f"the shape of {self.name} was {self.saved}, and is now {self.here}"
         if self.part is Part.LAYERS:
             layer = self.name if self.name == _WHOLE_MODEL else f"layer {self.name}"
-            return f"the type of {layer} was {self.saved}, and is {self.here}"
+            return f"the type of {layer} was {self.saved}, and is now {self.here}"
+        if self.part is Part.PLAIN and self.saved.startswith("["):
+            return f"{self.name} {_change_of_list(self.saved, self.here)}"
         as_typed = _AS_TYPED.get(self.name, str)
         saved, here = as_typed(self.saved), as_typed(self.here)
         if saved == here:
             return f"{self.name} is still {here}, but differs in another argument or a later digit"
-        return f"{self.name} was {saved}, and is {here}"
+        return f"{self.name} was {saved}, and is now {here}"
+
+
+def _change_of_list(saved: str, here: str) -> str:
+    was, now = (text[1:-1].split(", ") if text != "[]" else [] for text in (saved, here))
+    lost, gained = [name for name in was if name not in now], [name for name in now if name not in was]
+    if max(len(was), len(now)) <= _MAX_LISTED or not (lost or gained):
+        return f"was {saved}, and is now {here}"
+    changes = []
+    for verb, names in (("lost", lost), ("gained", gained)):
+        if names:
+            more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+            changes.append(f"has {verb} {', '.join(names[:_MAX_NAMED])}{more}")
+    return ", and ".join(changes)
 
 
 def _compare_texts(part: Part, saved: Mapping[str, str], here: Mapping[str, str]) -> Iterator[Difference]:
@@ -238,21 +227,34 @@ def _compare_items(saved: FitDescription, here: FitDescription) -> Iterator[Diff
     for split, marks in here["items"].items():
         size = _size_setting(split)
         has_same_size = saved["settings"].get(size) == here["settings"][size]  # or else that is the difference
-        if has_same_size and any(map(_marks_differ, saved["items"].get(split, []), marks)):
+        if not has_same_size or not marks_differ(saved["items"].get(split, []), marks):
+            continue
+        was, now = (fit.get("items_without_root", {}).get(split) for fit in (saved, here))
+        if not was or not now or marks_differ(was, now):
             yield Difference(Part.ITEMS, split)
+
+
+def _compare_plain(saved: Settings, here: Settings) -> Iterator[Difference]:
+    "Only those that both have: training changes some, and another version of a library has other arguments."
+    for name, was in saved.items():
+        if here.get(name, was) != was:
+            yield Difference(Part.PLAIN, name, was, here[name])
 
 
 def compare(
     saved: FitDescription,  # The checkpoint's
     here: FitDescription,  # This fit's
 ) -> list[Difference]:
-    "All that differs. It is empty for the same fit."
-    return [
+    "All that differs. Plain settings are left out if more than they differ, since they follow from the rest."
+    found = [
         *_compare_texts(Part.SETTINGS, saved["settings"], here["settings"]),
         *_compare_texts(Part.SHAPES, saved["shapes"], here["shapes"]),
         *_compare_texts(Part.LAYERS, saved["layers"], here["layers"]),
         *_compare_items(saved, here),
     ]
+    if any(difference.name != EPOCHS for difference in found):
+        return found
+    return [*found, *_compare_plain(saved.get("plain", {}), here.get("plain", {}))]
 
 
 def phrases(
@@ -262,7 +264,7 @@ def phrases(
     said = []
     for part in Part:
         texts = [str(difference) for difference in found if difference.part is part]
-        if part in (Part.SHAPES, Part.LAYERS) and len(texts) > _MAX_NAMED:
+        if part in (Part.SHAPES, Part.LAYERS, Part.PLAIN) and len(texts) > _MAX_NAMED:
             texts = [*texts[:_MAX_NAMED], f"{len(texts) - _MAX_NAMED} more {part.value} differ"]
         said += texts
     return said

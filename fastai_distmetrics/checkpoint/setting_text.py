@@ -39,6 +39,13 @@ def stored_hyper(
     return _BETWEEN_POINTS.join(map(_stored_point, points))
 
 
+def is_schedule(
+    stored: str,  # From `stored_hyper`
+) -> bool:
+    "Whether it has several points."
+    return _BETWEEN_POINTS in stored
+
+
 def _read_hyper(stored: str) -> Floats | None:
     "A row for each point and a column for each group; `None` if they are not all numbers."
     try:
