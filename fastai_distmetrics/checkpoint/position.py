@@ -40,6 +40,7 @@ class Position:
     stage: Stage = Stage.START  # Or its string
     step: int = 0  # How many batches of this epoch each of the present ranks has taken
     earlier: tuple[tuple[int, int], ...] = ()  # If other numbers of ranks began this epoch: each number, and its `step`
+    ended_early: bool = False  # For a finished fit: whether a callback ended it, as early stopping does
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stage", Stage(self.stage))  # a file gives a string
