@@ -9,18 +9,22 @@ __all__ = ['DistCheckpoint']
 
 # %% ../../nbs/api/checkpoint/checkpoint.ipynb #943955e2
 import os
-from numbers import Integral, Real
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastai.callback.core import CancelTrainException
 from fastai.callback.tracker import TrackerCallback
 
+from fastai_distmetrics.checkpoint.claim import is_writer, locked, require_not_elsewhere, require_own_name
+from fastai_distmetrics.checkpoint.going_on import keeping_settings, reopen_fit
 from fastai_distmetrics.checkpoint.position import Position, Stage
 from fastai_distmetrics.checkpoint.saved_fit import SavedFit
-from fastai_distmetrics.checkpoint.script import Action, script_of
+from fastai_distmetrics.checkpoint.screen import catch_up_graphs, show_rows, start_progress_bar
+from fastai_distmetrics.checkpoint.script import Action, Script, script_of
 from fastai_distmetrics.checkpoint.seeding import seed_loader
 from fastai_distmetrics.control.vote import StepVote
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.generators import seed_generators
 from fastai_distmetrics.core.models import device_of
@@ -32,6 +36,14 @@ from fastai_distmetrics.loop.outcome import FitOutcome, FitState
 from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.ranks.ranks import require_same
 
+# %% ../../nbs/api/checkpoint/checkpoint.ipynb #15274121
+class _Start(NamedTuple):
+    "What a rank tells the others at the start of a fit."
+
+    intervals: tuple[int | None, float | None]  # `every` and `every_s`
+    has_file: bool  # on its own node
+    looks_for_a_run: bool  # whether this is its first fit, and is to resume if it can
+
 # %% ../../nbs/api/checkpoint/checkpoint.ipynb #c899bd08
 class DistCheckpoint(LoopCallback):
     """Save all that a run needs in order to go on, and go on from there when the script is run again.
@@ -41,8 +53,8 @@ class DistCheckpoint(LoopCallback):
     - **Train** it from its start, if there is no checkpoint, or its run had not come to this fit.
     - **Skip** it, if it had finished. No epoch runs, and the learner is left as that fit left it.
     - **Resume** it, if the checkpoint was saved in it. The finished epochs do not run. The state is loaded, and the
-      epoch goes on with its next batch, or with its validation.
-    - **Refuse** it with a `CheckpointError`, if its settings or its data are not the checkpoint's.
+      epoch goes on with its next batch, or with its validation. So does a run's last fit that has more epochs now.
+    - **Refuse** it with a `CheckpointError`, if the checkpoint is another run's, or another job is using it.
 
     A fit is known by its number among the learner's fits. After an interruption, the next fit takes the number of the
     interrupted cell's first fit that has the same settings, or else that of the interrupted fit.
@@ -53,25 +65,22 @@ class DistCheckpoint(LoopCallback):
     on_every_rank = True
     needs_whole_model = True
     _only_train_loop = True  # so that `learn.summary` leaves it out
-    _stateattrs = ("_fit",)
+    _stateattrs = ("_fit", "_scaler")
     _has_begun = False  # whether `_begin` has run in this fit
     _fit: SavedFit | None = None  # `None` outside a fit, and in one that `_begin` has chosen to leave alone
+    _scaler: object = None  # the fit's `GradScaler`, which `MixedPrecision` drops before the last save
 
     def __init__(
         self,
         fname: str | os.PathLike[str] = "checkpoint",  # The file is `learn.path/learn.model_dir/{fname}.pth`
         every: int | None = None,  # Also save every so many training steps
         every_s: float | None = 600,  # Also save when the last save is so many seconds old
-        resume: bool = True,  # Pass `False` to start afresh, and overwrite the file
+        resume: bool = True,  # Pass `False` to start afresh; the file is kept once, as `{fname}.replaced.pth`
     ) -> None:
-        if every is not None and (not isinstance(every, Integral) or isinstance(every, bool) or every < 1):
-            raise ValueError(f"every must be a whole number of steps, at least 1, or None, not {every!r}")
-        if every_s is not None and (not isinstance(every_s, Real) or not every_s >= 0):
-            raise ValueError(f"every_s must be a number of seconds, or None, not {every_s!r}")
-        self.fname = os.fspath(fname)
-        self.every = every
-        self.every_s = every_s
-        self.resume = resume
+        self.fname = arguments.file_name("fname", fname)
+        self.every = arguments.optional(arguments.whole_number, "every", every, at_least=1, unit="steps")
+        self.every_s = arguments.optional(arguments.number, "every_s", every_s, at_least=0, unit="seconds")
+        self.resume = arguments.flag("resume", resume)
 
     @property
     def file(self) -> Path:
@@ -94,27 +103,31 @@ class DistCheckpoint(LoopCallback):
 
     def _begin(self) -> None:
         "Decide what to do with this fit. It runs before the first epoch, once all other callbacks are ready."
-        self.until_run_ends(patched(self, _has_begun=True, _fit=None))
+        self.until_run_ends(patched(self, _has_begun=True, _fit=None, _scaler=get_own(self.learn, "scaler")))
         if self._is_replaced():
             return
-        settings = self.ranks.gather("starting DistCheckpoint", (self.every, self.every_s))
-        require_same("DistCheckpoint's every and every_s", settings, "Give it the same arguments on all ranks.")
         script = script_of(self.learn, self.file)
+        self._claim_file(script)
         if self._outcome.state is FitState.STOPPED:  # `DistStop` is about to cancel this fit, before its first step
             if not script.is_interrupted:  # the stop came between two fits, so this is the one that it interrupts
                 script.count_fit(self.learn)
             return
 
         fit = self._fit = SavedFit(self.learn, script, self.resume, self.every_s)
+        self.until_run_ends(ExitStack()).callback(script.note_changes, self.learn)
+        if fit.plan.action is Action.RESUME and fit.at.stage is Stage.FINISHED:  # it has more epochs now
+            fit.at = Position(fit.at.epoch)
         # fastai finds `n_inp` by transforming an item. In the first step, that would use up seeded random numbers.
         getattr(self.learn.dls, "n_inp", None)
-        self._outcome.before_stop.append(fit.save_for_stop)
+        self._outcome.before_stop.append(self._save_for_stop)
         if fit.plan.news:
             self.say(fit.plan.news)
         if fit.plan.action is Action.TRAIN:
             fit.save()
             return
-        self._start_progress_bar()
+        start_progress_bar(self.learn)
+        if self.ranks.rank == 0 and fit.pending is not None and fit.plan.action is not Action.SKIP_NOT_KEPT:
+            show_rows(self.learn, fit.pending)
         if fit.plan.action.skips:
             fit.load_weights()
             for tracker in callbacks_of(self.learn, TrackerCallback):
@@ -132,12 +145,34 @@ class DistCheckpoint(LoopCallback):
             )
         return last is not self
 
-    def _start_progress_bar(self) -> None:
-        "fastai starts its clock in epoch 0, which may not run now."
-        progress = get_own(self.learn, "progress")
-        bar = None if progress is None else get_own(progress, "mbar")
-        if bar is not None:
-            bar.update(0)
+    def _claim_file(self, script: Script) -> None:
+        "Raise on all ranks unless this fit can be the file's one writer."
+
+        def claim() -> _Start:
+            require_own_name(self.learn, self.file)
+            if is_writer(self.learn):
+                self.until_run_ends(locked(self.file))
+            return _Start((self.every, self.every_s), os.path.exists(self.file), self.resume and not script.fits)
+
+        starts = self.ranks.together("starting DistCheckpoint", claim)
+        intervals = [start.intervals for start in starts]
+        require_same("DistCheckpoint's every and every_s", intervals, "Give it the same arguments on all ranks.")
+        if starts[0].looks_for_a_run and not starts[0].has_file and any(start.has_file for start in starts):
+            self.ranks.together("looking for the checkpoint", lambda: require_not_elsewhere(self.learn, script.file))
+
+    def _save_for_stop(self) -> None:
+        assert self._fit is not None
+        self._fit.save_for_stop()
+        if os.path.exists(self.file):  # a save that has failed has said so
+            self.say(f"The checkpoint is {self.file}. Run the same script again to resume.")
+
+    def _load(self, fit: SavedFit) -> None:
+        "Load the checkpoint, but for what the script has changed since."
+        with keeping_settings(self.learn, fit.plan.changed):
+            fit.load()
+        if fit.plan.epochs_were is not None:
+            reopen_fit(self.learn, fit.plan.epochs_were)
+        catch_up_graphs(self.learn)
 
     # An epoch, from the outside in
 
@@ -154,11 +189,11 @@ class DistCheckpoint(LoopCallback):
         epoch = self.learn.epoch
         if epoch < fit.at.epoch:  # it had run before the checkpoint
             if epoch == self.learn.n_epoch - 1:  # so had all: only `after_fit` is left, and it needs the state too
-                fit.load()
+                self._load(fit)
                 fit.pending = None
             return
         if fit.pending is not None:
-            fit.load()
+            self._load(fit)
             if fit.at.stage is Stage.START:  # in mid-epoch, `around_batches` loads it once more
                 fit.pending = None
         self._seed(fit, epoch, "start", fit.ranks.rank)
@@ -203,7 +238,7 @@ class DistCheckpoint(LoopCallback):
 
     def _resume_in_mid_epoch(self, fit: SavedFit) -> None:
         "`before_epoch` and `before_train` have just fired a second time for this epoch. Loading again undoes that."
-        fit.load()
+        self._load(fit)
         fit.pending = None
         is_sharded_again = fit.at.earlier and fit.at.step == 0
         if is_sharded_again and fit.batches:  # the epoch has another number of steps now, and schedules must follow
@@ -235,12 +270,13 @@ class DistCheckpoint(LoopCallback):
         if fit is None or self._outcome.state is FitState.STOPPED:  # a stop has saved already, in `save_for_stop`
             return
         if fit.plan.action in (Action.SKIP_LAST, Action.SKIP_EARLIER):
-            fit.load()  # only now, since other callbacks' `after_fit` may have changed the learner
+            self._load(fit)  # only now, since other callbacks' `after_fit` may have changed the learner
         # Trained or skipped, the code after the fit gets the same random numbers: on all ranks, as after `set_seed`.
         self._seed(fit, "end")
         for index, dl in enumerate(self.learn.dls.loaders):
             seed_loader(fit.seed_key("end", index), dl)
         if not fit.plan.action.skips and self._outcome.state is FitState.NORMAL:
-            fit.at = Position(self.learn.epoch + 1, Stage.FINISHED)
-            fit.save()
+            fit.at = Position(self.learn.epoch + 1, Stage.FINISHED, ended_early=fit.at.epoch < self.learn.n_epoch)
+            with patched(self.learn, scaler=self._scaler):  # in case the fit is given more epochs
+                fit.save()
         fit.script.end_fit()

@@ -8,7 +8,7 @@ A script that is started again makes the same fits in the same order, so a fit i
 __all__ = []
 
 # %% ../../nbs/api/checkpoint/script.ipynb #8613b6f3
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
@@ -17,18 +17,28 @@ from weakref import WeakKeyDictionary
 import torch
 from fastai.learner import Learner
 from fastcore.imports import ipython_shell
+from torch.nn.parameter import is_lazy
 
 from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint, CheckpointError, CheckpointFile
+from fastai_distmetrics.checkpoint.claim import keep_replaced
 from fastai_distmetrics.checkpoint.identity import (
+    EPOCHS,
     Difference,
     FitDescription,
-    MarkedDataset,
+    Part,
+    bare_model,
     compare,
     describe_fit,
+    is_scheduled,
     phrases,
+    plain_settings_of,
 )
+from fastai_distmetrics.checkpoint.marks import MarkedDataset
 from fastai_distmetrics.checkpoint.non_finite import NonFinite
+from fastai_distmetrics.checkpoint.packing import unpacked
+from fastai_distmetrics.checkpoint.plain_settings import FROZEN, frozen_layers
 from fastai_distmetrics.checkpoint.position import Position, Stage
+from fastai_distmetrics.checkpoint.refusals import NAME_THE_RUNS, other_settings
 from fastai_distmetrics.ranks.once import warn_once
 
 # %% ../../nbs/api/checkpoint/script.ipynb #80ed6dfb
@@ -40,7 +50,7 @@ class Action(Enum):
     """
 
     TRAIN = auto()  # from its start, since the checkpoint holds nothing of it
-    RESUME = auto()  # from the checkpoint, which was saved in it
+    RESUME = auto()  # from the checkpoint, which was saved in it; or at its end, if it has more epochs now
     SKIP_LAST = auto()  # the checkpoint was saved at its end
     SKIP_EARLIER = auto()  # the checkpoint is of a later fit, and this one's end is in `finished_fits/`
     SKIP_NOT_KEPT = auto()  # the same, but its end is gone: it gets the later fit's weights, with a warning
@@ -59,6 +69,8 @@ class Plan:
     seed: int  # The run's
     checkpoint: Checkpoint | None = None  # What to load; `None` for `TRAIN`
     news: str | None = None  # A line for the user, on where the run resumes
+    changed: list[str] = field(default_factory=list)  # The plain settings in which the script overrules the checkpoint
+    epochs_were: int | None = None  # If the fit resumes with more epochs than it had
 
 # %% ../../nbs/api/checkpoint/script.ipynb #3bb2b221
 class Progress(Enum):
@@ -72,6 +84,31 @@ class Progress(Enum):
 class _Fit(NamedTuple):
     description: FitDescription
     cell: int | None  # the execution count of the notebook cell that called it
+    source: str | None = None  # that cell's text
+
+
+def _cell_source() -> str | None:
+    inputs = getattr(ipython_shell(), "user_ns", {}).get("_ih")
+    return str(inputs[-1]) if inputs else None
+
+
+def _differ_only_in_plain_settings(found: list[Difference]) -> bool:
+    return all(difference.part is Part.PLAIN for difference in found)
+
+
+def _sample_of_weights(learn: Learner) -> list[list[float]]:
+    "Enough to tell one initialisation from another."
+    parameters = [p for p in bare_model(learn).parameters() if not is_lazy(p)]
+    return [p.detach().flatten()[:4].nan_to_num().tolist() for p in parameters]
+
+
+def _has_ended_early(checkpoint: Checkpoint) -> bool:
+    at = checkpoint.position
+    n_epochs = int(checkpoint.description(checkpoint.last_fit)["settings"][EPOCHS])
+    return at.stage is Stage.FINISHED and (at.ended_early or at.epoch < n_epochs)  # release 0.2 saved no such flag
+
+
+_first_weights: dict[Path, list[list[float]]] = {}  # by checkpoint, once this process has come to a fit's end there
 
 # %% ../../nbs/api/checkpoint/script.ipynb #149d6261
 class Script:
@@ -83,8 +120,9 @@ class Script:
         After an interruption, the next fit takes the number of the interrupted cell's first fit that has the same
         settings, or else that of the interrupted fit.
 
-    So a cell that is run again skips the fits that it had finished, and resumes the one that it had not. Outside a
-    notebook, the whole script counts as one cell.
+    So a cell that is run again skips the fits that it had finished, and resumes the one that it had not. If a cell with
+    `fine_tune` is interrupted in fit 1 and run again, its first fit is fit 0 again, and not fit 2. Outside a notebook,
+    the whole script counts as one cell.
     """
 
     def __init__(
@@ -101,6 +139,8 @@ class Script:
         )
         self._fits: list[_Fit] = []
         self._datasets: dict[int, MarkedDataset] = {}
+        self._changed_by_training: set[str] = set()  # a skipped fit would not change them, so they are not compared
+        self._first_weights: list[list[float]] | None = None
 
     @property
     def fits(self) -> list[FitDescription]:
@@ -112,11 +152,16 @@ class Script:
         learn: Learner,  # At the start of a fit
     ) -> int:
         "Give this fit its number."
-        fit = _Fit(describe_fit(learn, self._datasets), getattr(ipython_shell(), "execution_count", None))
+        description = describe_fit(learn, self._datasets, self._changed_by_training)
+        fit = _Fit(description, getattr(ipython_shell(), "execution_count", None), _cell_source())
         number = len(self._fits)
         if self.is_interrupted:
             number = self._number_after_interruption(learn, fit)
             self.progress = Progress.STARTING
+            if number < len(self._fits) - 1:  # the lines after this fit have run, and may have unfrozen the model
+                description["plain"] = self._fits[number].description.get("plain", {})
+        elif number == 0:
+            self._first_weights = _sample_of_weights(learn)
         self._fits = [*self._fits[:number], fit]
         self.is_interrupted = True
         return number
@@ -124,15 +169,28 @@ class Script:
     def end_fit(self) -> None:
         "The fit has been trained to its end, or skipped."
         self.is_interrupted = False
+        if self._first_weights is not None:
+            _first_weights.setdefault(self.file.path.absolute(), self._first_weights)
+
+    def note_changes(
+        self,
+        learn: Learner,  # At the end of a fit, however it has ended
+    ) -> None:
+        "Find the plain settings that the fit has changed, such as a scheduled dropout rate."
+        if self._fits:
+            at_start, now = self._fits[-1].description.get("plain", {}), plain_settings_of(learn)
+            self._changed_by_training |= {name for name, text in at_start.items() if now.get(name) != text}
 
     def _number_after_interruption(self, learn: Learner, fit: _Fit) -> int:
         interrupted = self._fits[-1]
         alike = [
             number
             for number, earlier in enumerate(self._fits)
-            if earlier.cell == interrupted.cell and not compare(earlier.description, fit.description)
+            if earlier.cell == interrupted.cell
+            and _differ_only_in_plain_settings(compare(earlier.description, fit.description))
         ]
-        if len(alike) > 1 and fit.cell == interrupted.cell:  # no cell was run again: the code has caught the error
+        is_run_again = fit.cell != interrupted.cell and fit.source == interrupted.source
+        if len(alike) > 1 and not is_run_again:  # it is another cell, or the code has caught the error
             warn_once(
                 learn,
                 "repeated fit",
@@ -153,43 +211,116 @@ class Script:
         interrupted_fits = self._fits if self.is_interrupted else None
         number = self.count_fit(learn)
         try:
-            checkpoint = self._checkpoint_for(number) if resume else None
+            plan = self._plan_from_file(learn, number, resume, n_ranks, whole_epochs)
         except CheckpointError:
             if interrupted_fits is not None:  # the interrupted cell may still be run again as it was
                 self._fits = interrupted_fits
             raise
-        if checkpoint is None:
-            return self._plan_to_train(number)
-        plan = self._plan_to_load(number, checkpoint)
-        if self.progress is Progress.STARTING:
-            plan.news = self._news(checkpoint, n_ranks, whole_epochs)
-        self.progress = Progress.CATCHING_UP if number < checkpoint.last_fit else Progress.CAUGHT_UP
-        return plan
+        return plan or self._plan_to_train(number)
 
-    def _checkpoint_for(self, number: int) -> Checkpoint | None:
-        "The checkpoint, if its run has come as far as this fit."
+    def _plan_from_file(
+        self, learn: Learner, number: int, resume: bool, n_ranks: int, whole_epochs: str | None
+    ) -> Plan | None:
+        "`None` if the file holds no training of this fit."
         if self.progress is Progress.CAUGHT_UP:
+            return None
+        if not resume:
+            keep_replaced(learn, self.file)
             return None
         checkpoint = self.file.load()
         if checkpoint is None or number > checkpoint.last_fit:
             return None
-        found = compare(checkpoint.description(number), self._fits[number].description)
-        if not found:
-            return checkpoint
-        if number == checkpoint.last_fit and checkpoint.position == Position():
+        found = compare(self._saved_description(checkpoint, number), self._fits[number].description)
+        if found and number == checkpoint.last_fit and checkpoint.position == Position():
             return None  # it was saved before this fit's first step, so the new settings lose no training
-        raise self._refusal(number, found)
 
-    def _refusal(self, number: int, found: list[Difference]) -> CheckpointError:
-        return self.file.refusal(
-            f"was saved by a run with other settings. In fit {number} (fits count from 0, and fine_tune makes two), "
-            + "; ".join(phrases(found)),
-            first_way_out="To resume that run, undo the change.",
+        epochs_were = self._epochs_before_growing(checkpoint, number, found)
+        if epochs_were is not None:
+            found = [difference for difference in found if difference.name != EPOCHS]
+        self._refuse_or_warn(learn, checkpoint, number, found)
+        self._warn_of_other_weights(learn, checkpoint, number)
+
+        plan = self._plan_to_load(number, checkpoint)
+        plan.changed = [difference.name for difference in found]
+        if epochs_were is not None:
+            self._plan_more_epochs(plan, checkpoint, epochs_were)
+        if self.progress is Progress.STARTING and not (plan.news and plan.action is Action.RESUME):
+            plan.news = " ".join(filter(None, [self._news(checkpoint, n_ranks, whole_epochs), plan.news]))
+        self.progress = Progress.CATCHING_UP if number < checkpoint.last_fit else Progress.CAUGHT_UP
+        return plan
+
+    @staticmethod
+    def _saved_description(checkpoint: Checkpoint, number: int) -> FitDescription:
+        """Release 0.2 saved no plain settings, but it did save what was frozen at that moment.
+
+        In one process a callback may have changed that. Under DDP it has to be what the fit began with.
+        """
+        saved = checkpoint.description(number)
+        is_resumed = number == checkpoint.last_fit and checkpoint.position.stage is not Stage.FINISHED
+        if "plain" not in saved and is_resumed and checkpoint.n_ranks > 1:
+            loop = unpacked(checkpoint.parts_of_rank(0)["loop"], torch.device("cpu"))
+            saved["plain"] = {FROZEN: frozen_layers(loop["frozen"])}
+        return saved
+
+    def _epochs_before_growing(self, checkpoint: Checkpoint, number: int, found: list[Difference]) -> int | None:
+        "How many epochs the run's last fit had, if it has more now and can go on. Half a schedule cannot."
+        epochs = next((difference for difference in found if difference.name == EPOCHS), None)
+        if epochs is None or number != checkpoint.last_fit or int(epochs.here) < int(epochs.saved):
+            return None
+        if checkpoint.position.stage is not Stage.FINISHED and is_scheduled(self._fits[number].description):
+            return None
+        return int(epochs.saved)
+
+    def _plan_more_epochs(self, plan: Plan, checkpoint: Checkpoint, epochs_were: int) -> None:
+        if _has_ended_early(checkpoint):
+            plan.news = (
+                f"Fit {plan.number} was ended early, after epoch {checkpoint.position.epoch - 1}, so more epochs "
+                "change nothing. To train on, add a further line after it, such as learn.fit(5)."
+            )
+            return
+        plan.epochs_were = epochs_were
+        if plan.action is Action.SKIP_LAST:
+            plan.action = Action.RESUME
+            plan.news = (
+                f"Fit {plan.number} in {self.file.path} had finished its {epochs_were} epoch(s). It has more now, and "
+                f"goes on with epoch {epochs_were}."
+            )
+            if is_scheduled(self._fits[plan.number].description):
+                plan.news += (
+                    " It joins the longer schedule there, so it will not equal a run that had it from the start."
+                )
+
+    def _refuse_or_warn(self, learn: Learner, checkpoint: Checkpoint, number: int, found: list[Difference]) -> None:
+        "A finished run would hand its result to other settings. An unfinished one may be mended on its way."
+        if not found:
+            return
+        is_finished = checkpoint.position.stage is Stage.FINISHED
+        if is_finished or not _differ_only_in_plain_settings(found):
+            raise other_settings(self.file.path, number, found, is_finished)
+        changes = "; ".join(phrases(found))
+        warn_once(
+            learn,
+            changes,
+            f"The run in {self.file.path} resumes with other settings: {changes}. It keeps what it has trained so far, "
+            f"and the rest uses the new ones. If this was meant to be another run, end it now, and {NAME_THE_RUNS}.",
         )
+
+    def _warn_of_other_weights(self, learn: Learner, checkpoint: Checkpoint, number: int) -> None:
+        "A restarted script may begin from any weights. Within one process, other weights mean another run."
+        earlier = _first_weights.get(self.file.path.absolute(), self._first_weights)
+        if number == 0 and checkpoint.position.stage is Stage.FINISHED and earlier != self._first_weights:
+            warn_once(
+                learn,
+                "other weights",
+                f"This process has already finished the run in {self.file.path}, with a learner that started from "
+                "other weights. This one gets that run's result, and its own starting weights are dropped. If it is "
+                "another run, as in a sweep over seeds, give each a folder of its own: add NamedRun(seed=seed).",
+            )
 
     def _plan_to_train(self, number: int) -> Plan:
         if self.seed is None or number == 0:
             self.seed = int(torch.randint(2**62, ()))
+            _first_weights.pop(self.file.path.absolute(), None)
         self.progress = Progress.CAUGHT_UP
         return Plan(Action.TRAIN, number, self.seed)
 
@@ -208,8 +339,8 @@ class Script:
         at = checkpoint.position
         if at.stage is Stage.FINISHED:
             return (
-                f"The run in {self.file.path} was already complete, so its fits are skipped. "
-                "For a new run, give DistCheckpoint another fname, or resume=False."
+                f"The run in {self.file.path} was already complete up to fit {checkpoint.last_fit}. What it has "
+                'trained is skipped, and anything further trains. For a new run, add NamedRun("a name").'
             )
         steps = at.step + sum(steps for _, steps in at.earlier)
         place = f"step {steps}" if at.stage.has_batches_left else "validation"

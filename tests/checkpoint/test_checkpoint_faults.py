@@ -47,18 +47,24 @@ def two_epochs_with(owner, name, value):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"width": 6}, r"the shape of 0.weight was \(8, 5\), and is \(6, 5\)"),
-        ({"fits": lambda learn: learn.fit_one_cycle(3, 0.02)}, "epochs was 2, and is 3"),
-        ({"fits": lambda learn: learn.fit_one_cycle(2, 0.03)}, r"learning rate was .*lr_max=0.02\), and is .*=0.03"),
+        ({"width": 6}, r"the shape of 0.weight was \(8, 5\), and is now \(6, 5\)"),
+        ({"fits": lambda learn: learn.fit_one_cycle(3, 0.02)}, "epochs was 2, and is now 3"),
+        (
+            {"fits": lambda learn: learn.fit_one_cycle(2, 0.03)},
+            r"learning rate was .*lr_max=0.02\), and is now .*=0.03",
+        ),
         ({"fits": lambda learn: learn.fit_flat_cos(2, 0.02)}, "learning rate"),
-        ({"bs": 8}, "batch size was 4, and is 8"),
-        ({"n": 47}, "training data was 46, and is 47"),
+        ({"bs": 8}, "batch size was 4, and is now 8"),
+        ({"n": 47}, "training data was 46, and is now 47"),
         ({"first": 1}, "training data has other items"),
-        ({"opt_func": SGD}, "optimiser was Adam, and is SGD"),
-        ({"fits": two_epochs_with(noop, "loss_func", FocalLossFlat())}, "was CrossEntropyLossFlat, and is FocalLoss"),
+        ({"opt_func": SGD}, "optimiser was Adam, and is now SGD"),
+        (
+            {"fits": two_epochs_with(noop, "loss_func", FocalLossFlat())},
+            "was CrossEntropyLossFlat, and is now FocalLoss",
+        ),
         (
             {"fits": two_epochs_with(lambda learn: learn.model, "2", nn.Tanh())},
-            "type of layer 2 was Dropout, and is Tanh",
+            "type of layer 2 was Dropout, and is now Tanh",
         ),
     ],
 )
@@ -76,7 +82,7 @@ def test_losses_in_fastais_wrapper_are_told_apart():
     learn.create_opt()
     for learn.loss_func in (MSELossFlat(), L1LossFlat()):
         fits.append(describe_fit(learn, {}))
-    assert differences(*fits) == ["the loss function was MSELoss, and is L1Loss"]
+    assert differences(*fits) == ["the loss function was MSELoss, and is now L1Loss"]
 
 
 def test_sync_batch_norm_and_compile_make_no_other_model():
@@ -107,7 +113,7 @@ def test_all_ranks_refuse_and_resume_false_is_the_way_out(tmp_path):
 def test_another_split_is_noticed_and_moved_data_is_not(make):
     first = described(make(0))
     assert not differences(first, described(make(0, "/scratch/job")))
-    assert sum("does the split have a seed" in phrase for phrase in differences(first, described(make(1)))) == 2
+    assert sum("a split without a seed" in phrase for phrase in differences(first, described(make(1)))) == 2
 
 
 def test_damage_is_an_error():
@@ -158,7 +164,7 @@ def test_a_failed_save_warns_and_keeps_the_last_good_file(tmp_path):
 
     (state, disk), others = run_ranks(2, run)
     assert "callback Unstorable" in state and "rank 1" in state and "No space left" in disk and not any(others)
-    assert os.listdir(tmp_path / "disk/models") == ["checkpoint.pth"]
+    assert set(os.listdir(tmp_path / "disk/models")) - {".checkpoint.pth.lock"} == {"checkpoint.pth"}
 
 
 @pytest.mark.parametrize("cbs", [list, lambda: [GradientAccumulation(12)], lambda: [DistTerminateOnNaN()]])
@@ -242,7 +248,10 @@ def test_the_checkpoint_of_release_0_2():
     assert len(learn.recorder.losses) == 33 and len(learn.recorder.values) == 3
 
 
-@pytest.mark.parametrize("options", [{"every": 0}, {"every": 2.5}, {"every": True}, {"every_s": -1}, {"every_s": "1"}])
+@pytest.mark.parametrize(
+    "options",
+    [{"every": 0}, {"every": 2.5}, {"every": True}, {"every_s": -1}, {"every_s": "1"}, {"fname": 3}, {"resume": "no"}],
+)
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         DistCheckpoint(**options)

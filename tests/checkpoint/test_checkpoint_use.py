@@ -106,7 +106,7 @@ def test_without_a_notebook_and_with_other_settings(capsys):
     learn.fit(1)
     with pytest.raises(Crash):
         learn.fine_tune(2)
-    with pytest.raises(CheckpointError, match="epochs was 2, and is 5"):
+    with pytest.raises(CheckpointError, match="epochs was 2, and is now 5"):
         learn.fine_tune(5)
     learn.fine_tune(2)
     assert outcome(learn) == outcome(unbroken) and "fit 2, epoch 0, step 4" in capsys.readouterr().out
@@ -130,7 +130,7 @@ def test_only_the_last_of_two_callbacks_acts():
     learn = noisy_learner(".", [DistCheckpoint("first"), DistCheckpoint("second")], n=8)
     with pytest.warns(UserWarning, match=r"uses models/second\.pth, and nothing is saved to models/first\.pth"):
         learn.fit(1)
-    assert [path.name for path in Path("models").iterdir()] == ["second.pth"]
+    assert [path.name for path in Path("models").iterdir() if path.suffix != ".lock"] == ["second.pth"]
 
 
 def test_a_fit_that_is_added_to_a_complete_script_trains():

@@ -52,9 +52,9 @@ def test_fastais_cycles(call):
 @pytest.mark.parametrize(
     ("saved", "here", "said"),
     [
-        ("fit(1, 0.01)", "fit(1, slice(1e-4, 0.03))", "was 0.01, and is slice(0.0001, 0.03)"),
-        ("fit_sgdr(2, 1, 0.05)", "fit(3, 0.05)", "was a schedule that starts at 0.05, and is 0.05"),
-        ("fine_tune(1, 0.02)", "fine_tune(1, 0.02, lr_mult=4)", "and is as in fine_tune(base_lr=0.02, lr_mult=4)"),
+        ("fit(1, 0.01)", "fit(1, slice(1e-4, 0.03))", "was 0.01, and is now slice(0.0001, 0.03)"),
+        ("fit_sgdr(2, 1, 0.05)", "fit(3, 0.05)", "was a schedule that starts at 0.05, and is now 0.05"),
+        ("fine_tune(1, 0.02)", "fine_tune(1, 0.02, lr_mult=4)", "and is now as in fine_tune(base_lr=0.02, lr_mult=4)"),
         (
             "fit(1, cbs=ParamScheduler({'lr': SchedLin(0.1, 0)}))",
             "fit(1, cbs=ParamScheduler({'lr': SchedLin(0.1, 0.05)}))",

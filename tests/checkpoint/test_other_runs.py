@@ -1,0 +1,284 @@
+"""No run gets another's result in silence, and an unchanged script is never refused."""
+
+import errno
+import os
+import shutil
+import signal
+import time
+from functools import partial
+from pathlib import Path
+
+import filelock
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.callback.mixup import MixUp
+from fastai.callback.tracker import SaveModelCallback
+from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.data.core import Datasets
+from fastai.losses import CrossEntropyLossFlat
+from fastai.optimizer import Adam
+from fastai.vision.augment import aug_transforms
+from harness import run_ranks
+from learners import caught_warnings, weights
+from released_runs import described, fine_tuned
+from resumable import Break, Crash, crash, noisy_learner, outcome, run_script
+
+from fastai_distmetrics.all import DistCheckpoint, DistEarlyStopping, DistSaveModel
+from fastai_distmetrics.checkpoint import claim
+from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointError
+from fastai_distmetrics.checkpoint.identity import differences
+
+FILE = Path("models/checkpoint.pth")
+FIXTURE = Path(__file__).parents[1] / "fixtures/0.2"
+
+
+def start(*breaks, change=None, folder=".", fits=lambda learn: learn.fit(1), n=8, **options):
+    """One start of a script with two steps an epoch. Returns its learner, what it printed, and its warnings."""
+
+    def script(learn):
+        if change is not None:
+            change(learn)
+        fits(learn)
+
+    with caught_warnings() as texts:
+        learn, said = run_script(folder, script, *breaks, n=n, **options)
+    return learn, said, " ".join(texts)
+
+
+class Penalty(Callback):
+    def __init__(self, strength, log_dir):
+        self.strength, self.log_dir, self.built_at = strength, log_dir, time.time()
+
+    def after_loss(self):
+        self.learn.loss_grad += self.strength * self.learn.pred.square().mean()
+
+
+def setting(name, make):
+    return lambda value: lambda learn: setattr(learn, name, make(value))
+
+
+def adding(make):
+    return lambda value: lambda learn: learn.add_cb(make(value))
+
+
+def dropout(p):
+    return lambda learn: setattr(learn.model[2], "p", p)
+
+
+def frozen_to(n):
+    return lambda learn: learn.freeze_to(n)
+
+
+@pytest.mark.parametrize(
+    ("change", "old", "new", "named"),
+    [
+        (dropout, 0.1, 0.5, "p of layer 2 was 0.1, and is now 0.5"),
+        (setting("loss_func", lambda x: CrossEntropyLossFlat(label_smoothing=x)), 0, 0.1, "label_smoothing of"),
+        (setting("opt_func", lambda x: partial(Adam, eps=x)), 1e-5, 1e-3, "eps of the optimiser was 1e-05"),
+        (adding(MixUp), 0.4, 0.2, "alpha of MixUp was 0.4, and is now 0.2"),
+        (adding(lambda kind: kind()), GradientClip, GradientAccumulation, "was [GradientClip], and is now [Gradi"),
+        (adding(lambda x: Penalty(x, f"logs/{time.time()}")), 1, 2, "strength of Penalty was 1, and is now 2"),
+        (frozen_to, 0, 1, "frozen layers was [], and is now [0.weight, 0.bias]"),
+    ],
+)
+def test_a_plain_setting(change, old, new, named):
+    start(Break(1), change=change(old))
+    _, said, warned = start(change=change(new))
+    assert "step 1" in said and named in warned and "NamedRun" in warned
+
+    _, said, warned = start(change=change(new))
+    assert "already complete" in said and not warned
+
+    start(change=change(old), folder="finished")
+    before = ("finished" / FILE).read_bytes()
+    with pytest.raises(CheckpointError) as refusal:
+        start(change=change(new), folder="finished")
+    assert named in str(refusal.value) and ("finished" / FILE).read_bytes() == before
+    assert "undo" not in str(refusal.value) and "NamedRun" in str(refusal.value)
+
+
+def test_the_schedule_of_the_momentum():
+    start(fits=lambda learn: learn.fit_one_cycle(1))
+    with pytest.raises(CheckpointError, match=r"schedule of mom was 0\.95 to 0\.85"):
+        start(fits=lambda learn: learn.fit_one_cycle(1, moms=(0.9, 0.8, 0.9)))
+
+
+def test_the_rest_of_the_run_has_the_new_hyperparameter():
+    start(Break(1))
+    learn = start(opt_func=partial(Adam, mom=0.5))[0]
+    assert [group["mom"] for group in learn.opt.hypers] == [0.5, 0.5]
+
+
+def test_the_arguments_inside_fastais_augmentations():
+    def with_transforms(**options):
+        dls = noisy_learner(".").dls
+        dls.train.after_batch.add(aug_transforms(**options))
+        return described(dls)
+
+    assert not differences(with_transforms(), with_transforms())
+    (rotation,) = differences(with_transforms(), with_transforms(max_rotate=20))
+    assert rotation.startswith("max_deg of rotate_mat") and rotation.endswith("was 10, and is now 20")
+    assert "list of transforms was [" in differences(with_transforms(), with_transforms(max_lighting=0))[0]
+
+
+def test_what_training_changes_is_no_setting():
+    class Anneal(Callback):
+        def after_epoch(self):
+            self.learn.model[2].p /= 2
+
+    def fits(learn):
+        learn.fit_one_cycle(1, cbs=Anneal())
+        learn.fit(1)
+
+    start(fits=fits)
+    assert not start(fits=fits)[2]
+    shutil.rmtree("models/finished_fits")  # so the second fit does not find the first one's last momentum either
+    assert "other settings" not in start(fits=fits)[2]
+
+
+def test_a_repeated_cell_that_unfreezes_between_its_fits():
+    def cell():
+        learn.fit(1)
+        learn.unfreeze()
+        learn.fit(2)
+
+    learn = noisy_learner(".", [DistCheckpoint(every=1), Break(4, how=crash)], n=8)
+    learn.freeze()
+    with pytest.raises(Crash):
+        cell()
+    with caught_warnings() as texts:
+        cell()
+    assert not texts
+
+
+@pytest.mark.slow
+def test_on_two_ranks(tmp_path):
+    def other_freezing(old, new):
+        options = {"folder": tmp_path / f"{old}", "n": 24}
+        stopped = start(Break(1), change=frozen_to(old), **options)[0]
+        learn = start(change=frozen_to(new), **options)[0]
+        assert learn.model[0].weight.equal(stopped.model[0].weight) == bool(new)
+        return [p.tolist() for p in learn.model.parameters()]
+
+    def other_freezing_than_in_release_0_2():
+        with pytest.MonkeyPatch.context() as patch, caught_warnings() as texts:
+            patch.setattr("fastai.learner.Learner.unfreeze", lambda learn: None)
+            fine_tuned(tmp_path / "released")
+        return " ".join(texts)
+
+    def run(rank):
+        trained = other_freezing(0, 1), other_freezing(1, 0)
+        start(Break(1), folder=tmp_path / f"node {rank}", n=24)
+        with pytest.raises(CheckpointError, match=r"Rank 0 has no checkpoint, but rank 1.*node 0/models"):
+            start(folder=tmp_path / f"node {1 - rank}", n=24)
+        assert not start(folder=tmp_path / f"node {1 - rank}", n=32)[1]  # that file is another run's
+        return trained, other_freezing_than_in_release_0_2()
+
+    shutil.copytree(FIXTURE / "two_ranks", tmp_path / "released")
+    (first, warned), (second, _) = run_ranks(2, run)
+    assert first == second and "frozen layers was [], and is now [0.weight, 0.bias]" in warned
+
+
+def test_a_sweep_over_seeds():
+    assert not start(seed=1)[2] and not start(seed=1)[2]
+    assert "NamedRun(seed=seed)" in start(seed=2)[2]
+    start(Break(1), seed=1, folder="stopped")
+    assert not start(seed=2, folder="stopped")[2]
+
+
+def test_the_first_way_out():
+    def refusal(**options):
+        with pytest.raises(CheckpointError) as error:
+            start(**options)
+        return str(error.value)
+
+    def patient(patience, epochs=3):
+        return lambda learn: learn.fit(epochs, cbs=DistEarlyStopping(patience=patience, min_delta=9))
+
+    start(fits=patient(1))
+    fold = refusal(fits=patient(1), first=1)
+    assert "undo" not in fold and fold.index("NamedRun") < fold.index("seed=42") < fold.index("resume=False")
+    shorter = refusal(fits=patient(1, epochs=2))
+    assert shorter.index("a further line") < shorter.index("NamedRun")
+    assert "learn.dist_early_stopping.patience = 4 and a further line" in refusal(fits=patient(4))
+
+
+def test_resume_false_keeps_the_replaced_file():
+    def afresh(*breaks):
+        return start(*breaks, cbs=lambda: [DistCheckpoint(resume=False)], seed=5)[2]
+
+    trained = start()[0]
+    before = FILE.read_bytes()
+    assert "kept as models/checkpoint.replaced.pth" in afresh(Break(1, how=crash))
+    afresh(Break(1, how=crash))  # the file that this replaces has no training
+    kept = Path("models/checkpoint.replaced.pth")
+    assert kept.read_bytes() == before
+    kept.replace(FILE)
+    assert outcome(start()[0]) == outcome(trained)
+
+
+def test_files_in_a_folder_of_another_name():
+    def files(train, valid, first=0):
+        paths = [Path(folder, f"{i}.jpg") for folder in (*train, valid) for i in range(first, first + 6)]
+        splits = [list(range(len(paths) - 6)), list(range(len(paths) - 6, len(paths)))]
+        return described(Datasets(paths, [lambda path: 0.0] * 2, splits=splits).dataloaders(bs=2, num_workers=0))
+
+    job = files(["/scratch/17"], "/scratch/17")
+    assert not differences(job, files(["/scratch/18"], "/scratch/18"))
+    assert len(differences(job, files(["/scratch/18"], "/scratch/18", first=1))) == 2
+    patients = files(["/data/ann", "/data/bo"], "/data/cy")
+    assert len(differences(patients, files(["/data/ann", "/data/cy"], "/data/bo"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("fname", "saver"),
+    [("model", DistSaveModel), ("model", SaveModelCallback), ("model_0", partial(DistSaveModel, every_epoch=True))],
+)
+def test_the_name_of_the_best_model(fname, saver):
+    learn = noisy_learner(".", [DistCheckpoint(fname), saver()])
+    before = weights(learn)
+    with pytest.raises(CheckpointError, match=f"would both write models/{fname}.pth"):
+        learn.fit(1)
+    assert (weights(learn) == before).all() and not Path("models").exists()
+
+
+@pytest.mark.slow
+def test_a_live_job_blocks_and_a_killed_one_does_not(tmp_path):
+    def wait_with_a_worker(pipe):
+        if not os.fork():  # as a loader's worker, which outlives a killed job for a while
+            os.write(pipe, f"{os.getpid()}".encode())
+        time.sleep(60)
+        os._exit(1)
+
+    def run(rank):
+        claim._WAIT_S = 0.05
+        reader, writer = os.pipe()
+        if not (job := os.fork()):
+            try:
+                start(Break(2, how=lambda _: wait_with_a_worker(writer)), folder=tmp_path, every=1)
+            finally:
+                os._exit(1)
+        os.close(writer)
+        worker = int(os.read(reader, 20))
+        try:
+            try:
+                with pytest.raises(CheckpointError, match=r"Another job is training with .*NamedRun"):
+                    start(folder=tmp_path)
+            finally:
+                os.kill(job, signal.SIGKILL)
+                os.waitpid(job, 0)
+            assert "epoch 0, step 1" in start(folder=tmp_path)[1]
+        finally:
+            os.kill(worker, signal.SIGKILL)
+
+    run_ranks(1, run)
+
+
+@pytest.mark.parametrize("error", [NotImplementedError(), OSError(errno.ENOLCK, "No locks available")])
+def test_a_file_system_without_locks(error, monkeypatch):
+    def acquire(*args, **kwargs):
+        raise error
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", acquire)
+    assert not start()[2] and torch.load(FILE, weights_only=True)["position"]["stage"] == "finished"
