@@ -12,9 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
+from torch import Tensor
 
+from fastai_distmetrics.checkpoint.packing import bytes_in, packed_bytes
+from fastai_distmetrics.checkpoint.pieces import mapped_bytes, pieces_of
 from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.loop.stateful import StateDict, stateful_callbacks
@@ -56,16 +60,28 @@ def _savers(learn: Learner) -> dict[str, ModelSaver]:
     return savers
 
 # %% ../../nbs/api/checkpoint/best_models.ipynb #e33be2ca
+def _content(path: Path) -> Tensor:
+    with path.open("rb") as file:
+        data = mapped_bytes(file)
+    return torch.frombuffer(data, dtype=torch.uint8) if len(data) else torch.zeros(0, dtype=torch.uint8)
+
+
+def _holds(path: Path, data: Tensor) -> bool:
+    if not path.exists() or path.stat().st_size != len(data):
+        return False
+    return all(map(torch.equal, pieces_of(_content(path)), pieces_of(data)))
+
+
 @dataclass
 class BestModelFiles:
-    "The bytes of each saver's file. Load it after the callbacks, whose state says that they have one."
+    "The packed bytes of each saver's file. Load it after the callbacks, whose state says that they have one."
 
     learn: Learner
     writes: bool = True  # whether this process is the one that writes files
 
     def state_dict(self) -> StateDict:
         paths = {name: saver.best_model_file() for name, saver in _savers(self.learn).items()}
-        return {name: path.read_bytes() for name, path in paths.items() if path is not None and path.exists()}
+        return {name: packed_bytes(_content(path)) for name, path in paths.items() if path and path.exists()}
 
     def load_state_dict(self, state: StateDict) -> None:
         for name, saver in _savers(self.learn).items():
@@ -73,7 +89,8 @@ class BestModelFiles:
             if name not in state or path is None:
                 continue
             saver.relocate_best_model()
-            if self.writes and not (path.exists() and path.read_bytes() == state[name]):
+            if self.writes and not _holds(path, bytes_in(state[name])):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(path) as file:
-                    file.write(state[name])
+                    for piece in pieces_of(bytes_in(state[name])):
+                        file.write(piece.numpy().data)

@@ -8,17 +8,22 @@ A run has one checkpoint file, which each save replaces once the new one is whol
 __all__ = ['CheckpointError']
 
 # %% ../../nbs/api/checkpoint/checkpoint_file.ipynb #7310ee55
+import os
 import re
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from fastai_distmetrics.checkpoint.identity import FitDescription
 from fastai_distmetrics.checkpoint.packing import checksum, packed, unpacked
+from fastai_distmetrics.checkpoint.pieces import PiecewiseWriter, note_mapping
 from fastai_distmetrics.checkpoint.position import Position, Stage
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.loop.stateful import StateDict
@@ -35,7 +40,7 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One moment of a run, in CPU memory.
+    """One moment of a run. Its tensors are those of the learner or of the mapped file, so do not change them.
 
     `torch.load(path, weights_only=True)` gives a dict with these keys. A value that is not plain is under a tag: see
     `packing`.
@@ -93,6 +98,47 @@ class Checkpoint:
         return {**self.state["ranks"][0], **self.state["ranks"][rank]}
 
 # %% ../../nbs/api/checkpoint/checkpoint_file.ipynb #71b3d97a
+_is_saving = ContextVar("is_saving", default=False)
+
+
+@cache
+def _register_cpu_tag() -> None:
+    def tag(storage: object) -> str | None:
+        return "cpu" if _is_saving.get() else None
+
+    # Before torch's own taggers. It cannot sort two with one priority, as after a reload of this module.
+    torch.serialization.register_package(-id(tag), tag, lambda storage, location: None)
+
+
+@contextmanager
+def _saving_for_the_cpu() -> Iterator[None]:
+    """In this block, `torch.save` marks every tensor as the CPU's, so that the file loads on any machine.
+
+    It also leaves out the zip file's CRCs, which `torch.load` never looks at, and which take as long as our checksum.
+    """
+    _register_cpu_tag()
+    had_crcs = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(False)
+    token = _is_saving.set(True)
+    try:
+        yield
+    finally:
+        _is_saving.reset(token)
+        torch.serialization.set_crc32_options(had_crcs)
+
+
+def _load_mapped(path: Path) -> Any:
+    storages = []
+
+    def keep(storage: Any, location: str) -> Any:
+        storages.append(storage)
+        return storage
+
+    state = torch.load(path, keep, weights_only=True, mmap=True)
+    note_mapping(storages)
+    return state
+
+# %% ../../nbs/api/checkpoint/checkpoint_file.ipynb #65c2d8b7
 @dataclass(frozen=True)
 class CheckpointFile:
     "One file, which is always whole. Only rank 0 uses it."
@@ -105,16 +151,25 @@ class CheckpointFile:
     ) -> None:
         "Replace the file."
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(self.path) as file:
-            torch.save({"format": _FORMAT, "checksum": checksum(state), **state}, file)
+        with replacing(self.path) as file, _saving_for_the_cpu():
+            writer: Any = PiecewiseWriter(file)
+            torch.save({"format": _FORMAT, "checksum": checksum(state), **state}, writer)
 
-    def read(self) -> StateDict | None:
+    def read(
+        self,
+        mapped: bool = False,  # Leave the tensors in the file until they are used; they must then not be changed
+    ) -> StateDict | None:
         "What was written, or `None` if there is no file. Raise `CheckpointError` if it is damaged."
         if not self.path.exists() and not self.path.is_symlink():  # a broken link is an error, not a new run
             return None
+        state = None
+        if mapped and os.name == "posix":  # Windows cannot replace a file that is mapped
+            with suppress(Exception):  # not every file system can map, and any other cause shows again below
+                state = _load_mapped(self.path)
         with self.path.open("rb") as file:
             try:
-                state = torch.load(file, "cpu", weights_only=True)
+                if state is None:
+                    state = torch.load(file, "cpu", weights_only=True)
             except Exception as error:
                 raise self.refusal(f"is damaged, or is not a checkpoint ({type(error).__name__})") from error
         if not isinstance(state, dict) or not {"format", "checksum"} <= set(state):
@@ -130,8 +185,8 @@ class CheckpointFile:
         return state
 
     def load(self) -> Checkpoint | None:
-        "The same, as a `Checkpoint`."
-        state = self.read()
+        "The same, as a `Checkpoint` whose tensors are mapped."
+        state = self.read(mapped=True)
         return None if state is None else Checkpoint(state)
 
     def refusal(

@@ -22,7 +22,7 @@ from fastai_distmetrics.checkpoint.loop_parts import (
 )
 from fastai_distmetrics.checkpoint.metric_state import MetricState
 from fastai_distmetrics.checkpoint.model_parts import Buffers, Gradients, OptimiserState, Weights
-from fastai_distmetrics.checkpoint.packing import packed, unpacked
+from fastai_distmetrics.checkpoint.packing import map_tensors, packed, unpacked
 from fastai_distmetrics.checkpoint.position import Stage
 from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.models import device_of
@@ -80,12 +80,13 @@ def is_training_metric(
 def rank_state(
     learn: Learner,  # Between two steps
     stage: Stage,  # Where its fit stands
+    copy: bool = True,  # As for `packed`
 ) -> StateDict:
-    "A packed copy of the state of each of this rank's parts."
+    "The packed state of each of this rank's parts."
     state = {}
     for name, part in rank_parts(learn, stage).items():
         try:
-            state[name] = packed(part.state_dict())
+            state[name] = packed(part.state_dict(), copy)
         except Exception as error:
             raise RuntimeError(f"{name}: {type(error).__name__}: {error}") from error
     return state
@@ -95,12 +96,13 @@ def load_rank_state(
     learn: Learner,  # After `load_weights`
     stage: Stage,  # As it was for `rank_state`
     state: StateDict,  # From `rank_state`
+    copy: bool = True,  # As for `unpacked`
 ) -> None:
     "Load each of this rank's parts, and warn of a callback that `state` lacks."
     for name, part in rank_parts(learn, stage).items():
         if name in state:
             with blaming(f"loading the checkpoint's {name}"):
-                part.load_state_dict(unpacked(state[name], device_of(learn)))
+                part.load_state_dict(unpacked(state[name], device_of(learn), copy))
         elif isinstance(part, CallbackState) and stage != Stage.FINISHED:
             warn_once(
                 learn,
@@ -116,33 +118,38 @@ _CPU = torch.device("cpu")
 def shared_state(
     learn: Learner,  # On rank 0
     stage: Stage,  # Where its fit stands
+    copy: bool = True,  # As for `packed`
 ) -> StateDict:
-    "A packed copy of the model, the optimiser, and the best models' files."
+    "The model, the optimiser, and the best models' files, packed."
     device = device_of(learn)
     state = {
         **Weights(bare_model(learn), device).state_dict(),
         "opt": OptimiserState(learn.opt, device).state_dict(),
-        "files": {} if stage == Stage.FINISHED else BestModelFiles(learn).state_dict(),
     }
-    return {name: packed(value) for name, value in state.items()}
+    files = {} if stage == Stage.FINISHED else BestModelFiles(learn).state_dict()
+    if copy:
+        files = map_tensors(lambda data, _: data.clone(), files)
+    return {name: packed(value, copy) for name, value in state.items()} | {"files": files}
 
 # %% ../../nbs/api/checkpoint/learner_state.ipynb #78b5b510
 def load_weights(
     learn: Learner,  # On any rank, in a fit or not
     state: StateDict,  # From `shared_state`
+    copy: bool = True,  # As for `unpacked`
 ) -> None:
-    "Load the model. It is unpacked on the CPU, so that the device never holds two."
-    weights = {key: unpacked(state[key], _CPU) for key in ("model", "versions")}
+    "Load the model. A copy is made on the CPU, so that the device never holds two."
+    weights = {key: unpacked(state[key], _CPU, copy) for key in ("model", "versions")}
     Weights(bare_model(learn), device_of(learn)).load_state_dict(weights)
 
 # %% ../../nbs/api/checkpoint/learner_state.ipynb #e4792ddb
 def load_optimiser(
     learn: Learner,  # After `load_rank_state`, since a callback may set the learning rate as it loads
     state: StateDict,  # From `shared_state`
+    copy: bool = True,  # As for `unpacked`
 ) -> None:
     "Load the optimiser."
     device = device_of(learn)
-    OptimiserState(learn.opt, device).load_state_dict(unpacked(state["opt"], device))
+    OptimiserState(learn.opt, device).load_state_dict(unpacked(state["opt"], device, copy))
 
 # %% ../../nbs/api/checkpoint/learner_state.ipynb #ab21e8f6
 def restore_best_files(
@@ -151,5 +158,4 @@ def restore_best_files(
     writes: bool,  # Whether this process is the one that writes files
 ) -> None:
     "Put back the best models' files."
-    files = unpacked(state["files"], _CPU) if writes else state["files"]  # the others need only the names
-    BestModelFiles(learn, writes).load_state_dict(files)
+    BestModelFiles(learn, writes).load_state_dict(state["files"])

@@ -87,7 +87,7 @@ class Gradients:
         for name, parameter in self.model.named_parameters():
             grad = parameter.grad
             if grad is not None:
-                state[name] = grad if grad.is_sparse or grad.any() else 0
+                state[name] = grad if grad.is_sparse or grad.count_nonzero() else 0
         return state
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -97,6 +97,7 @@ class Gradients:
             elif isinstance(state[name], Tensor):
                 parameter.grad = state[name].to(parameter.device)
             else:
+                parameter.grad = None  # first, so that there are never two
                 parameter.grad = torch.zeros_like(parameter)
 
 # %% ../../nbs/api/checkpoint/model_parts.ipynb #a586b7bf

@@ -30,6 +30,11 @@ class NonFinite(NamedTuple):
         return f"{self.name} is {'NaN' if self.has_nan else 'infinite'}"
 
 # %% ../../nbs/api/checkpoint/non_finite.ipynb #e345d0e0
+def _has_finite_sum(tensor: Tensor) -> bool:
+    "If so, all elements are finite. Unlike `isfinite`, this needs no memory. torch cannot add 8-bit floats."
+    return tensor.element_size() > 1 and bool(tensor.sum().isfinite())
+
+
 def non_finite_tensors(
     learn: Learner,  # On any rank
 ) -> set[NonFinite]:
@@ -45,6 +50,8 @@ def non_finite_tensors(
         if is_lazy(tensor) or tensor.layout != torch.strided:
             continue
         tensor = as_plain_tensor(tensor)
-        if tensor.is_floating_point() and not tensor.isfinite().all():
+        if not tensor.is_floating_point() or _has_finite_sum(tensor):
+            continue
+        if not tensor.isfinite().all():  # or else the sum has only overflowed
             found.add(NonFinite(name, has_nan=bool(tensor.isnan().any())))
     return found

@@ -20,6 +20,7 @@ import torch
 from fastcore.foundation import L
 from torch import Tensor
 
+from fastai_distmetrics.checkpoint.pieces import PIECE, Placeholder, fills_its_storage, pieces_of, release_pages
 from fastai_distmetrics.core.nested import as_plain_tensor
 
 # %% ../../nbs/api/checkpoint/packing.ipynb #b0a40f74
@@ -36,7 +37,31 @@ def _bytes_as_tensor(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 
-def _packed_list(items: list[Any]) -> Any:
+def packed_bytes(
+    data: Tensor,  # uint8
+) -> Any:
+    "What `packed` makes of these bytes, without a copy."
+    return _tagged("bytes", data)
+
+
+def bytes_in(
+    value: Any,  # Packed bytes
+) -> Tensor:
+    "The inverse of `packed_bytes`."
+    data: Tensor = value["args"][0]
+    return data
+
+
+def _packed_tensor(value: Tensor, copy: bool) -> Any:
+    tensor = as_plain_tensor(value)
+    if copy or not fills_its_storage(tensor):
+        tensor = tensor.to("cpu", copy=True)
+    elif vars(tensor):  # `torch.save` would store its attributes too
+        tensor = tensor.detach()
+    return tensor if value.is_cpu else _tagged("device", tensor)
+
+
+def _packed_list(items: list[Any], copy: bool) -> Any:
     "A long list of numbers, such as the Recorder's learning rates, becomes one tensor, which loads much faster."
     if len(items) > _LONG_LIST:
         kinds = set(map(type, items))
@@ -46,14 +71,14 @@ def _packed_list(items: list[Any]) -> Any:
             return _tagged("numbers", packed(np.array(items)))
         if kinds <= {float, np.float64}:
             return _tagged("scalars", packed(np.array(items)))
-    return [packed(item) for item in items]
+    return [packed(item, copy) for item in items]
 
 
-def _packed_mapping(mapping: Mapping[Any, Any]) -> Any:
+def _packed_mapping(mapping: Mapping[Any, Any], copy: bool) -> Any:
     if all(type(key) in (str, int) and key != _TAG for key in mapping):
-        items = {key: packed(item) for key, item in mapping.items()}
+        items = {key: packed(item, copy) for key, item in mapping.items()}
     else:
-        items = _tagged("dict", [(packed(key), packed(item)) for key, item in mapping.items()])
+        items = _tagged("dict", [(packed(key), packed(item, copy)) for key, item in mapping.items()])
 
     if isinstance(mapping, defaultdict):
         for name, factory in _DEFAULT_FACTORIES.items():
@@ -71,16 +96,17 @@ def _field_names(kind: type) -> list[str] | None:
     return list(fields) if isinstance(fields, tuple) else None
 
 
-def _packed_tuple(items: tuple[Any, ...]) -> Any:
+def _packed_tuple(items: tuple[Any, ...], copy: bool) -> Any:
     kind = type(items)
     fields = _field_names(kind)
     if fields is None:
-        return _tagged("tuple", _packed_list(list(items)))
-    return _tagged("namedtuple", _packed_list(list(items)), kind.__module__, kind.__qualname__, fields)
+        return _tagged("tuple", _packed_list(list(items), copy))
+    return _tagged("namedtuple", _packed_list(list(items), copy), kind.__module__, kind.__qualname__, fields)
 
 # %% ../../nbs/api/checkpoint/packing.ipynb #182768a5
 def packed(
     value: Any,  # Numbers, text, paths, arrays and tensors, in the usual containers
+    copy: bool = True,  # Pass `False` to leave the tensors where they lie, if the result is used before they change
 ) -> Any:
     "A copy of `value` on the CPU, made of plain values and tensors. For anything else it raises `TypeError`."
     if type(value) is int and value.bit_length() > 63:
@@ -88,8 +114,7 @@ def packed(
     if value is None or type(value) in (bool, int, float, str, torch.dtype, torch.device):
         return value
     if isinstance(value, Tensor):
-        tensor = as_plain_tensor(value).to("cpu", copy=True)
-        return tensor if value.is_cpu else _tagged("device", tensor)
+        return _packed_tensor(value, copy)
     if isinstance(value, np.generic) and value.dtype.kind in "biufcmM":  # numbers and times
         return _tagged("scalar", value.tobytes().hex(), value.dtype.str)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufcmMUS":  # also text, but not objects
@@ -99,30 +124,46 @@ def packed(
     if isinstance(value, str):
         return str(value)
     if isinstance(value, bytes):
-        return _tagged("bytes", _bytes_as_tensor(value))
+        return packed_bytes(_bytes_as_tensor(value))
     if isinstance(value, PurePath):
         return _tagged("Path", str(value))
     if isinstance(value, Mapping):
-        return _packed_mapping(value)
+        return _packed_mapping(value, copy)
     if isinstance(value, list):
-        return _packed_list(value)
+        return _packed_list(value, copy)
     if isinstance(value, tuple):
-        return _packed_tuple(value)
+        return _packed_tuple(value, copy)
     if isinstance(value, deque):
-        return _tagged("deque", _packed_list(list(value)), value.maxlen)
+        return _tagged("deque", _packed_list(list(value), copy), value.maxlen)
     for kind in (set, frozenset, L):
         if isinstance(value, kind):
-            return _tagged(kind.__name__, _packed_list(list(value)))
+            return _tagged(kind.__name__, _packed_list(list(value), copy))
     raise TypeError(f"a {type(value).__name__} cannot be stored: use numbers, text, arrays, tensors, lists and dicts")
 
 
 def can_pack(value: Any) -> bool:
     "Whether `packed` takes `value`."
     try:
-        packed(value)
+        packed(value, copy=False)
     except TypeError:
         return False
     return True
+
+
+def map_tensors(
+    func: Callable[[Any, bool], Any],  # Gets a tensor or its placeholder, and whether that was on an accelerator
+    value: Any,  # From `packed`
+) -> Any:
+    "`value` with the results of `func` in place of its tensors."
+    if isinstance(value, Tensor | Placeholder):
+        return func(value, False)
+    if isinstance(value, list | tuple):
+        return type(value)(map_tensors(func, item) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if value.get(_TAG) == "device":
+        return _tagged("device", func(value["args"][0], True))
+    return {key: map_tensors(func, item) for key, item in value.items()}
 
 # %% ../../nbs/api/checkpoint/packing.ipynb #0db739a3
 def _subclasses(base: type) -> Iterator[type]:
@@ -171,20 +212,21 @@ _REBUILD: dict[str, Callable[..., Any]] = {
 def unpacked(
     value: Any,  # From `packed`
     device: torch.device,  # For the tensors that were not on the CPU
+    copy: bool = True,  # Pass `False` to hand over the tensors of `value` themselves
 ) -> Any:
     "A copy of what was packed."
     if isinstance(value, Tensor):
-        return value.clone()
+        return value.clone() if copy else value
     if isinstance(value, list | tuple):
-        return [unpacked(item, device) for item in value]
+        return [unpacked(item, device, copy) for item in value]
     if not isinstance(value, dict):
         return value
     if _TAG not in value:
-        return {key: unpacked(item, device) for key, item in value.items()}
+        return {key: unpacked(item, device, copy) for key, item in value.items()}
     tag, args = value[_TAG], value["args"]
     if tag == "device":
-        return args[0].to(device, copy=True)
-    return _REBUILD[tag](*unpacked(args, device))
+        return args[0].to(device, copy=copy) if copy or args[0].is_cpu else args[0]
+    return _REBUILD[tag](*unpacked(args, device, copy))
 
 # %% ../../nbs/api/checkpoint/packing.ipynb #1f817efe
 def checksum(
@@ -210,4 +252,11 @@ def _tensor_checksum(tensor: Tensor, start: int) -> int:
     crc = zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode(), start)
     if not tensor.numel():
         return crc
-    return zlib.crc32(tensor.flatten().contiguous().view(torch.uint8).numpy().data, crc)
+    if tensor.is_contiguous():
+        for piece in pieces_of(tensor):
+            crc = zlib.crc32(piece.cpu().numpy().data, crc)
+        return crc
+    for rows in tensor.split(max(1, PIECE // tensor[0].nbytes)):  # the order of the elements counts, not their layout
+        crc = zlib.crc32(rows.cpu().contiguous().flatten().view(torch.uint8).numpy().data, crc)
+        release_pages()
+    return crc
