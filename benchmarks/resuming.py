@@ -1,8 +1,10 @@
-"""What `DistCheckpoint` costs: to resume, and on each step between saves."""
+"""What `DistCheckpoint` costs: to resume, on each step between saves, and for a large model."""
 
 import io
+import os
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from functools import partial
 from itertools import pairwise
@@ -11,7 +13,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from common import alternating, quiet, show
+from common import alternating, quiet, seconds, show
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
@@ -22,6 +24,8 @@ from torch import nn
 
 from fastai_distmetrics.checkpoint.checkpoint import DistCheckpoint
 from fastai_distmetrics.control.stop import DistStop
+from fastai_distmetrics.profiling.memory import PeakMem
+from fastai_distmetrics.profiling.probes import MIB, Window, kernel_gauge
 
 
 def learner(folder: Path, steps: int, cbs: list[Callback], device: str = "cpu") -> Learner:
@@ -83,8 +87,113 @@ def step_costs(size: int, device: str, rank: int = 0) -> list[Any]:
     times = alternating(
         {kind.__name__: partial(step_seconds, kind, size, device) for kind in (Callback, DistCheckpoint)}, 7
     )
-    empty, ours = (1000 * seconds for seconds in times.values())
+    empty, ours = (1000 * taken for taken in times.values())
     return [size, f"{empty:.3f}", f"{ours:.3f}", f"{ours - empty:.3f}"]
+
+
+LAYERS = 24  # of 1,500 by 1,500: 54 million parameters
+
+
+def large_learner(folder: Path, cbs: list[Callback], layers: int, size: int = 1) -> Learner:
+    """With Adam, and two steps an epoch, so that little training hides the cost of saving."""
+    torch.manual_seed(0)
+    sets = [torch.utils.data.TensorDataset(torch.randn(8 * n, 1500), torch.arange(8 * n)) for n in (2 * size, size)]
+    dls = DataLoaders(DataLoader(sets[0], 8), DataLoader(sets[1], 8), device="cpu")
+    model = nn.Sequential(*(nn.Linear(1500, 1500) for _ in range(layers)))
+    return quiet(Learner(dls, model, CrossEntropyLossFlat(), path=folder, cbs=cbs, lr=1e-5))
+
+
+class PlainSave(Callback):
+    """What one would write by hand."""
+
+    def after_epoch(self) -> None:
+        with (self.path / "plain.pth").open("wb") as file:
+            torch.save({"model": self.model.state_dict(), "opt": self.opt.state_dict()}, file)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def four_epochs(make_cbs: Callable[[], list[Callback]], layers: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        return seconds(partial(large_learner(Path(folder), make_cbs(), layers).fit, 4))
+
+
+def new_window() -> Window:
+    gauge = kernel_gauge()
+    assert gauge is not None, "this benchmark needs Linux's high-water mark"
+    return Window(gauge)
+
+
+class WhileSaving(Callback):
+    """The most memory from an epoch's last step to the next one's first, over that at the last step."""
+
+    order = 0
+
+    def before_fit(self) -> None:
+        self.window: Window | None = None
+        self.extras: list[float] = []
+
+    def after_batch(self) -> None:
+        if self.training and self.iter == self.n_iter - 1:
+            self.window = new_window()
+
+    def before_train(self) -> None:
+        if self.window is not None:
+            self.extras.append(self.window.close()["max_used"])
+
+
+def large_memory(folder: Path, layers: int, size: int, rank: int) -> list[float]:
+    """MiB: extra while saving, and the most that `PeakMem` saw an epoch keep. The run ends in its fifth epoch."""
+    saving, peak = WhileSaving(), PeakMem()
+    cbs = [saving, peak, DistStop(), DistCheckpoint(every=9), HaltAt(9)]
+    with suppress(Halt), distributed(large_learner(folder, cbs, layers, size)) as learn:
+        learn.fit(5)
+    kept = peak.df.query(f"phase == 'epoch' and rank == {rank} and epoch > 0").cpu_used.median()
+    return [max(saving.extras), kept]
+
+
+class FromStart(Callback):
+    order = 20  # DDP has made its buckets by now
+
+    def before_fit(self) -> None:
+        self.window = new_window()
+
+
+def resuming_memory(folder: Path, layers: int, size: int, rank: int) -> float:
+    """MiB: the most up to the first resumed step, over the learner with its gradients and Adam's two tensors."""
+    start = FromStart()
+    cbs = [start, DistStop(), DistCheckpoint(), HaltAt(9)]
+    with suppress(Halt), redirect_stdout(io.StringIO()), distributed(large_learner(folder, cbs, layers, size)) as learn:
+        learn.fit(5)
+    return start.window.close()["max_used"] - 3 * weights_mib(layers)
+
+
+def weights_mib(layers: int) -> float:
+    return layers * 1501 * 1500 * 4 / MIB
+
+
+def large_model(device: str, layers: int = LAYERS) -> None:
+    state = 3 * weights_mib(layers)
+    model = f"{layers * 1501 * 1500 / 1e6:.0f} million parameters and Adam, a state of {state:.0f} MiB, on the CPU"
+    ways: dict[str, Callable[[], list[Callback]]] = {
+        "torch.save and fsync": lambda: [PlainSave()],
+        "DistCheckpoint": lambda: [DistCheckpoint()],
+        "DistCheckpoint and DistStop": lambda: [DistCheckpoint(), DistStop()],
+    }
+    times = alternating({name: partial(four_epochs, cbs, layers) for name, cbs in ways.items()}, 3)
+    plain = times["torch.save and fsync"]
+    table = [[name, f"{taken:.2f}", f"{taken / plain:.2f}"] for name, taken in times.items()]
+    show(f"Four epochs of two steps; {model}", ["saved by", "seconds", "times the first"], table)
+
+    table = []
+    for size in (1, 2):
+        with tempfile.TemporaryDirectory() as folder:
+            saved = run_ranks(size, partial(large_memory, Path(folder), layers, size), 600)
+            resumed = run_ranks(size, partial(resuming_memory, Path(folder), layers, size), 600)
+        for rank, ((saving, kept), loading) in enumerate(zip(saved, resumed, strict=True)):
+            table.append([f"{rank} of {size}", f"{saving / state:.2f}", f"{loading / state:.2f}", f"{kept:.1f}"])
+    header = ["rank", "extra while saving, in states", "extra while resuming, in states", "PeakMem's cpu_used, MiB"]
+    show(f"Memory with DistCheckpoint and DistStop; {model}", header, table)
 
 
 def resuming(device: str) -> None:
@@ -92,7 +201,7 @@ def resuming(device: str) -> None:
         starts = {f"{step:,}": partial(time_to_reach, step, Path(folder), device) for step in (10, 10_000)}
         alternating(starts, 1)  # these train up to the step, and save it
         times = alternating(starts, 15)
-    table = [[step, f"{1000 * seconds:.0f}", f"{seconds / times['10']:.2f}"] for step, seconds in times.items()]
+    table = [[step, f"{1000 * taken:.0f}", f"{taken / times['10']:.2f}"] for step, taken in times.items()]
     title = "From the call of `fit_one_cycle` to the first resumed step; a linear model, 10,100 batches an epoch"
     show(title, ["resumed at step", "ms", "times that at step 10"], table)
 
