@@ -196,8 +196,8 @@ class CheckpointFile:
     ) -> CheckpointError:
         "An error that says what to do about it."
         return CheckpointError(
-            f"{self.path} {problem}. The file is left as it is. {first_way_out} For a new run, give DistCheckpoint "
-            "another fname, or resume=False to overwrite the file."
+            f"{self.path} {problem}. The file is left as it is. {first_way_out} For a new run, add "
+            f'NamedRun("a name"), or pass resume=False, which keeps this file once as {self.path.stem}.replaced.pth.'
         )
 
     def of_fit(
