@@ -53,7 +53,7 @@ class LoopState:
 
     def state_dict(self) -> StateDict:
         learn = self.learn
-        counters = own_attributes(learn, ["train_iter", "pct_train", "smooth_loss", "final_record"])
+        counters = own_attributes(learn, ["train_iter", "pct_train", "smooth_loss", "final_record", "earlier_steps"])
         scaler = scaler_of(learn)
         ddp = ddp_of(learn.model)
         return {
