@@ -32,6 +32,8 @@ from fastai_distmetrics.loop.stateful import StateDict
 class CheckpointError(ValueError):
     "A checkpoint is damaged, or was saved by a run with other settings."
 
+    travels_whole = True  # its text is the same on all ranks, with no word on which one raised it
+
 # %% ../../nbs/api/checkpoint/checkpoint_file.ipynb #9c84fe92
 _FORMAT = 1
 _KEPT_FITS = 4  # how many finished fits keep their ends
