@@ -26,7 +26,7 @@ from fastai_distmetrics import all as dm
 
 OUT = Path(sys.argv[1] if len(sys.argv) > 1 else "out/demo")
 PLOTTED = ["train_loss", "valid_loss", "accuracy", "worst_recall", "roc_auc"]  # the losses share a panel
-SHOWN = [*PLOTTED, "dice_multi", "cpu_peak"]
+SHOWN = [*PLOTTED, "dice_multi", "cpu_max"]
 
 
 class WorstRecall(dm.MergeableMetric):
