@@ -8,11 +8,12 @@
 __all__ = ['memory_holders']
 
 # %% ../../nbs/api/profiling/holders.ipynb #0953d77e
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from torch import Tensor, nn
 
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.models import unwrapped
+from fastai_distmetrics.core.source_lines import users_line
 from fastai_distmetrics.loop.run import run_of
 from fastai_distmetrics.profiling.census import Census, taking_census
 
@@ -93,6 +95,38 @@ def _parts(learn: Learner) -> Iterator[tuple[str, object]]:
     yield "learn", learn
 
 # %% ../../nbs/api/profiling/holders.ipynb #a2e320fc
+_GLOBAL_HOLDERS = (*_STORES, tuple, L, pd.Series, SimpleNamespace, nn.Module, Learner)
+
+
+def _users_modules() -> dict[str, ModuleType]:
+    "The script or the notebook, and the modules that are neither installed nor Python's."
+    modules = {}
+    for name, module in list(sys.modules.items()):
+        if type(module) is not ModuleType:
+            continue
+        file = vars(module).get("__file__")
+        is_local = isinstance(file, str) and "-packages" not in file and users_line([(file, 0)]) is not None
+        if is_local or name == "__main__":
+            modules[name] = module
+    return modules
+
+
+def _is_notebooks_alias(name: str) -> bool:
+    "IPython keeps what a cell has shown in `_`, `_12` and `Out`. The user's own name for it says more."
+    return name.startswith("_") or name == "Out"
+
+
+def _globals() -> Iterator[tuple[str, object]]:
+    "The user's, by path. Libraries' objects are left out: one such as a logger leads to most of the process."
+    modules = _users_modules()
+    for module_name, module in modules.items():
+        values = dict(vars(module))
+        for name in sorted(values, key=_is_notebooks_alias):
+            value = values[name]
+            if _is_a(value, _GLOBAL_HOLDERS) or type(value).__module__ in modules:
+                yield f"{module_name}.{name}", value
+
+# %% ../../nbs/api/profiling/holders.ipynb #e2d744e9
 def _is_one_holder(obj: object, depth: int) -> bool:
     "Whether the path ends at `obj`, and does not go on to its attributes. At depth 0, it is a part of the learner."
     if _is_a(obj, _ENDS_A_PATH):
@@ -100,9 +134,9 @@ def _is_one_holder(obj: object, depth: int) -> bool:
     return depth > 0 and (depth == _DEEPEST or _is_a(obj, (nn.Module,)) or not _own_attributes(obj))
 
 
-def _charge_by_attribute(census: Census, root: str, part: object) -> None:
+def _charge_by_attribute(census: Census, root: str, part: object, depth: int) -> None:
     "Go through the attributes breadth first, so that memory is charged to the shortest path that leads to it."
-    queue = deque([(root, part, 0)])
+    queue = deque([(root, part, depth)])
     while queue:
         path, obj, depth = queue.popleft()
         if _is_one_holder(obj, depth):
@@ -112,7 +146,7 @@ def _charge_by_attribute(census: Census, root: str, part: object) -> None:
                 if value is not None and not _is_a(value, (int, float, str)):
                     queue.append((f"{path}.{name}", value, depth + 1))
 
-# %% ../../nbs/api/profiling/holders.ipynb #e2d744e9
+# %% ../../nbs/api/profiling/holders.ipynb #3ee4d62c
 def memory_holders(
     learn: Learner,  # In any state
 ) -> pd.DataFrame:
@@ -126,6 +160,8 @@ def memory_holders(
         census.fresh([run_of(learn)])
         census.charge("learn.model", [*learn.model.parameters(), *learn.model.buffers()])
         for path, part in parts:
-            _charge_by_attribute(census, path, part)
+            _charge_by_attribute(census, path, part, depth=0)
+        for path, value in _globals():
+            _charge_by_attribute(census, path, value, depth=1)
         census.charge_the_rest(_UNHELD)
         return census.table()

@@ -2,10 +2,13 @@
 
 import gc
 import re
+import sys
 import tracemalloc
 import weakref
 from collections import deque
 from functools import lru_cache
+from pathlib import Path
+from types import ModuleType
 from unittest import mock
 
 import numpy as np
@@ -37,7 +40,8 @@ def held(learn):
     """Whole MiB by holder, for the learner's own."""
     table = memory_holders(learn)
     assert list(table) == ["holder", "mib", "device", "has_graph"] and table.mib.is_monotonic_decreasing
-    return {row.holder: round(row.mib) for row in table.itertuples() if row.mib > 0.5 and row.holder != REST}
+    own = table[table.holder.str.match(r"learn\b") & (table.mib > 0.5)]
+    return {row.holder: round(row.mib) for row in own.itertuples()}
 
 
 def test_every_part_of_the_learner():
@@ -145,6 +149,44 @@ def test_the_warning_names_the_holder_that_grew_on_another_rank(detach, cure):
     (text,), none = run_ranks(2, run)
     assert "on rank 1" in text and "learn.keeper.preds grew by 40 MiB" in text and not none
     assert re.search(cure, text)
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """A `__main__` with no file, as in a notebook."""
+    module = ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", module)
+    return module
+
+
+def test_globals_are_named_if_they_are_the_users_and_the_learner_does_not_hold_them(script, monkeypatch):
+    learn, kept = classifier(cbs=Keeper(preds=[block(2)])), [block(3)]
+    vars(script).update(_=kept, Out={1: kept}, kept=kept, learn=learn, alias=learn.keeper.preds)
+    exec("class Store:\n    pass\nstore = Store()", vars(script))
+    script.store.features = {"a": np.ones(4 * MIB, np.uint8)}
+    script.teacher = torch.nn.Linear(MIB // 4, 5, bias=False)
+    for name, folder in (("helpers", "project"), ("library", "site-packages")):
+        module = ModuleType(name)
+        vars(module).update(__file__=str(Path.cwd() / folder / f"{name}.py"), cache=deque([block(6)]))
+        monkeypatch.setitem(sys.modules, name, module)
+    table = memory_holders(learn)
+    ours = table[table.holder.str.match(r"(learn|__main__|helpers|library)\.") & (table.mib > 0.5)]
+    assert dict(zip(ours.holder, ours.mib.round(), strict=True)) == {
+        "learn.keeper.preds": 2,
+        "__main__.kept": 3,
+        "__main__.store.features": 4,
+        "__main__.teacher": 5,
+        "helpers.cache": 6,
+    }
+
+
+def test_the_warning_names_a_global_list(script):
+    script.kept = []
+    with caught_warnings() as said:
+        classifier(
+            4, n_train=4, cbs=[PeakMem(), On(after_train=lambda learn: sys.modules["__main__"].kept.append(block(40)))]
+        ).fit(5)
+    assert any("__main__.kept grew by 40 MiB" in text for text in said), said
 
 
 def test_a_steady_run_counts_no_holders():
