@@ -38,7 +38,7 @@ class Place:
     part: str = ""  # of the loop, such as "Upload.after_batch" or "the loader"
     line: str = ""  # the user's own, such as "train.py:41", if the stack has one
     collective: str = ""  # the one that it is in, if any
-    advice: str = ""  # on how to learn more
+    advice: str = ""  # on how to learn more, or what to use instead
 
     def __str__(self) -> str:
         return f"{self.part} ({self.line})" if self.line else self.part
@@ -171,6 +171,12 @@ def _named_place(stack: Stack, learn: Learner, caller: Caller | None) -> Place:
         place.line = f"{Path(file).name}:{line}"
     if any(frame.f_code.co_qualname == "_MultiProcessingDataLoaderIter._get_data" for frame, _ in stack):
         place.advice = "The loader's workers give no batch. Set num_workers=0 to see the line that they are stuck at."
+    if place.collective and any(
+        _is_call_of(frame, "fastai.callback.tracker", "SaveModelCallback.after_fit") for frame, _ in stack
+    ):
+        place.advice = (
+            "SaveModelCallback waits for all ranks to load the best model. Add DistSaveModel on every rank instead."
+        )
     return place
 
 

@@ -156,8 +156,9 @@ def _in_different_collectives(statuses: Sequence[Status]) -> _Cause | None:
     if len(groups) < 2:
         return None
     first, *rest = [_has_been_in(group, len(statuses)) for group in groups]
-    advice = "Every rank must make the same collectives in the same order: look for one under an `if`."
-    return _Cause(running, [first, "The others are in a different collective.", *rest], [advice])
+    advice = [status.place.advice for status in running if status.place.collective]
+    advice.append("Every rank must make the same collectives in the same order: look for one under an `if`.")
+    return _Cause(running, [first, "The others are in a different collective.", *rest], advice)
 
 
 def _never_reported(statuses: Sequence[Status], store_answers: bool) -> _Cause | None:

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fastai.callback.core import Callback
-from fastai.callback.tracker import EarlyStoppingCallback
+from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from gpus import GPU
 from hanging import BY_EXCEPTION, BY_WATCHDOG, run_until_exit
 from harness import counted_collectives, distributed, run_ranks
@@ -297,3 +297,16 @@ def test_a_hang_in_fastais_lr_find_names_ours():
     assert outcome.headline.startswith("Rank 1 has left lr_find") and outcome.codes[0] == BY_WATCHDOG
     advice = outcome.verdicts[0].partition("\n\n")[0].splitlines()[1:]
     assert len(advice) == 1 and "dist_lr_find(learn)" in advice[0]
+
+
+@pytest.mark.slow
+def test_fastais_save_model_on_one_rank_gets_its_cure():
+    def cbs(rank, learn):
+        return [
+            watchdog(),
+            SaveModelCallback() if rank == 0 else On(after_fit=lambda learn: dist.all_reduce(torch.ones(1))),
+        ]
+
+    outcome = run_until_exit(2, fitting(cbs))
+    assert "barrier, called from SaveModelCallback.after_fit" in outcome.headline
+    assert "Add DistSaveModel on every rank" in outcome.verdicts[0]
