@@ -10,28 +10,25 @@ __all__ = ['DistStop']
 # %% ../../nbs/api/control/stop.ipynb #f8895be8
 import signal
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastai.callback.core import CancelFitException
-from fastai.learner import Learner
 
+from fastai_distmetrics.control.exiting import Exit
 from fastai_distmetrics.control.signals import listening
 from fastai_distmetrics.control.vote import StepVote
 from fastai_distmetrics.control.workers import WorkerShield
 from fastai_distmetrics.core.arguments import flag
 from fastai_distmetrics.core.attributes import set_own
-from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.loop.activity import Kind, Scope
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Step, outermost
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState
-from fastai_distmetrics.ranks.ranks import ranks_of, require_same
+from fastai_distmetrics.ranks.ranks import require_same
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 _VALIDATION_STEPS = 4  # between checks, where ranks have to leave a validation together
-_TRY_AGAIN = 75  # the exit status that Unix calls EX_TEMPFAIL
 
 # %% ../../nbs/api/control/stop.ipynb #0575c23d
 class _Request(NamedTuple):
@@ -56,24 +53,11 @@ class _StopVoter:
         return self._stop._own_request()
 
 # %% ../../nbs/api/control/stop.ipynb #b2ddc792
-def _exit_after_fit(learn: Learner, status: int, fire: Callable[[str], None], event: str) -> None:
-    """In place of `learn._call_one`, from the stop on. The fit's own `after_fit` ends the run, and is its last event.
-
-    The ranks wait for each other first, since a launcher kills the rest as soon as one exits with an error.
-    """
-    if event != "after_fit" or learn._run.now.kind != Kind.IDLE:  # a callback's evaluation fires it too
-        fire(event)
-        return
-    ranks_of(learn).together("ending the stopped fit", partial(fire, event))
-    learn._end_cleanup()  # all that fastai had left to do
-    raise SystemExit(status)
-
-# %% ../../nbs/api/control/stop.ipynb #de75c782
 class DistStop(LoopCallback):
     "Stop all ranks at the same step: on request, on a signal, or when time is up."
 
     order = 100
-    shares = (FitOutcome, StepVote, WorkerShield)
+    shares = (Exit, FitOutcome, StepVote, WorkerShield)
     on_every_rank = True
     reason: str | None  # set on all ranks once they have agreed to stop
 
@@ -86,7 +70,6 @@ class DistStop(LoopCallback):
 
     _has_trained = False  # whether this fit has reached a training pass; a resumed one may skip all its epochs
     _has_left_validation = False  # whether this rank has cancelled the validation that is under way
-    _status = _TRY_AGAIN  # to exit with; the same on all ranks
     _voter: _StopVoter
     _stateattrs = ("_request", "_since", "reason", "_voter")
 
@@ -132,6 +115,9 @@ class DistStop(LoopCallback):
         by_rank = self.ranks.gather("starting DistStop", (self.every, self.exit, self._own_request()))
         require_same("how often DistStop checks", [every for every, _, _ in by_rank])
         require_same("DistStop's exit", [exits for _, exits, _ in by_rank], "Give it the same arguments on all ranks.")
+        run.shared(Exit).signal = self._signal
+        if self.exit:
+            run.shared(Exit).arm()
         self._outcome.may_stop = True
         if any(request for _, _, request in by_rank):
             self._outcome.stop()  # already now, so that `DistCheckpoint` does not take this for a fit that has begun
@@ -139,6 +125,7 @@ class DistStop(LoopCallback):
     def _on_signal(self, name: str) -> None:
         self.request(f"{name} was received")
         set_own(self, _signal=self._signal or int(signal.Signals[name]))
+        self.learn._run.shared(Exit).signal = self._signal
 
     def _own_request(self) -> _Request | None:
         spent = 0.0 if self._since is None else time.monotonic() - self._since
@@ -208,22 +195,14 @@ class DistStop(LoopCallback):
             return
         rank = min(asking)
         self.reason = asking[rank].reason
-        signals = [request.signal for request in asking.values() if request.signal is not None]
-        self._status = 128 + signals[0] if signals else _TRY_AGAIN
         who = f" (rank {rank})" if len(requests) > 1 else ""
         self.say(f"{headline}: {self.reason}{who}.")
         self._outcome.stop()
         raise CancelFitException(self.reason)
 
     def after_cancel_fit(self) -> None:
-        if self.now.kind != Kind.IDLE or self._outcome.state is not FitState.STOPPED:
-            return
-        learn = self.learn
-        learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
-        if self.exit:
-            self.until_run_ends(
-                patched(learn, _call_one=partial(_exit_after_fit, learn, self._status, learn._call_one))
-            )
+        if self._outcome.state is FitState.STOPPED:
+            self.learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
 
     @property
     def _outcome(self) -> FitOutcome:

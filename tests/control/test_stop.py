@@ -174,3 +174,11 @@ def test_exit_only_after_a_stop_and_also_before_the_first_step():
         with pytest.raises(SystemExit, match="75"):
             learn.fit(1)
         assert learn.train_iter == 0 and learn.validate()
+
+
+def test_a_signal_after_the_last_check_exits_too():
+    late = On(after_fit=signalled(signal.SIGUSR1))
+    learn = classifier(cbs=[DistStop(exit=True), DistStop(exit=True), late])
+    with pytest.raises(SystemExit) as raised:
+        learn.fit(1)
+    assert raised.value.code == 128 + signal.SIGUSR1 and len(learn.recorder.values) == 1
