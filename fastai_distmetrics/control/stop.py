@@ -16,6 +16,7 @@ from typing import NamedTuple
 from fastai.callback.core import CancelFitException
 
 from fastai_distmetrics.control.exiting import Exit
+from fastai_distmetrics.control.signalled import forget_signals, remember_signal, signal_of
 from fastai_distmetrics.control.signals import listening
 from fastai_distmetrics.control.vote import StepVote
 from fastai_distmetrics.control.workers import WorkerShield
@@ -84,7 +85,7 @@ class DistStop(LoopCallback):
             raise ValueError(f"every must be a whole number of steps, at least 1, not {every!r}")
         self.max_seconds, self.every, self.signals = max_seconds, every, tuple(signals)
         self.exit = flag("exit", exit)
-        self.reset()
+        self._init_state()
 
     def request(
         self,
@@ -96,9 +97,12 @@ class DistStop(LoopCallback):
 
     def reset(self) -> None:
         "Forget the stop and restart the time budget, so that later fits run."
-        set_own(self, _request=None, _since=None, reason=None, _signal=None)
+        self._init_state()
+        forget_signals()
 
-    _init_state = reset  # fastai calls it on a callback that comes out of an export
+    def _init_state(self) -> None:
+        "fastai calls it too, on a callback that comes out of an export."
+        set_own(self, _request=None, _since=None, reason=None, _signal=None)
 
     # Where requests come from.
 
@@ -107,6 +111,9 @@ class DistStop(LoopCallback):
         self._has_trained = False
         if self._since is None:
             self._since = time.monotonic()
+        earlier_signal = signal_of(self.learn)  # each fit may bring a new callback
+        if earlier_signal is not None:
+            self._on_signal(signal.Signals(earlier_signal).name)
         self.until_run_ends(listening(self.signals, self._on_signal))
         run.shared(WorkerShield).start(self.signals)
         self._voter = _StopVoter(self)
@@ -124,8 +131,14 @@ class DistStop(LoopCallback):
 
     def _on_signal(self, name: str) -> None:
         self.request(f"{name} was received")
-        set_own(self, _signal=self._signal or int(signal.Signals[name]))
-        self.learn._run.shared(Exit).signal = self._signal
+        number = self._signal or int(signal.Signals[name])
+        set_own(self, _signal=number)
+        self.learn._run.shared(Exit).signal = number
+        self._remember(number)
+
+    def _remember(self, number: int) -> None:
+        if not self.exit:
+            remember_signal(self.learn, number, heeded_by=DistStop)
 
     def _own_request(self) -> _Request | None:
         spent = 0.0 if self._since is None else time.monotonic() - self._since
@@ -195,6 +208,9 @@ class DistStop(LoopCallback):
             return
         rank = min(asking)
         self.reason = asking[rank].reason
+        for request in asking.values():
+            if request.signal is not None:
+                self._remember(request.signal)  # rank 0 gives the warnings, and may have had no signal itself
         who = f" (rank {rank})" if len(requests) > 1 else ""
         self.say(f"{headline}: {self.reason}{who}.")
         self._outcome.stop()

@@ -7,9 +7,10 @@ import time
 import pytest
 from fastai.callback.mixup import MixUp
 from fastai.callback.schedule import slide, valley
+from fastai.learner import Learner
 from fastai.optimizer import Adam
 from harness import distributed, run_ranks
-from learners import On, classifier, raising, scripted, weights
+from learners import On, caught_warnings, classifier, raising, scripted, weights
 
 from fastai_distmetrics.all import (
     DistEarlyStopping,
@@ -182,3 +183,39 @@ def test_a_signal_after_the_last_check_exits_too():
     with pytest.raises(SystemExit) as raised:
         learn.fit(1)
     assert raised.value.code == 128 + signal.SIGUSR1 and len(learn.recorder.values) == 1
+
+
+def test_after_a_signal_an_export_and_another_fit_warn_once_and_a_new_callback_skips_its_fit():
+    def run(rank):
+        methods = Learner.fit, Learner.export
+
+        def stopped(ask):
+            with distributed(classifier()) as learn:
+                learn.fit(2, cbs=[DistStop(every=1), On(after_step=lambda learn: rank == 1 and ask(learn))])
+            return learn
+
+        with caught_warnings() as said:
+            stopped(lambda learn: learn.dist_stop.request()).export()
+            learn = stopped(signalled(signal.SIGTERM))
+            with distributed(learn):
+                learn.fine_tune(1, cbs=DistStop())
+            assert learn.train_iter == 0
+            classifier().export()
+        assert said == []
+
+        with caught_warnings() as said:
+            for _ in range(2):
+                learn.export()
+                classifier().fit(1)
+        assert (Learner.fit, Learner.export) == methods
+        assert all("SIGTERM" in text and "exit=True" in text for text in said)
+
+        DistStop().reset()
+        learn.fit(1, cbs=DistStop())
+        assert learn.train_iter == 4
+        stopped(signalled(signal.SIGTERM))
+        DistStop().reset()
+        assert (Learner.fit, Learner.export) == methods
+        return ["half trained" in text for text in said]
+
+    assert run_ranks(2, run) == [[True, False], []]
