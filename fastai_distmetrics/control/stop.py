@@ -29,6 +29,7 @@ from fastai_distmetrics.loop.outcome import FitOutcome, FitState
 from fastai_distmetrics.ranks.ranks import require_same
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
+_HOW_TO_GO_ON = " To train again in this process, call the DistStop's reset(), as in learn.dist_stop.reset()."
 _VALIDATION_STEPS = 4  # between checks, where ranks have to leave a validation together
 
 # %% ../../nbs/api/control/stop.ipynb #0575c23d
@@ -151,7 +152,7 @@ class DistStop(LoopCallback):
     def before_train(self) -> None:
         if self.phase == Kind.TRAIN and not self._has_trained:  # no sooner, or MixUp fails in `after_cancel_fit`
             self._has_trained = True
-            self._check("Not training until learn.dist_stop.reset()")
+            self._check("Skipping this fit", "" if self.exit else _HOW_TO_GO_ON)
 
     @outermost
     def around_step(self, work: Step) -> None:
@@ -160,7 +161,8 @@ class DistStop(LoopCallback):
         if self.phase == Kind.TRAIN:
             if self._voter.needs_vote():
                 requests = learn._run.shared(StepVote).ballots(self._voter)
-                self._stop_if_asked(requests, f"Stopping at epoch {learn.epoch}, step {learn.iter}")
+                steps = f"{learn.iter + 1} of {learn.n_iter} steps"
+                self._stop_if_asked(requests, f"Stopping in epoch {learn.epoch}, after {steps}")
         elif self._is_epochs_validation() and learn.iter + 1 < learn.n_iter and self._must_leave_validation():
             self._has_left_validation = True
             raise CancelFitException(self._request)
@@ -198,10 +200,10 @@ class DistStop(LoopCallback):
 
     # The stop itself.
 
-    def _check(self, headline: str) -> None:
-        self._stop_if_asked(self.ranks.gather("checking for a stop", self._own_request()), headline)
+    def _check(self, headline: str, advice: str = "") -> None:
+        self._stop_if_asked(self.ranks.gather("checking for a stop", self._own_request()), headline, advice)
 
-    def _stop_if_asked(self, requests: Sequence[_Request | None], headline: str) -> None:
+    def _stop_if_asked(self, requests: Sequence[_Request | None], headline: str, advice: str = "") -> None:
         "Cancel the fit, for the reason of the lowest rank that has one."
         asking = {rank: request for rank, request in enumerate(requests) if request is not None}
         if not asking:
@@ -211,8 +213,8 @@ class DistStop(LoopCallback):
         for request in asking.values():
             if request.signal is not None:
                 self._remember(request.signal)  # rank 0 gives the warnings, and may have had no signal itself
-        who = f" (rank {rank})" if len(requests) > 1 else ""
-        self.say(f"{headline}: {self.reason}{who}.")
+        who = f" (rank {rank})" if len(asking) < len(requests) else ""
+        self.say(f"{headline}: {self.reason}{who}.{advice}")
         self._outcome.stop()
         raise CancelFitException(self.reason)
 

@@ -36,7 +36,7 @@ def test_stopped_by_sigterm_to_torchrun_resumed_and_exported(tmp_path):
     environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(paths)}
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert ended.stdout.count("ended in good order: SIGTERM was received") == 2, ended.stdout + ended.stderr
-    assert "Stopping at epoch 0, step 2" in ended.stdout and not (folder / "export.pkl").exists()
+    assert "Stopping in epoch 0, after 3 of 4 steps" in ended.stdout and not (folder / "export.pkl").exists()
 
     trained(*argv(folder), "--sigterm-at", "1")
     assert len(read_history(folder / "history.csv")) < 4 and not (folder / "export.pkl").exists()

@@ -219,3 +219,11 @@ def test_after_a_signal_an_export_and_another_fit_warn_once_and_a_new_callback_s
         return ["half trained" in text for text in said]
 
     assert run_ranks(2, run) == [[True, False], []]
+
+
+def test_it_says_how_many_steps_are_done_and_how_to_go_on(capsys):
+    learn = classifier(cbs=[DistStop(every=3), On(after_step=lambda learn: learn.dist_stop.request("time is up"))])
+    learn.fine_tune(1)
+    stop, skip = filter(None, capsys.readouterr().out.splitlines())
+    assert stop == "Stopping in epoch 0, after 3 of 4 steps: time is up."
+    assert skip.startswith("Skipping this fit: time is up.") and "learn.dist_stop.reset()" in skip
