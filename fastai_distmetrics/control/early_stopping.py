@@ -15,6 +15,7 @@ from typing import Any
 from fastai.callback.core import CancelFitException
 from torch import Tensor
 
+from fastai_distmetrics.control.fastai_saver import switch_off_empty_savers
 from fastai_distmetrics.control.scored import ScoredWeights
 from fastai_distmetrics.control.tracker import Comp, Tracker
 from fastai_distmetrics.core.attributes import set_own
@@ -83,6 +84,7 @@ class DistEarlyStopping(Tracker):
     def after_row(self, row: Row) -> None:
         super().after_row(row)
         if self.reason is not None and not row.ends_epoch:
+            switch_off_empty_savers(self.learn)
             raise CancelFitException(self.reason)
 
     def decide(self, value: float | None) -> None:

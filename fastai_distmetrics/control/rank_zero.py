@@ -288,6 +288,12 @@ for _event in Callback._methods:
     setattr(RankZero, _event, partialmethod(RankZero._on_event, _event))
 
 # %% ../../nbs/api/control/rank_zero.ipynb #78368452
+def with_members(cbs: Iterable[Callback]) -> list[Callback]:
+    "`cbs`, and the callbacks that run inside each `RankZero` among them."
+    cbs = list(cbs)
+    return cbs + [member for cb in cbs if isinstance(cb, RankZero) for member in cb._active_members()]
+
+
 def _handles(cb: Callback, event: str) -> bool:
     "Whether `event` does anything to `cb`. fastai itself resets a callback's `run` in `after_fit`."
     overrides_call = type(cb).__call__ is not Callback.__call__

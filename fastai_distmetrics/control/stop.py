@@ -16,6 +16,7 @@ from typing import NamedTuple
 from fastai.callback.core import CancelFitException
 
 from fastai_distmetrics.control.exiting import Exit
+from fastai_distmetrics.control.fastai_saver import switch_off_empty_savers
 from fastai_distmetrics.control.signalled import forget_signals, remember_signal, signal_of
 from fastai_distmetrics.control.signals import listening
 from fastai_distmetrics.control.vote import StepVote
@@ -216,6 +217,7 @@ class DistStop(LoopCallback):
         who = f" (rank {rank})" if len(asking) < len(requests) else ""
         self.say(f"{headline}: {self.reason}{who}.{advice}")
         self._outcome.stop()
+        switch_off_empty_savers(self.learn)
         raise CancelFitException(self.reason)
 
     def after_cancel_fit(self) -> None:

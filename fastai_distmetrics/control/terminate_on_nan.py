@@ -16,6 +16,7 @@ from fastai.callback.core import CancelFitException
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fastai_distmetrics.control.fastai_saver import switch_off_empty_savers
 from fastai_distmetrics.control.non_finite_loss import LossAlarm, is_finite
 from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.patching import patched
@@ -125,4 +126,5 @@ class DistTerminateOnNaN(LoopCallback):
         self.reason = f"the loss is NaN or infinite on {culprits} at epoch {self.learn.epoch}, {where}"
         self.say(f"Stopping: {self.reason}.")
         self.learn._run.shared(FitOutcome).state = FitState.LOSS_NOT_FINITE
+        switch_off_empty_savers(self.learn)
         return True

@@ -7,6 +7,7 @@ import time
 import pytest
 from fastai.callback.mixup import MixUp
 from fastai.callback.schedule import slide, valley
+from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 from fastai.optimizer import Adam
 from harness import distributed, run_ranks
@@ -16,8 +17,11 @@ from fastai_distmetrics.all import (
     DistEarlyStopping,
     DistSaveModel,
     DistStop,
+    DistTerminateOnNaN,
     GatherMetrics,
     HistoryLogger,
+    RankZero,
+    ValidateEvery,
     dist_lr_find,
 )
 
@@ -227,3 +231,37 @@ def test_it_says_how_many_steps_are_done_and_how_to_go_on(capsys):
     stop, skip = filter(None, capsys.readouterr().out.splitlines())
     assert stop == "Stopping in epoch 0, after 3 of 4 steps: time is up."
     assert skip.startswith("Skipping this fit: time is up.") and "learn.dist_stop.reset()" in skip
+
+
+def test_fastais_saver_loads_only_what_it_has_saved(tmp_path):
+    def ask_at(step):
+        return [DistStop(every=1), On(after_step=lambda learn: learn.train_iter == step and learn.dist_stop.request())]
+
+    def spoil(learn):
+        learn.loss = learn.loss_grad = learn.loss_grad * float("nan")
+
+    ways = [
+        lambda: ask_at(0),
+        lambda: [DistTerminateOnNaN(), On(after_loss=spoil)],
+        lambda: [ValidateEvery(1), DistEarlyStopping(good_enough=9), GatherMetrics()],
+    ]
+
+    def run(rank):
+        def ends(saver, cbs):
+            seen = []
+
+            def look(learn):
+                seen.append(weights(learn))
+
+            learn = classifier(4, path=tmp_path, cbs=[saver, *cbs, On(after_epoch=look, after_cancel_fit=look)])
+            with distributed(learn):
+                learn.fit(2)
+            return [(weights(learn) == then).all() for then in seen]
+
+        for _ in ("no file", "an earlier fit's"):
+            for way in ways:
+                assert ends(SaveModelCallback(), way())[-1]
+            assert ends(RankZero(SaveModelCallback()), ask_at(0))[-1]
+            assert ends(SaveModelCallback(), ask_at(2)) == [True, False]
+
+    run_ranks(2, run)
