@@ -9,9 +9,11 @@ __all__ = ['DistSaveModel']
 
 # %% ../../nbs/api/control/save_model.ipynb #18f78d50
 import io
+import warnings
 from collections.abc import Mapping
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fastai.callback.core import Callback
 from fastai.callback.tracker import SaveModelCallback
@@ -20,12 +22,16 @@ from fastai.torch_core import rank_distrib
 from fastcore.imports import noop
 
 from fastai_distmetrics.control.scored import ScoredWeights
+from fastai_distmetrics.control.spare_copy import SpareCopy, digest_of
 from fastai_distmetrics.control.tracker import Comp, Tracker
 from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.core.models import device_of, unwrapped
 from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.loop.hooks import Step
 from fastai_distmetrics.loop.stateful import StateDict
+
+_OWN_FILE = "Give each job and each saver a file of its own, with NamedRun or with DistSaveModel's fname."
 
 # %% ../../nbs/api/control/save_model.ipynb #b93df8af
 class DistSaveModel(Tracker):
@@ -36,6 +42,8 @@ class DistSaveModel(Tracker):
     _settings = (*Tracker._settings, "every_epoch", "at_end", "with_opt")
     needs_whole_model = True
     best_file: str | None  # the one to load when the fit ends
+    best_digest: str | None = None  # of what it wrote there; releases 0.1 and 0.2 kept none
+    _spare: SpareCopy | None = None  # during a fit; only rank 0's holds anything
 
     def __init__(
         self,
@@ -71,6 +79,17 @@ class DistSaveModel(Tracker):
         super().before_training()
         if self._keeps_best:
             self.learn._run.shared(ScoredWeights).is_wanted = True
+            self.until_run_ends(patched(self, _spare=self.until_run_ends(closing(SpareCopy()))))
+
+    def around_phases(self, work: Step) -> None:
+        "The best model may be an earlier fit's, or one that a checkpoint has just put back."
+        if self.best_file is not None and self.best_digest is not None and self.ranks.rank == 0:
+            self._keep_spare(Path(self.best_file), self.best_digest)
+        work()
+
+    def _keep_spare(self, path: Path, digest: str) -> None:
+        if self._spare is not None and self._spare.file_with(digest) is None:
+            self._spare.take(path, digest)
 
     def decide(self, value: float | None) -> None:
         if not self.every_epoch:
@@ -83,26 +102,34 @@ class DistSaveModel(Tracker):
         if value is None or not self.improves(value):
             return
         try:
-            self.best_file = self._save(self.fname)
+            self.best_file, self.best_digest = self._save(self.fname)
         except BaseException:
             set_own(self, **earlier_best)  # the file still holds that one
             raise
         self.say(f"Better model found at {self._place} with {self.goal} at {self.best:g}: {self.fname}.pth")
         self.learn._run.shared(ScoredWeights).warn_if_changed(self, f"{self.fname}.pth is")
 
-    def _save(self, name: str) -> str | None:
+    def _save(self, name: str) -> tuple[str | None, str | None]:
+        "Return the file, and its digest if it is to be loaded."
         if self.ranks.size == 1 and rank_distrib():
-            return None  # as `learn.save`, which does nothing off rank 0
-        path = self._path_of(name)
-
-        def write() -> None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as file:
-                save_model(file, unwrapped(self.learn.model), self.learn.opt, self.with_opt)
-
-        self.ranks.from_first("saving the model", write)  # a logger may have renamed the file on rank 0 alone
+            return None, None  # as `learn.save`, which does nothing off rank 0
+        path = self._path_of(name)  # a logger may have renamed the file on rank 0 alone
+        digest = self.ranks.from_first("saving the model", lambda: self._write(path))
         self.last_saved_path = path
-        return str(path)
+        return str(path), digest
+
+    def _write(self, path: Path) -> str | None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            save_model(file, unwrapped(self.learn.model), self.learn.opt, self.with_opt)
+            if not self._keeps_best:
+                return None
+            file.flush()
+            draft = Path(file.name)  # nobody else writes to that, as they may to `path`
+            with draft.open("rb") as written:
+                digest = digest_of(written)
+            self._keep_spare(draft, digest)
+        return digest
 
     def after_training(self) -> None:
         if not self._has_trained:
@@ -111,13 +138,41 @@ class DistSaveModel(Tracker):
             self._save(self.fname)
         elif self._keeps_best and self.best_file is not None:
             learn = self.learn
-            file = io.BytesIO(self.ranks.from_first("loading the best model", Path(self.best_file).read_bytes))
+            file = io.BytesIO(self.ranks.from_first("loading the best model", self._read_best))
             load_model(file, unwrapped(learn.model), learn.opt, self.with_opt, device_of(learn), weights_only=False)
+
+    def _read_best(self) -> bytes:
+        "What it saved, from the file or else from the spare copy."
+        path = Path(str(self.best_file))
+        if self.best_digest is None:
+            return path.read_bytes()
+        with suppress(FileNotFoundError):
+            content = path.read_bytes()
+            if digest_of(io.BytesIO(content)) == self.best_digest:
+                return content
+        how = "replaced" if path.exists() else "deleted"
+        problem = f"{path} has been {how} since DistSaveModel saved the model with {self.goal} at {self.best:g} there"
+        spare = self.spare_best_model()
+        if spare is None:
+            raise RuntimeError(f"{problem}. It is not loaded, and the learner keeps its last weights. {_OWN_FILE}")
+        warnings.warn(
+            f"{problem}. The learner gets that model from a copy; to keep it, call learn.save with another name. "
+            + _OWN_FILE,
+            stacklevel=2,
+        )
+        return spare.read()
 
     # Its state, and what a checkpoint asks of it.
 
     def _empty_state(self) -> StateDict:
-        return super()._empty_state() | {"best_file": None}
+        return super()._empty_state() | {"best_file": None, "best_digest": None}
+
+    def load_state_dict(
+        self,
+        state: Mapping[str, Any],  # From `state_dict`
+    ) -> None:
+        "Load `state`. It survives the start of the next fit, whatever `reset_on_fit` is."
+        super().load_state_dict({"best_digest": None, **state})
 
     def _progress(self) -> StateDict:
         path = self.last_saved_path
@@ -137,6 +192,10 @@ class DistSaveModel(Tracker):
         if self._keeps_best and (self.best_file or self.last_saved_path):
             return self._path_of(self.fname)
         return None
+
+    def spare_best_model(self) -> IO[bytes] | None:
+        "On rank 0 in a fit, an open copy of what it saved in that file, if it has one. Do not close it."
+        return None if self._spare is None else self._spare.file_with(self.best_digest)
 
     def relocate_best_model(self) -> None:
         "Point a loaded state at that file, since the run's folder may have moved."
