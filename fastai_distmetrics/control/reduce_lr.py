@@ -8,7 +8,10 @@ It takes the arguments of fastai's `ReduceLROnPlateau`, in the same order, and d
 __all__ = ['DistReduceLROnPlateau']
 
 # %% ../../nbs/api/control/reduce_lr.ipynb #f0b064fb
+import warnings
+
 from fastai.callback.schedule import ParamScheduler
+from fastai.torch_core import rank_distrib
 
 from fastai_distmetrics.control.tracker import Comp, Tracker
 from fastai_distmetrics.loop.hooks import callbacks_of
@@ -29,7 +32,7 @@ class DistReduceLROnPlateau(Tracker):
         comp: Comp | None = None,  # `np.less` or `np.greater`; by default, taken from the metric or the name
         min_delta: float = 0.0,  # By how much a value must beat the best
         patience: int = 1,  # How many validations without an improvement lower the rate
-        factor: float = 10.0,  # What the rate is divided by
+        factor: float = 10.0,  # What the rate is divided by: 10 is torch's and Keras's 0.1
         min_lr: float = 0,  # It goes no lower than this
         reset_on_fit: bool = True,  # Whether each fit starts with no best value
         *,
@@ -37,6 +40,12 @@ class DistReduceLROnPlateau(Tracker):
     ) -> None:
         super().__init__(monitor, comp, min_delta, reset_on_fit, reduce)
         self.patience, self.factor, self.min_lr = patience, factor, min_lr
+        if self.factor < 1 and rank_distrib() == 0:
+            warnings.warn(
+                f"DistReduceLROnPlateau divides the learning rate by factor, as fastai does, so factor={self.factor:g} "
+                f"raises it on each plateau. For what torch and Keras mean by that, pass factor={1 / self.factor:g}.",
+                stacklevel=2,
+            )
 
     def _empty_state(self) -> StateDict:
         return super()._empty_state() | {"reduced_lrs": None}

@@ -107,6 +107,12 @@ def test_a_rate_below_min_lr_is_not_raised(capsys):
     assert [hypers["lr"] for hypers in learn.opt.hypers] == [1e-4, 1e-3]
 
 
+def test_torchs_spelling_of_the_factor_gets_a_warning():
+    with caught_warnings() as said:
+        assert [DistReduceLROnPlateau(factor=factor).factor for factor in (0.1, 0.5, 1, 10)] == [0.1, 0.5, 1, 10]
+    assert [text.split()[-1] for text in said] == ["factor=10.", "factor=2."]
+
+
 def test_under_a_schedule_no_reduction_is_claimed(capsys):
     learn = scripted(classifier(4, cbs=DistReduceLROnPlateau("score")), [1, 1, 1])
     learn.fit_one_cycle(2)
