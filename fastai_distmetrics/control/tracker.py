@@ -8,6 +8,7 @@
 __all__ = ['Tracker']
 
 # %% ../../nbs/api/control/tracker.ipynb #d285b58f
+import difflib
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -131,11 +132,14 @@ class Tracker(RowCallback):
         self._resume()
 
     def _require_monitor_among(self, columns: list[str]) -> None:
-        if self.monitor not in columns:
-            problem = "is text" if self.monitor == "time" else "is not a column"
-            raise ValueError(
-                f"{type(self).__name__}: the monitor {self.monitor!r} {problem}. There are: {', '.join(columns)}"
-            )
+        if self.monitor in columns:
+            return
+        problem = "is text" if self.monitor == "time" else "is not a column"
+        guess = _likely_meant(self.monitor, columns)
+        hint = "" if guess is None else f" Did you mean {guess!r}?"
+        raise ValueError(
+            f"{type(self).__name__}: the monitor {self.monitor!r} {problem}. There are: {', '.join(columns)}.{hint}"
+        )
 
     def _settle_direction(self) -> None:
         "Ask the column for its direction, and drop a best value that was found in the other."
@@ -320,6 +324,15 @@ def _progress_of_0_2(attributes: Mapping[str, Any]) -> StateDict:
     else:
         origin = _Origin.THIS_FIT
     return {**attributes, "origin": origin}
+
+
+def _likely_meant(monitor: str, columns: list[str]) -> str | None:
+    "A column that is spelt nearly so, or else one whose name is a part of the monitor's, as `f1` is of `f1_score`."
+    by_lower_case = {column.lower(): column for column in columns}
+    wanted = monitor.lower()
+    alike = difflib.get_close_matches(wanted, by_lower_case, cutoff=0.7)
+    alike += [name for name in by_lower_case if name in wanted or name.startswith(wanted)]
+    return by_lower_case[alike[0]] if alike else None
 
 
 def _not_a_number(value: Any) -> str:

@@ -113,6 +113,16 @@ def test_torchs_spelling_of_the_factor_gets_a_warning():
     assert [text.split()[-1] for text in said] == ["factor=10.", "factor=2."]
 
 
+@pytest.mark.parametrize(
+    ("monitor", "ending"),
+    [("f1_score", "Did you mean 'f1'?"), ("val_loss", "Did you mean 'valid_loss'?"), ("dice", "epoch_s.")],
+)
+def test_a_wrong_monitor_gets_a_guess(monitor, ending):
+    with pytest.raises(ValueError) as raised:
+        scripted(classifier(4, cbs=DistEarlyStopping(monitor)), [1], "f1").fit(1)
+    assert str(raised.value).endswith(ending)
+
+
 def test_under_a_schedule_no_reduction_is_claimed(capsys):
     learn = scripted(classifier(4, cbs=DistReduceLROnPlateau("score")), [1, 1, 1])
     learn.fit_one_cycle(2)
