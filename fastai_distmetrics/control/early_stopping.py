@@ -18,6 +18,7 @@ from torch import Tensor
 from fastai_distmetrics.control.fastai_saver import switch_off_empty_savers
 from fastai_distmetrics.control.scored import ScoredWeights
 from fastai_distmetrics.control.tracker import Comp, Tracker
+from fastai_distmetrics.core.arguments import flag, number, optional
 from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.nested import copied
@@ -53,8 +54,11 @@ class DistEarlyStopping(Tracker):
         reduce: str = "mean",  # How to agree where ranks differ: "mean", "min", "max" or "rank0"
     ) -> None:
         super().__init__(monitor, comp, min_delta, reset_on_fit, reduce)
-        self.patience, self.restore_best, self.warmup = patience, restore_best, warmup
-        self.good_enough, self.diverged = good_enough, diverged
+        self.patience = number("patience", patience, unit="validations")
+        self.restore_best = flag("restore_best", restore_best)
+        self.warmup = number("warmup", warmup, unit="epochs")
+        self.good_enough = optional(number, "good_enough", good_enough)
+        self.diverged = optional(number, "diverged", diverged)
         self.reason: str | None = None
         self.stopped_epoch: int | None = None
 

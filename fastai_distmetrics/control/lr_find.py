@@ -13,7 +13,9 @@ from typing import Any
 
 from fastai.callback.schedule import LRFinder, ParamScheduler, SuggestionMethod
 from fastai.learner import Learner
+from fastcore.basics import listify
 
+from fastai_distmetrics.core.arguments import ArgumentError, flag, function, number, whole_number
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.nested import copied
 from fastai_distmetrics.core.patching import patched
@@ -56,6 +58,15 @@ def dist_lr_find(
     suggest_funcs: Any = SuggestionMethod.Valley,  # One or more of fastai's suggestion functions
 ) -> Any:
     "What `learn.lr_find` returns, on every rank."
+    if not isinstance(learn, Learner):
+        raise ArgumentError.about("learn", "a Learner", learn)
+    for name, rates in (("start_lr", start_lr), ("end_lr", end_lr)):
+        for rate in listify(rates):
+            number(name, rate)
+    for suggest in listify(suggest_funcs):
+        function("suggest_funcs", suggest)
+    num_it = whole_number("num_it", num_it, at_least=1, unit="steps")
+    stop_div, show_plot = flag("stop_div", stop_div), flag("show_plot", show_plot)
     ranks, fit = ranks_of(learn), learn.fit
     finder = _FinderInMemory(start_lr, end_lr, num_it, stop_div)
     steps_per_epoch = math.ceil(len(learn.dls.train) / ranks.size)  # `lr_find` counts those of one process

@@ -31,6 +31,7 @@ from fastai.torch_core import rank_distrib
 from fastcore.foundation import L
 from torch import Tensor
 
+from fastai_distmetrics.core.arguments import whole_number
 from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.core.models import device_of, unwrapped
@@ -88,9 +89,8 @@ class RankZero(LoopCallback):
             raise TypeError(f"RankZero takes one callback, the same on every rank, not {cb!r}")
         if isinstance(cb, LoopCallback):
             raise TypeError(f"{cb!r} works on several ranks as it is. Add it without RankZero")
-        if not isinstance(every, int) or every < 1:
-            raise ValueError(f"every must be a whole number of steps, at least 1, not {every!r}")
-        self.cb, self.every, self.order = cb, every, cb.order
+        self.every = whole_number("every", every, at_least=1, unit="steps")
+        self.cb, self.order = cb, cb.order
         self._members = [cb]  # with the callbacks that it adds
         self._defaults: list[Callback] = []  # those that it adds to a new learner, for want of a better one
         for mark in ("remove_on_fetch", "_only_train_loop"):  # fastai looks for these among `learn.cbs`

@@ -14,6 +14,7 @@ from fastai.callback.schedule import ParamScheduler
 from fastai.torch_core import rank_distrib
 
 from fastai_distmetrics.control.tracker import Comp, Tracker
+from fastai_distmetrics.core.arguments import number
 from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.ranks.once import warn_once
@@ -39,7 +40,9 @@ class DistReduceLROnPlateau(Tracker):
         reduce: str = "mean",  # How to agree where ranks differ: "mean", "min", "max" or "rank0"
     ) -> None:
         super().__init__(monitor, comp, min_delta, reset_on_fit, reduce)
-        self.patience, self.factor, self.min_lr = patience, factor, min_lr
+        self.patience = number("patience", patience, unit="validations")
+        self.factor = number("factor", factor, above=0)
+        self.min_lr = number("min_lr", min_lr)
         if self.factor < 1 and rank_distrib() == 0:
             warnings.warn(
                 f"DistReduceLROnPlateau divides the learning rate by factor, as fastai does, so factor={self.factor:g} "

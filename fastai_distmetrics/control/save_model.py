@@ -12,9 +12,11 @@ import io
 import warnings
 from collections.abc import Mapping
 from contextlib import closing, suppress
+from numbers import Real
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 from fastai.callback.core import Callback
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner, load_model, save_model
@@ -24,6 +26,7 @@ from fastcore.imports import noop
 from fastai_distmetrics.control.scored import ScoredWeights
 from fastai_distmetrics.control.spare_copy import SpareCopy, digest_of
 from fastai_distmetrics.control.tracker import Comp, Tracker
+from fastai_distmetrics.core.arguments import file_name, flag, whole_number
 from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.core.models import device_of, unwrapped
@@ -58,12 +61,18 @@ class DistSaveModel(Tracker):
         *,
         reduce: str = "mean",  # How to agree where ranks differ: "mean", "min", "max" or "rank0"
     ) -> None:
+        self.fname = file_name("fname", str(fname) if isinstance(fname, Real) else fname)  # such as a fold's number
+        if isinstance(every_epoch, bool | np.bool_ | None):
+            self.every_epoch: bool | int = bool(every_epoch)
+        else:
+            self.every_epoch = whole_number("every_epoch", every_epoch, unit="epochs")
+        self.at_end = flag("at_end", at_end)
+        self.with_opt = flag("with_opt", with_opt)
         if every_epoch and at_end:
             raise ValueError(
                 "every_epoch and at_end cannot both be set. For both files, add two DistSaveModel callbacks."
             )
         super().__init__(monitor, comp, min_delta, reset_on_fit, reduce)
-        self.fname, self.every_epoch, self.at_end, self.with_opt = fname, every_epoch, at_end, with_opt
         self.last_saved_path: Path | None = None
         if at_end:
             self.order = Tracker.order  # so that it saves before another callback restores the best weights

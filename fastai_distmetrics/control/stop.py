@@ -10,7 +10,7 @@ __all__ = ['DistStop']
 # %% ../../nbs/api/control/stop.ipynb #f8895be8
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fastai.callback.core import CancelFitException
@@ -21,7 +21,7 @@ from fastai_distmetrics.control.signalled import forget_signals, remember_signal
 from fastai_distmetrics.control.signals import listening
 from fastai_distmetrics.control.vote import StepVote
 from fastai_distmetrics.control.workers import WorkerShield
-from fastai_distmetrics.core.arguments import flag
+from fastai_distmetrics.core.arguments import ArgumentError, flag, number, optional, whole_number
 from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.loop.activity import Kind, Scope
 from fastai_distmetrics.loop.callback import LoopCallback
@@ -34,6 +34,14 @@ _HOW_TO_GO_ON = " To train again in this process, call the DistStop's reset(), a
 _VALIDATION_STEPS = 4  # between checks, where ranks have to leave a validation together
 
 # %% ../../nbs/api/control/stop.ipynb #0575c23d
+def _catchable(signals: object) -> tuple[int, ...]:
+    allowed = [known for known in signal.Signals if known.name not in ("SIGKILL", "SIGSTOP")]
+    given = tuple(signals) if isinstance(signals, Iterable) else None
+    if given is None or any(one not in allowed for one in given):
+        raise ArgumentError.about("signals", "a list of signals that can be caught, such as [signal.SIGTERM]", signals)
+    return tuple(map(signal.Signals, given))
+
+
 class _Request(NamedTuple):
     "Why one rank wants to stop."
 
@@ -83,9 +91,9 @@ class DistStop(LoopCallback):
         signals: Sequence[int] = _SIGNALS,  # The signals that ask for a stop during a fit
         exit: bool = False,  # After a stop, raise `SystemExit` on every rank, where the fit would return
     ) -> None:
-        if not isinstance(every, int) or every < 1:
-            raise ValueError(f"every must be a whole number of steps, at least 1, not {every!r}")
-        self.max_seconds, self.every, self.signals = max_seconds, every, tuple(signals)
+        self.max_seconds = optional(number, "max_seconds", max_seconds, unit="seconds")
+        self.every = whole_number("every", every, at_least=1, unit="steps")
+        self.signals = _catchable(signals)
         self.exit = flag("exit", exit)
         self._init_state()
 
@@ -133,14 +141,14 @@ class DistStop(LoopCallback):
 
     def _on_signal(self, name: str) -> None:
         self.request(f"{name} was received")
-        number = self._signal or int(signal.Signals[name])
-        set_own(self, _signal=number)
-        self.learn._run.shared(Exit).signal = number
-        self._remember(number)
+        first = self._signal or int(signal.Signals[name])
+        set_own(self, _signal=first)
+        self.learn._run.shared(Exit).signal = first
+        self._remember(first)
 
-    def _remember(self, number: int) -> None:
+    def _remember(self, received: int) -> None:
         if not self.exit:
-            remember_signal(self.learn, number, heeded_by=DistStop)
+            remember_signal(self.learn, received, heeded_by=DistStop)
 
     def _own_request(self) -> _Request | None:
         spent = 0.0 if self._since is None else time.monotonic() - self._since

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastai_distmetrics.core.arguments import flag, function, number, one_of, optional, text
 from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.core.combining import combine
 from fastai_distmetrics.core.direction import higher_by_name
@@ -94,10 +95,11 @@ class Tracker(RowCallback):
         reset_on_fit: bool = True,  # Whether each fit starts with no best value
         reduce: str = "mean",  # How to agree where ranks differ: "mean", "min", "max" or "rank0"
     ) -> None:
-        if reduce not in ("mean", "min", "max", "rank0"):
-            raise ValueError(f"reduce must be 'mean', 'min', 'max' or 'rank0', not {reduce!r}")
-        self.monitor, self.min_delta, self.reset_on_fit, self.rank_reduce = monitor, min_delta, reset_on_fit, reduce
-        self.comp = comp or default_comp(monitor)
+        self.monitor = text("monitor", monitor)
+        self.min_delta = number("min_delta", min_delta)
+        self.reset_on_fit = flag("reset_on_fit", reset_on_fit)
+        self.rank_reduce = one_of("reduce", reduce, ("mean", "min", "max", "rank0"))
+        self.comp = optional(function, "comp", comp) or default_comp(monitor)
         self._comp_is_guessed = comp is None
         self.minimises = bool(self.comp(0.0, 1.0))
         set_own(self, **self._empty_state(), new_best=False)
