@@ -39,7 +39,7 @@ from fastai_distmetrics.core.nested import as_plain_tensor
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.loop.activity import Kind
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Step, outermost
+from fastai_distmetrics.loop.hooks import Step, outermost, own_error
 from fastai_distmetrics.loop.run import run_of
 from fastai_distmetrics.loop.stateful import CallbackState, StateDict
 from fastai_distmetrics.ranks.failures import CANCELS
@@ -182,7 +182,7 @@ class RankZero(LoopCallback):
         with on_its_own(learn), self._with_own_rng_state(), sparing, self._listed_in_learner(members, event):
             for cb in sorted(members, key=lambda cb: cb.order):
                 with nullcontext() if run is None else run.calling(cb, event):
-                    cb(event)
+                    _fire(cb, event)
 
     @contextmanager
     def _with_own_rng_state(self) -> Iterator[None]:
@@ -292,6 +292,16 @@ def with_members(cbs: Iterable[Callback]) -> list[Callback]:
     "`cbs`, and the callbacks that run inside each `RankZero` among them."
     cbs = list(cbs)
     return cbs + [member for cb in cbs if isinstance(cb, RankZero) for member in cb._active_members()]
+
+
+def _fire(cb: Callback, event: str) -> None:
+    "`cb(event)`, raising what `cb` has raised."
+    try:
+        cb(event)
+        return
+    except IndexError as error:
+        raised = own_error(error)
+    raise raised  # out here, so that its traceback does not show fastai's failure as its context
 
 
 def _handles(cb: Callback, event: str) -> bool:

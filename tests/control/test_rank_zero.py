@@ -311,3 +311,13 @@ def test_it_may_call_the_model_in_training_mode_under_sync_batch_norm(event):
     first, second = run_ranks(2, run, backend="gpu")
     assert first[0] and all(first[0]) and not second[0]
     assert first[1] and first[1:] == second[1:]  # the weights, with the running statistics
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_bare_assert_arrives_as_itself(size):
+    def run(rank):
+        for event in ("after_batch", "after_epoch"):
+            with pytest.raises(AssertionError):
+                fitted(RankZero(On(**{event: raising(AssertionError())})))
+
+    run_ranks(size, run)
