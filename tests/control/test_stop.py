@@ -138,6 +138,7 @@ def test_a_fit_that_is_stopped_before_its_first_step_leaves_the_weights():
     assert (weights(learn) == before).all()
 
 
+@pytest.mark.slow
 def test_exit_comes_on_every_rank_when_all_have_cleaned_up(tmp_path):
     asks = {
         "by hand": lambda learn: learn.dist_stop.request(),
@@ -189,12 +190,18 @@ def test_a_signal_after_the_last_check_exits_too():
     assert raised.value.code == 128 + signal.SIGUSR1 and len(learn.recorder.values) == 1
 
 
+@pytest.mark.slow
 def test_after_a_signal_an_export_and_another_fit_warn_once_and_a_new_callback_skips_its_fit():
     def run(rank):
         methods = Learner.fit, Learner.export
 
+        def exportable():
+            learn = classifier()
+            learn.dls.new_empty = list  # which its plain lists of items cannot do
+            return learn
+
         def stopped(ask):
-            with distributed(classifier()) as learn:
+            with distributed(exportable()) as learn:
                 learn.fit(2, cbs=[DistStop(every=1), On(after_step=lambda learn: rank == 1 and ask(learn))])
             return learn
 
@@ -204,7 +211,7 @@ def test_after_a_signal_an_export_and_another_fit_warn_once_and_a_new_callback_s
             with distributed(learn):
                 learn.fine_tune(1, cbs=DistStop())
             assert learn.train_iter == 0
-            classifier().export()
+            exportable().export()
         assert said == []
 
         with caught_warnings() as said:
@@ -233,6 +240,7 @@ def test_it_says_how_many_steps_are_done_and_how_to_go_on(capsys):
     assert skip.startswith("Skipping this fit: time is up.") and "learn.dist_stop.reset()" in skip
 
 
+@pytest.mark.slow
 def test_fastais_saver_loads_only_what_it_has_saved(tmp_path):
     def ask_at(step):
         return [DistStop(every=1), On(after_step=lambda learn: learn.train_iter == step and learn.dist_stop.request())]
