@@ -24,6 +24,7 @@ from torch.utils.tensorboard import SummaryWriter
 from fastai_distmetrics.all import (
     DistEarlyStopping,
     DistSaveModel,
+    DistStop,
     GatherMetrics,
     HistoryLogger,
     LogRows,
@@ -97,7 +98,9 @@ def main(args: argparse.Namespace) -> vision.Learner:
     stopper = DistEarlyStopping("top1", min_delta=args.min_delta, patience=3)
     learn.add_cbs([GatherMetrics(), ValidateEvery(args.steps), ValidateOn("noisy", noisy), stopper])
     learn.add_cbs([DistSaveModel("top1", fname="best", reset_on_fit=False), HistoryLogger(), PeakMem()])
-    learn.add_cbs([TraceMalloc()] * args.trace)
+    learn.add_cb(DistStop(exit=True))
+    if args.trace:
+        learn.add_cb(TraceMalloc())
     learn.add_cb(RankZero(TensorBoardCallback(args.out / "tensorboard" / "model")))  # the graph, and each step's loss
     with ExitStack() as stack, learn.distrib_ctx(sync_bn=sync_bn):
         learn.fine_tune(args.epochs, 2e-2, cbs=trackers(args, stack) if vision.rank_distrib() == 0 else [])

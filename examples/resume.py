@@ -1,6 +1,6 @@
 """`fine_tune` with mixed precision, gradient accumulation and MixUp: stopped by SIGTERM, resumed, and exported.
 
-    python examples/resume.py --sigterm-at 1    # sends itself the signal, as a scheduler would
+    python examples/resume.py --sigterm-at 1    # sends itself the signal, as a scheduler would, and exits with 143
     python examples/resume.py                   # goes on from that step, and exports
     python examples/resume.py --predict         # loads the export
 
@@ -82,9 +82,8 @@ def main(args: argparse.Namespace) -> vision.Learner:
     cbs = [vision.GradientAccumulation(2 * learn.dls.bs), vision.MixUp(), Preempt(args.sigterm_at)]
     with learn.distrib_ctx(sync_bn=sync_bn):
         learn.fine_tune(args.epochs, LR, lr_mult=4, cbs=cbs)
-    if learn.dist_stop.reason is None:
-        learn.export()
-        say(f"Exported the best model to {args.out / 'export.pkl'}")
+    learn.export()  # a stopped run never gets here, since `callbacks` has DistStop(exit=True)
+    say(f"Exported the best model to {args.out / 'export.pkl'}")
     return learn
 
 

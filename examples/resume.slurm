@@ -34,7 +34,7 @@ trap 'time_is_up=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 trap : TERM
 
 # srun makes torchrun a job step. The warning of a pre-emption goes to steps, and not to this shell's other children.
-# A stopped torchrun exits with an error, which must not kill another node that is still saving.
+# Stopped ranks exit with an error, and then so does torchrun. That must not kill another node that is still saving.
 # The next job may get other nodes, so --out must be on a disk that all nodes see.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 \
     torchrun "${rendezvous[@]}" --nproc_per_node 2 examples/resume.py --out out/resume --workers 3 &
@@ -47,7 +47,8 @@ while kill -0 $step 2>/dev/null; do  # a trap ends the wait early
     status=$?
 done
 
-if [ -n "$time_is_up" ]; then
+# With DistStop(exit=True), 0 means that the run is complete. torchrun turns the ranks' 143 or 75 into 1.
+if [ -n "$time_is_up" ] && [ $status -ne 0 ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit $status

@@ -23,5 +23,7 @@ if __name__ == "__main__":
     multiprocessing.set_start_method("forkserver")
     multiprocessing.set_forkserver_preload(["resume"])
     resume.Preempt.after_backward = signal_the_launcher
-    learn = resume.main(resume.options(sys.argv[1:]))
-    print(f"rank {os.environ['RANK']} ended in good order: {learn.dist_stop.reason}", flush=True)
+    try:
+        resume.main(resume.options(sys.argv[1:]))
+    except SystemExit as stop:
+        print(f"rank {os.environ['RANK']} ended in good order: status {stop.code}", flush=True)

@@ -21,7 +21,10 @@ def argv(folder):
 def trained(*options):
     def run(rank):
         example = importlib.import_module("resume")
-        return weights(example.main(example.options(options))).tolist()
+        try:
+            return weights(example.main(example.options(options))).tolist()
+        except SystemExit as stop:
+            return stop.code
 
     first, second = run_ranks(2, run)
     assert first == second
@@ -35,10 +38,10 @@ def test_stopped_by_sigterm_to_torchrun_resumed_and_exported(tmp_path):
     command = [*torchrun, "--nproc_per_node=2", str(TESTS / "preempted.py"), *argv(folder), "--workers=1"]
     environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(paths)}
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
-    assert ended.stdout.count("ended in good order: SIGTERM was received") == 2, ended.stdout + ended.stderr
+    assert ended.stdout.count("ended in good order: status 143") == 2, ended.stdout + ended.stderr
     assert "Stopping in epoch 0, after 3 of 4 steps" in ended.stdout and not (folder / "export.pkl").exists()
 
-    trained(*argv(folder), "--sigterm-at", "1")
+    assert trained(*argv(folder), "--sigterm-at", "1") == 143
     assert len(read_history(folder / "history.csv")) < 4 and not (folder / "export.pkl").exists()
     assert trained(*argv(folder)) == trained(*argv(tmp_path / "unbroken"))
     history, unbroken = (read_history(path / "history.csv") for path in (folder, tmp_path / "unbroken"))

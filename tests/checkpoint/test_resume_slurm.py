@@ -31,7 +31,7 @@ COMMANDS = {
         if [ "$*" = "show hostnames gpu[3-4]" ]; then printf 'gpu3\ngpu4\n'; else echo "scontrol $*" >> log; fi
     """,
     "torchrun": """
-        trap 'sleep 0.3; echo saved >> log; exit 1' TERM
+        trap 'sleep 0.3; echo saved >> log; [ -e complete ]; exit $?' TERM
         echo "$*" >> launches
         until [ -e trained ]; do sleep 0.02; done
     """,
@@ -81,6 +81,13 @@ def test_at_the_time_limit_all_nodes_save_and_then_the_job_is_requeued(nodes):
         shell.send_signal(signal.SIGUSR1)
         shell.wait(30)
         assert lines("log") == ["saved"] * nodes + ["scontrol requeue 4812345"]
+
+
+def test_a_run_that_is_complete_just_at_the_time_limit_is_not_requeued():
+    with job(1) as shell:
+        Path("complete").touch()
+        shell.send_signal(signal.SIGUSR1)
+        assert shell.wait(30) == 0 and lines("log") == ["saved"]
 
 
 @pytest.mark.parametrize("reaches_the_shell", [False, True], ids=["pre-empted", "cancelled"])
