@@ -34,7 +34,7 @@ def my_own_metric(pred, y):
 
 
 def run_example(code, folder, **events):
-    """The learner that `code` has trained, with a callback of these events among fastai's own."""
+    """The learner that `code` has trained, with a callback of these events among fastai's own; and its exit status."""
     set_seed(0, reproducible=True)
     x = torch.randn(8 * STEPS + 23, 1, 4, 4)
     y = (x.flatten(1)[:, :3] + torch.randn(len(x), 3)).argmax(1)
@@ -43,8 +43,11 @@ def run_example(code, folder, **events):
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Dropout(0.2), nn.Flatten(), nn.Linear(16, 3))
     defaults.callbacks.append(On(**events))
     names = {"dls": dls, "model": model, "my_own_metric": my_own_metric}
-    exec(code, names)
-    return names["learn"]
+    try:
+        exec(code, names)
+    except SystemExit as stop:
+        return names["learn"], stop.code
+    return names["learn"], 0
 
 
 def shortened(epochs):
@@ -63,7 +66,8 @@ def test_a_stop_and_a_resume_end_as_the_unbroken_run(tmp_path):
                 if rank == 1 and len(steps) == stop_at:
                     os.kill(os.getpid(), signal.SIGTERM)
 
-            learn = run_example(shortened(2), tmp_path / name, after_step=after_step)
+            learn, status = run_example(shortened(2), tmp_path / name, after_step=after_step)
+            assert status == (143 if stop_at and "exit=True" in EXAMPLE else 0)
             assert next(learn.model.parameters()).device.type == GPU
             assert isinstance(learn.model[1], nn.SyncBatchNorm)
             return len(steps), weights(learn).tolist()
