@@ -21,7 +21,7 @@ from fastai_distmetrics.ranks.ranks import ranks_of
 def switch_off_empty_savers(
     learn: Learner,  # In a fit that all ranks are about to cancel
 ) -> None:
-    "Call it on all ranks. Rank 0 decides, since it writes the files, and loading one makes the ranks wait for each other."
+    "Call it on all ranks. Rank 0 decides for all, since a load makes the ranks wait for each other."
     savers = [cb for cb in with_members(learn.cbs) if isinstance(cb, SaveModelCallback)]
     loaders = [cb for cb in savers if not (cb.every_epoch or cb.at_end)]
 
