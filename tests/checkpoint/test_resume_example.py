@@ -39,7 +39,7 @@ def test_stopped_by_sigterm_to_torchrun_resumed_and_exported(tmp_path):
     environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(paths)}
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert ended.stdout.count("ended in good order: status 143") == 2, ended.stdout + ended.stderr
-    assert "Stopping in epoch 0, after 3 of 4 steps" in ended.stdout and not (folder / "export.pkl").exists()
+    assert "Stopping in epoch 0, after 3 of 5 steps" in ended.stdout and not (folder / "export.pkl").exists()
 
     assert trained(*argv(folder), "--sigterm-at", "1") == 143
     assert len(read_history(folder / "history.csv")) < 4 and not (folder / "export.pkl").exists()
