@@ -30,7 +30,8 @@ def keeping_settings(
     frozen_idx = getattr(learn.opt, "frozen_idx", 0)
     yield
     for name, values in hypers.items():
-        learn.opt.set_hyper(name, values)
+        n_added = len(learn.opt.hypers) - len(values)  # groups that a callback had added
+        learn.opt.set_hyper(name, values + values[-1:] * n_added)
     if FROZEN in changed:
         learn.opt.frozen_idx = frozen_idx
         for parameter, requires_grad in trainable:

@@ -97,7 +97,7 @@ def _arguments(obj: object) -> dict[str, Any]:
         return dict(obj.keywords)
     held = getattr(obj, "__dict__", {})
     if isinstance(obj, nn.Module):
-        held = held | obj._buffers  # a loss's `weight`
+        held = held | dict(obj._buffers.items())  # a loss's `weight`; a scripted layer's `_buffers` is no dict
     kind: type = type(obj)
     return {name: held[name] for name in _argument_names(kind) if name in held}
 

@@ -282,3 +282,11 @@ def test_a_file_system_without_locks(error, monkeypatch):
 
     monkeypatch.setattr(filelock.FileLock, "acquire", acquire)
     assert not start()[2] and torch.load(FILE, weights_only=True)["position"]["stage"] == "finished"
+
+
+def test_a_scripted_layer():
+    def scripted(learn):
+        learn.model[2] = torch.jit.script(learn.model[2])
+
+    start(change=scripted)
+    assert "already complete" in start(change=scripted)[1]
