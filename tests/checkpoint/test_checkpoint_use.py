@@ -298,3 +298,19 @@ def test_packed_values_come_back_through_a_safe_load():
     loaded = torch.load("values.pth", weights_only=True)
     assert checksum(loaded) == checksum(packed(values))
     assert repr(unpacked(loaded, torch.device("cpu"))) == repr(values)
+
+
+def test_another_cell_after_an_interruption_among_fits_that_are_alike():
+    def run(rank):
+        shell = InteractiveShell.instance(ipython_dir="ipython")
+        shell.showtraceback = lambda *args, **kwargs: None
+        loop, warned = "for _ in range(2): learn.fit(1)", []
+        for number, cell in enumerate([loop, "learn.fit(1)"]):
+            shell.user_ns["learn"] = noisy_learner(f"{number}", [DistCheckpoint(every=1), Break(4, how=crash)], n=8)
+            shell.run_cell(loop, store_history=True)
+            with caught_warnings() as texts:
+                shell.run_cell(cell, store_history=True)
+            warned.append("It takes it for fit 0" in " ".join(texts))
+        return warned
+
+    assert run_ranks(1, run) == [[False, True]]
