@@ -46,7 +46,7 @@ class Departure:
 
     how: str  # follows "has left the fit"
     advice: str = ""  # what to do about it
-    is_by_exception: bool = False  # if not, it has finished or cancelled the run, and no traceback tells the user
+    is_by_exception: bool = field(default=False, kw_only=True)  # if not, no traceback tells the user of it
 
 # %% ../../nbs/api/watchdog/status.ipynb #711c2e62
 @dataclass
