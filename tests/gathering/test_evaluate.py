@@ -175,7 +175,7 @@ def test_a_callback_does_not_get_the_event_that_it_evaluates_in():
     learn = classifier(cbs=[GatherMetrics(), peek])
     learn.fit(2)
     assert seen == [row[1] for row in learn.recorder.values]
-    with pytest.raises(RuntimeError, match=r"On\.after_batch evaluates during its own.*self\.training"):
+    with pytest.raises(RuntimeError, match=r"On\.after_batch starts an evaluation that fires the same.*self\.training"):
         classifier(cbs=On(after_batch=dist_evaluate)).fit(1)
 
 
