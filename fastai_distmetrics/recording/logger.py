@@ -22,6 +22,7 @@ import pandas as pd
 from fastai.callback.progress import CSVLogger
 from fastai.torch_core import rank_distrib
 
+from fastai_distmetrics.core.arguments import file_name, flag
 from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.loop.run import run_of
 from fastai_distmetrics.ranks.once import warn_once
@@ -101,8 +102,8 @@ class HistoryLogger(RowCallback):
         fname: str | os.PathLike[str] = "history.csv",  # Under `learn.path`
         append: bool = True,  # `False` starts the file afresh, once for this logger
     ) -> None:
-        self.fname = Path(fname)
-        self._fresh = not append  # until the first write, which then drops the file's old rows
+        self.fname = Path(file_name("fname", fname))
+        self._fresh = not flag("append", append)  # until the first write, which then drops the file's old rows
         self._init_state()
 
     def _init_state(self) -> None:
@@ -196,6 +197,7 @@ class HistoryLogger(RowCallback):
         path = self._path()
         if self._file is None or self._file.path != path:
             self._file = HistoryFile(path, self._fresh)
+            self._fits = [fit for fit in self._fits if fit.waiting]  # a resumed run would miss the other file's rows
         try:
             if self._loaded is not None:
                 self._roll_back(self._file, self._loaded)
