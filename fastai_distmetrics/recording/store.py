@@ -165,6 +165,14 @@ class HistoryFile:
         by_mark = _rows_by_mark(self._read())
         return [by_mark.get(fit.mark, [])[: fit.n_written] if fit.is_in_file else [] for fit in fits]
 
+    def marks(self) -> list[str]:
+        "Those of all the fits in the file."
+        return list(_rows_by_mark(self._read()))
+
+    def rows_without(self, marks: list[str]) -> list[Record]:
+        "The rows of all other fits, fit by fit."
+        return [row for mark, rows in _rows_by_mark(self._read()).items() if mark not in marks for row in rows]
+
     def roll_back(
         self,
         fits: list[Fit],  # One run's, as they were at some time
