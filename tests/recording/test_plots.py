@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from harness import run_ranks
 from learners import classifier
 
-from fastai_distmetrics.all import plot_history
+from fastai_distmetrics.all import HistoryLogger, dist_launch, plot_history, read_history
 
 
 def drawn(**columns):
@@ -54,3 +55,37 @@ def test_an_empty_history_has_nothing_to_plot():
     for df in (pd.DataFrame(), pd.DataFrame(columns=["epoch", "loss", "fit"])):
         with pytest.raises(ValueError, match="nothing to plot"):
             plot_history(df)
+
+
+def test_a_history_with_steps_and_no_epochs_is_drawn_by_step():
+    assert drawn(step=[10, 50, 20]) == [10, 50, 20]
+    assert drawn(step=[5, 10, 5, 10, 30], fit=[0, 0, 1, 1, 2]) == [5, 10, 15, 20, 30]
+    names = ["Wall time", "a - loss", "a - loss__MIN", "a - loss__MAX", "a - _step"]
+    steps = pd.DataFrame(1.0, pd.Index([4, 8], name="step"), names)
+    ours = pd.DataFrame({"epoch": [0, 1], "step": [3, 6], "a - loss": 1.0})
+    (ax,) = plot_history(steps, ours).axes
+    assert ax.get_xlabel() == "step" and [list(line.get_xdata()) for line in ax.lines] == [[4, 8], [3, 6]]
+    with pytest.warns(UserWarning, match=r"\['run 2'\] only epochs"):
+        assert plot_history(steps, ours.drop(columns="step")).axes[0].get_xlabel() == "epoch or step"
+
+
+@pytest.mark.slow
+def test_the_learners_that_dist_launch_returns_can_be_plotted():
+    def train():
+        learners = [classifier(), classifier(cbs=HistoryLogger())]
+        for learn in learners:
+            with learn.distrib_ctx():
+                learn.fit(1)
+                learn.fit(2)
+        return learners
+
+    (plain, logged), losses = run_ranks(1, lambda rank: launched_and_plotted(train))[0]
+    assert logged == losses and plain == losses[1:]
+
+
+def launched_and_plotted(train):
+    learners = dist_launch(train, 2, cpu=True)
+    figures = [plot_history(learn, columns="valid_loss") for learn in learners]
+    return [list(figure.axes[0].lines[0].get_ydata()) for figure in figures], list(
+        read_history("history.csv").valid_loss
+    )
