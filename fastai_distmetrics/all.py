@@ -10,7 +10,7 @@ __all__ = ['GatherMetrics', 'MergeableMetric', 'TorchMetric', 'dist_evaluate', '
            'StreamPearson', 'DistEarlyStopping', 'DistSaveModel', 'DistReduceLROnPlateau', 'DistTerminateOnNaN',
            'DistStop', 'DistCheckpoint', 'CheckpointError', 'RankZero', 'dist_launch', 'dist_lr_find', 'PeakMem',
            'TraceMalloc', 'EpochTimer', 'DistWatchdog', 'memory_holders', 'ColumnsCallback', 'HistoryLogger',
-           'HistoryError', 'LogRows', 'read_history', 'plot_history']
+           'HistoryError', 'LogRows', 'read_history', 'plot_history', 'NamedRun', 'read_runs']
 
 # %% ../nbs/api/all.ipynb #5fe29341
 from .checkpoint.checkpoint import DistCheckpoint
@@ -44,7 +44,9 @@ from .recording.columns import ColumnsCallback
 from .recording.history import read_history
 from .recording.log_rows import LogRows
 from .recording.logger import HistoryLogger
+from .recording.named_run import NamedRun
 from .recording.plots import plot_history
+from .recording.runs import read_runs
 from .recording.sheets import HistoryError
 from .recording.validate_every import ValidateEvery
 from .recording.validate_on import ValidateOn
@@ -99,4 +101,6 @@ _all_ = [
     LogRows,
     read_history,
     plot_history,
+    NamedRun,
+    read_runs,
 ]
