@@ -1,5 +1,6 @@
 """Small training scripts drawn from a seed, and the ways to run one: whole, interrupted, and without its observers."""
 
+import json
 import os
 import random
 import signal
@@ -93,6 +94,7 @@ CALLBACKS = {
     "GatherMetrics": lambda script, rng, rows: dm.GatherMetrics(),
     "HistoryLogger": lambda script, rng, rows: dm.HistoryLogger(),
     "LogRows": lambda script, rng, rows: dm.LogRows(rows.append),
+    "NamedRun": lambda script, rng, rows: dm.NamedRun(seed=script.seed, fit=script.fit),
     "PeakMem": lambda script, rng, rows: dm.PeakMem(),
     "RankZero": lambda script, rng, rows: dm.RankZero(Sampler(), every=rng.choice([2, 100])),
     "TraceMalloc": lambda script, rng, rows: dm.TraceMalloc(),
@@ -266,6 +268,14 @@ class Outcome:
     epoch_rows: list  # the Recorder's rows of all fits, each with its `fit` and `step`
     validated: dict  # the model's state at each validation, by fit and step
     moments: list
+    is_stopped: bool  # by DistStop
+    run_record: dict | None  # on rank 0, if the script has NamedRun
+
+
+def run_record(learn):
+    """What must not depend on the interruptions."""
+    record = json.loads((learn.path / "run.json").read_text())
+    return {"status": record["status"], "fits": [(fit["status"], fit["settings"]["epochs"]) for fit in record["fits"]]}
 
 
 def start(script, folder, rank, seed=0, interruption=None):
@@ -284,6 +294,8 @@ def start(script, folder, rank, seed=0, interruption=None):
         epoch_rows=witness.epoch_rows,
         validated=witness.validated,
         moments=witness.moments,
+        is_stopped="DistStop" in script.callbacks and learn.dist_stop.reason is not None,
+        run_record=run_record(learn) if "NamedRun" in script.callbacks and rank == 0 else None,
     )
 
 
@@ -309,14 +321,26 @@ class Runs:
     interruptions: tuple[Interruption, ...] = ()
 
 
+def is_too_late(interruption, whole):
+    """In the last epoch, early stopping may end the run before the ranks next check for a signal."""
+    last = whole.moments[-1]
+    return interruption.at.fit == last.fit and not any(
+        row["fit"] == last.fit and interruption.at.step <= row["step"] < last.step for row in whole.epoch_rows
+    )
+
+
 def run_every_way(script, folder, rank):
     whole = start(script, folder / "whole", rank)
     runs = Runs(whole, unobserved=start(script.without_observers(), folder / "unobserved", rank))
     if "DistCheckpoint" in script.callbacks:
         runs.interruptions = tuple(draw_interruptions(script, whole.moments))
         # Later starts have other seeds, so all that they know of the run must come from its checkpoint.
-        for seed, interruption in enumerate(runs.interruptions):
-            broken = start(script, folder / "broken", rank, seed, interruption)
-            assert seed or interruption.at in broken.moments, f"{interruption} never came"
+        for attempt, interruption in enumerate(runs.interruptions):
+            broken = start(script, folder / "broken", rank, seed=attempt, interruption=interruption)
+            if attempt == 0:  # a later start may resume beyond its interruption
+                assert interruption.at in broken.moments, f"{interruption} never came"
+                assert interruption.how == "crash" or broken.is_stopped or is_too_late(interruption, whole), (
+                    "SIGTERM had no effect"
+                )
         runs.resumed = start(script, folder / "broken", rank, seed=99)
     return runs

@@ -96,6 +96,7 @@ def a_resumed_run_ends_as_the_whole_one(script, by_rank):
             assert_same_weights(runs.resumed, runs.whole, tolerance)
             assert_same_rows(runs.resumed.recorded, runs.whole.recorded, REPEATABLE, tolerance)
             assert_same_rows(runs.resumed.history, runs.whole.history, REPEATABLE, tolerance)
+            assert runs.resumed.run_record == runs.whole.run_record
 
 
 def observers_change_no_weight(script, by_rank):
