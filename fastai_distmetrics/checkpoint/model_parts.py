@@ -8,7 +8,8 @@ Each class here is a `Stateful` view of one side of the model. The weights and t
 __all__ = []
 
 # %% ../../nbs/api/checkpoint/model_parts.ipynb #5e07f1c2
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,7 @@ from fastai.optimizer import Optimizer, OptimWrapper
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.nested import map_leaves
 from fastai_distmetrics.loop.stateful import StateDict
 
@@ -72,35 +74,49 @@ class Weights:
         self.model.load_state_dict(weights)
 
 # %% ../../nbs/api/checkpoint/model_parts.ipynb #8d841507
-@dataclass
-class Gradients:
+def gradients_of(parameters: Mapping[str, Tensor]) -> StateDict:
     """What has been accumulated towards the next optimiser step.
 
     fastai steps a parameter whose gradient is zero, and skips one that has none. So the state tells them apart: the
     number 0 stands for a gradient of zeros, which saves its room, and a parameter with none is left out.
     """
+    state: StateDict = {}
+    for name, parameter in parameters.items():
+        grad = parameter.grad
+        if grad is not None:
+            state[name] = grad if grad.is_sparse or grad.count_nonzero() else 0
+    return state
+
+
+def load_gradients(parameters: Mapping[str, Tensor], state: StateDict) -> None:
+    for name, parameter in parameters.items():
+        parameter.grad = None  # first, so that there are never two
+        if isinstance(state.get(name), Tensor):
+            parameter.grad = state[name].to(parameter.device)
+        elif name in state:
+            parameter.grad = torch.zeros_like(parameter)
+
+
+@dataclass
+class Gradients:
+    "Those of a model."
 
     model: nn.Module
 
     def state_dict(self) -> StateDict:
-        state: StateDict = {}
-        for name, parameter in self.model.named_parameters():
-            grad = parameter.grad
-            if grad is not None:
-                state[name] = grad if grad.is_sparse or grad.count_nonzero() else 0
-        return state
+        return gradients_of(dict(self.model.named_parameters()))
 
     def load_state_dict(self, state: StateDict) -> None:
-        for name, parameter in self.model.named_parameters():
-            if name not in state:
-                parameter.grad = None
-            elif isinstance(state[name], Tensor):
-                parameter.grad = state[name].to(parameter.device)
-            else:
-                parameter.grad = None  # first, so that there are never two
-                parameter.grad = torch.zeros_like(parameter)
+        load_gradients(dict(self.model.named_parameters()), state)
 
 # %% ../../nbs/api/checkpoint/model_parts.ipynb #a586b7bf
+def innermost_optimiser(opt: Optimizer | OptimWrapper) -> Optimizer | OptimWrapper:
+    "The one that holds the parameters, inside a `Lookahead`."
+    while not isinstance(opt, OptimWrapper) and get_own(opt, "opt") is not None:
+        opt = opt.opt
+    return opt
+
+
 @dataclass
 class OptimiserState:
     "An optimiser's own `state_dict`. torch's optimisers move what they load to the device, and fastai's do not."
@@ -116,3 +132,6 @@ class OptimiserState:
         if not isinstance(self.opt, OptimWrapper):
             state = map_leaves(lambda leaf: leaf.to(self.device) if isinstance(leaf, Tensor) else leaf, state)
         self.opt.load_state_dict(state)
+        inner = innermost_optimiser(self.opt)
+        if isinstance(inner, Optimizer):  # fastai leaves a plain dict, which fails for a parameter that is added later
+            inner.state = defaultdict(dict, inner.state)
