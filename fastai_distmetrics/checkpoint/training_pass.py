@@ -253,7 +253,8 @@ class TrainingPass(LoaderView):
         vars(_unwrapped(dl)).pop("it", None)  # an iterator that `create_batches` leaves, and pickle refuses
 
     def _torch_indices(self) -> list[list[Any]]:
-        batches = list(self.source.batch_sampler)
+        # A sampler that was loaded at the end of its pass may finish that one first, with no index.
+        batches = list(self.source.batch_sampler) or list(self.source.batch_sampler)
         if not self._at.earlier or not batches:
             return batches
         bs = len(batches[0])
