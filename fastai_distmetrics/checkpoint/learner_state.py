@@ -13,6 +13,7 @@ from fastai.learner import Learner, Recorder
 
 from fastai_distmetrics.checkpoint.best_models import BestModelFiles
 from fastai_distmetrics.checkpoint.identity import bare_model
+from fastai_distmetrics.checkpoint.loader_state import LoaderStates
 from fastai_distmetrics.checkpoint.loop_parts import (
     LoopState,
     NormalizeStatistics,
@@ -22,8 +23,10 @@ from fastai_distmetrics.checkpoint.loop_parts import (
 )
 from fastai_distmetrics.checkpoint.metric_state import MetricState
 from fastai_distmetrics.checkpoint.model_parts import Buffers, Gradients, OptimiserState, Weights
+from fastai_distmetrics.checkpoint.outside_model import LossState, ParameterGroups
 from fastai_distmetrics.checkpoint.packing import map_tensors, packed, unpacked
 from fastai_distmetrics.checkpoint.position import Stage
+from fastai_distmetrics.checkpoint.switches import Switches
 from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.loop.stateful import CallbackState, StateDict, Stateful, stateful_callbacks
@@ -34,9 +37,20 @@ from fastai_distmetrics.ranks.once import warn_once
 _METRIC_PREFIX = "metric "
 
 
+class FitParts:
+    "The parts that follow a fit from its start, and so are made once, before its first epoch."
+
+    def __init__(self, learn: Learner) -> None:
+        self.loss = LossState(learn)
+        self.groups = ParameterGroups(learn, self.loss)
+        self.switches = Switches(learn)
+        self.loaders = LoaderStates(learn)
+
+
 def rank_parts(
     learn: Learner,  # In a fit
     stage: Stage,  # Where that fit stands
+    of_fit: FitParts | None = None,  # They are left out if there is none
 ) -> dict[str, Stateful]:
     "All that may differ between ranks, by name, in the order of loading."
     model = bare_model(learn)
@@ -50,6 +64,8 @@ def rank_parts(
     }
     for name, cb in stateful_callbacks(learn).items():
         parts[name] = RecorderState(cb) if isinstance(cb, Recorder) else CallbackState(cb)
+    if of_fit is not None:  # after the callbacks, which may change the learner as they load
+        parts |= {"loss": of_fit.loss, "groups": of_fit.groups, "switches": of_fit.switches, "loaders": of_fit.loaders}
     parts["generators"] = RngState(device)  # last, since loading another part may use random numbers
     return parts
 
@@ -81,10 +97,11 @@ def rank_state(
     learn: Learner,  # Between two steps
     stage: Stage,  # Where its fit stands
     copy: bool = True,  # As for `packed`
+    of_fit: FitParts | None = None,  # As for `rank_parts`
 ) -> StateDict:
     "The packed state of each of this rank's parts."
     state = {}
-    for name, part in rank_parts(learn, stage).items():
+    for name, part in rank_parts(learn, stage, of_fit).items():
         try:
             state[name] = packed(part.state_dict(), copy)
         except Exception as error:
@@ -97,9 +114,10 @@ def load_rank_state(
     stage: Stage,  # As it was for `rank_state`
     state: StateDict,  # From `rank_state`
     copy: bool = True,  # As for `unpacked`
+    of_fit: FitParts | None = None,  # As for `rank_parts`
 ) -> None:
     "Load each of this rank's parts, and warn of a callback that `state` lacks."
-    for name, part in rank_parts(learn, stage).items():
+    for name, part in rank_parts(learn, stage, of_fit).items():
         if name in state:
             with blaming(f"loading the checkpoint's {name}"):
                 part.load_state_dict(unpacked(state[name], device_of(learn), copy))

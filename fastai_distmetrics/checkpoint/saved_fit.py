@@ -8,6 +8,7 @@
 __all__ = []
 
 # %% ../../nbs/api/checkpoint/saved_fit.ipynb #75a34d2f
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +24,7 @@ from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint
 from fastai_distmetrics.checkpoint.fetching import Fetcher, outline_of
 from fastai_distmetrics.checkpoint.identity import bare_model
 from fastai_distmetrics.checkpoint.learner_state import (
+    FitParts,
     is_training_metric,
     load_optimiser,
     load_rank_state,
@@ -88,6 +90,7 @@ class SavedFit:
         self.plan.checkpoint = None  # so that the file is let go once it has been loaded
         self.at = self._starting_position()
         self.batches: TrainingPass | None = None  # those of the epoch that is under way
+        self._parts = FitParts(learn)
 
         run = run_of(learn)
         self.clock = SaveClock(every_s, self.ranks, None if run is None else run.shared(StepVote))
@@ -117,6 +120,8 @@ class SavedFit:
 
     def start_pass(self, dl: object) -> TrainingPass:
         "The training batches that this epoch has left. Call it after `before_train`."
+        self._parts.switches.warn_of_lost()
+        self._parts.loaders.start_pass(is_repeated=self.at.stage is Stage.TRAINING)
         self.batches = TrainingPass(dl, self.seed_key(self.at.epoch), self.at, self.ranks, device_of(self.learn))
         return self.batches
 
@@ -127,15 +132,21 @@ class SavedFit:
         checkpoint = self.pending
         assert checkpoint is not None
         learn, state = self.learn, checkpoint.state
+        groups = self._parts.groups
+        is_in_mid_epoch = self.at.stage not in (Stage.START, Stage.FINISHED)
+        groups.is_epoch_repeated = is_in_mid_epoch and self.batches is None
 
         def load() -> None:
             learn.opt.clear_state()  # or a second load would hold the largest part of the state twice
             load_weights(learn, self._fetch_weights(checkpoint), copy=False)
-            load_rank_state(learn, self.at.stage, self._fetch_own_parts(checkpoint), copy=False)
-            load_optimiser(learn, {"opt": self._fetcher.fetch(state["opt"])}, copy=False)
+            load_rank_state(learn, self.at.stage, self._fetch_own_parts(checkpoint), copy=False, of_fit=self._parts)
+            if groups.fits_saved_optimiser:  # or else it will at the second load
+                load_optimiser(learn, {"opt": self._fetcher.fetch(state["opt"])}, copy=False)
             restore_best_files(learn, state, self._writes)
 
         self.ranks.together("loading the checkpoint", load)
+        if self.plan.action.skips:
+            self._parts.switches.warn_of_lost()
 
     @property
     def _fetcher(self) -> Fetcher:
@@ -151,6 +162,9 @@ class SavedFit:
         left_out = set()
         if not has_same_ranks and self.ranks.rank != 0:  # or they would count rank 0's items several times
             left_out |= set(filter(is_training_metric, parts))
+        if not has_same_ranks and any("loaders" in own for own in checkpoint.state["ranks"][1:]):
+            left_out.add("loaders")
+            self._warn_of_loaders(checkpoint.n_ranks)
         if self.plan.action is Action.SKIP_EARLIER:  # or the history would lose the rows of the later fits
             left_out |= {name for name, cb in stateful_callbacks(self.learn).items() if isinstance(cb, HistoryLogger)}
         return {name: part for name, part in parts.items() if name not in left_out}
@@ -184,6 +198,8 @@ class SavedFit:
 
     def save(self) -> None:
         "Write a checkpoint of this moment."
+        if self.at.stage in (Stage.START, Stage.FINISHED):
+            self._parts.groups.start_epoch()
         self._take(set_aside=False)
         self.write_snapshot()
 
@@ -204,7 +220,11 @@ class SavedFit:
         if self.at.stage is Stage.TRAINING and self._why_whole_epochs:
             self._warn_of_whole_epochs(self._why_whole_epochs)
             return
-        if any(map(is_lazy, self.learn.model.parameters())):  # they have no values before their first batch
+        model = bare_model(self.learn)
+        lazy = [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if is_lazy(tensor)]
+        if lazy:
+            if self.at != Position():  # before the first batch, that is as it should be
+                self._warn_of_lazy(lazy[0])
             return
         with self._warning_of_failure():
             by_rank = self._gather_rank_states()
@@ -228,7 +248,7 @@ class SavedFit:
         own: StateDict = {}
 
         def copy_and_report() -> _Report:
-            own.update(rank_state(self.learn, self.at.stage, copy=False))
+            own.update(rank_state(self.learn, self.at.stage, copy=False, of_fit=self._parts))
             diverged = non_finite_tensors(self.learn) - (self.script.infinite_at_start or set())
             return _Report(
                 diverged=min(diverged, default=None),
@@ -272,12 +292,38 @@ class SavedFit:
 
     # Warnings
 
+    def _warn_of_loaders(self, n_saved: int) -> None:
+        if not self.plan.action.skips:
+            warn_once(
+                self.learn,
+                "loaders' states",
+                f"The {n_saved} ranks that saved the checkpoint each had another state_dict for a sampler or a loader, "
+                f"and there are {self.ranks.size} ranks now. Those states are not loaded, so items may be repeated or "
+                f"missed. To avoid that, resume on {n_saved} ranks.",
+            )
+
+    def _what_is_left(self) -> str:
+        "What a save that did not happen means for the user."
+        path = self.script.file.path
+        has_saved = self._saved_at is not None or (self.plan.number > 0 and os.path.isfile(path))
+        if has_saved:
+            return f"{path} is left as it was, and the next start resumes from there."
+        return "This run has no checkpoint, so it cannot be resumed: a job that ends loses all its training."
+
+    def _warn_of_lazy(self, name: str) -> None:
+        warn_once(
+            self.learn,
+            "lazy layer",
+            f"DistCheckpoint cannot save while {name} has no values: it belongs to a lazy layer that no batch has "
+            f"reached. {self._what_is_left()} Remove that layer, or pass a batch through it before the fit.",
+        )
+
     def _warn_of_divergence(self, tensor: NonFinite) -> None:
         warn_once(
             self.learn,
             "not finite",
-            f"DistCheckpoint does not save while {tensor}: training seems to have diverged. {self.script.file.path} is "
-            "left as it is, and the next start resumes from there. To try other settings, pass resume=False.",
+            f"DistCheckpoint does not save while {tensor}: training seems to have diverged. {self._what_is_left()} "
+            "To try other settings, pass resume=False.",
         )
 
     def _warn_of_whole_epochs(self, reason: str) -> None:
@@ -297,7 +343,6 @@ class SavedFit:
             if self.ranks.rank == 0:
                 warnings.warn(
                     f"DistCheckpoint could not save {self.script.file.path} in epoch {self.learn.epoch} ({error}). "
-                    "Training goes on, and the file is left as it was. Mend the cause: until a save succeeds, a job "
-                    "that ends loses all its training since the last one.",
+                    f"{self._what_is_left()} Training goes on, and so do the attempts to save: mend the cause.",
                     stacklevel=2,
                 )
