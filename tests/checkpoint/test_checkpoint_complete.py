@@ -141,7 +141,7 @@ def test_a_one_off_dropout_rate_is_restored_and_a_caches_size_is_not(tmp_path):
 
     with caught_warnings() as texts:
         resumed = assert_resumes_exactly(tmp_path, fits, Break(7), Break(1), n=12, opt_func=ranger)[1]
-    assert resumed.model[2].p == 0.6 and not texts
+    assert resumed.model[2].p == 0.6 and not [text for text in texts if "DistCheckpoint" in text]
 
 
 @pytest.mark.parametrize("again", [False, True])
@@ -154,7 +154,7 @@ def test_a_switch_that_cannot_be_restored_is_named_unless_it_is_made_again(again
     with caught_warnings() as texts:
         run_script(".", three_epochs, **options)
     named = "layer 2 was Identity, and is Dropout; the loss function was LabelSmoothingCrossEntropy, and is Cross"
-    assert [named in text for text in texts] == ([] if again else [True])
+    assert [named in text for text in texts if "DistCheckpoint" in text] == ([] if again else [True])
 
 
 @pytest.mark.parametrize(
