@@ -8,13 +8,15 @@ __all__ = ['GatherMetrics', 'MergeableMetric', 'TorchMetric', 'dist_evaluate', '
            'StreamJaccard', 'StreamBalancedAccuracy', 'StreamMCC', 'StreamKappa', 'StreamConfusion', 'StreamRocAuc',
            'StreamAveragePrecision', 'StreamBrier', 'StreamECE', 'StreamRMSE', 'StreamR2', 'StreamExplainedVariance',
            'StreamPearson', 'DistEarlyStopping', 'DistSaveModel', 'DistReduceLROnPlateau', 'DistTerminateOnNaN',
-           'DistStop', 'DistCheckpoint', 'CheckpointError', 'RankZero', 'dist_launch', 'dist_lr_find', 'PeakMem',
-           'TraceMalloc', 'EpochTimer', 'DistWatchdog', 'memory_holders', 'ColumnsCallback', 'HistoryLogger',
-           'HistoryError', 'LogRows', 'read_history', 'plot_history', 'NamedRun', 'read_runs']
+           'DistStop', 'DistCheckpoint', 'CheckpointError', 'load_checkpoint', 'export_plain', 'RankZero',
+           'dist_launch', 'dist_lr_find', 'PeakMem', 'TraceMalloc', 'EpochTimer', 'DistWatchdog', 'memory_holders',
+           'ColumnsCallback', 'HistoryLogger', 'HistoryError', 'LogRows', 'read_history', 'plot_history', 'NamedRun',
+           'read_runs']
 
 # %% ../nbs/api/all.ipynb #5fe29341
 from .checkpoint.checkpoint import DistCheckpoint
 from .checkpoint.checkpoint_file import CheckpointError
+from .checkpoint.using import export_plain, load_checkpoint
 from .control.early_stopping import DistEarlyStopping
 from .control.lr_find import dist_lr_find
 from .control.rank_zero import RankZero
@@ -87,6 +89,8 @@ _all_ = [
     DistStop,
     DistCheckpoint,
     CheckpointError,
+    load_checkpoint,
+    export_plain,
     RankZero,
     dist_launch,
     dist_lr_find,
