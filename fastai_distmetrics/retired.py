@@ -183,7 +183,9 @@ def _state_of(report: Report) -> RankState:
 
 def _status_of(report: Report) -> Status:
     same = {name: getattr(report, name) for name in ("run", "call", "idle", "when", "place", "stack", "collectives")}
-    departures = {int(run): Departure(*words) for run, words in report.exits.items()}
+    departures = {
+        int(run): Departure(how, advice, is_by_exception=not advice) for run, (how, advice) in report.exits.items()
+    }
     return Status(report.rank, _state_of(report), departures=departures, **same)
 
 
