@@ -15,6 +15,7 @@ from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 _T = TypeVar("_T")
@@ -104,6 +105,15 @@ def file_name(name: str, value: object) -> str:
     if isinstance(value, str | os.PathLike) and os.fspath(value):
         return str(os.fspath(value))
     raise ArgumentError.about(name, "a file name or a path", value)
+
+
+def device(name: str, value: Any) -> str | torch.device:
+    "What torch takes for a device, as it was given. The device need not be there yet."
+    try:
+        torch.device(value)
+    except (RuntimeError, TypeError):
+        raise ArgumentError.about(name, 'a device, such as "cpu" or "cuda:0"', value) from None
+    return value  # type: ignore[no-any-return]
 
 
 def function(name: str, value: Callable[..., _T]) -> Callable[..., _T]:

@@ -18,6 +18,7 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.metrics.inputs import Ignored, Inputs, Task, TaskKind, block_size, blocks, valid_labels
 from fastai_distmetrics.metrics.stream import StreamMetric, ratio
 
@@ -109,9 +110,7 @@ class StreamECE(ProbabilityMetric):
         n_bins: int = 15,  # Of confidence, from 0 to 1
         **kwargs: Any,  # As for `ProbabilityMetric`
     ) -> None:
-        if not isinstance(n_bins, int | np.integer) or n_bins < 1:
-            raise ValueError(f"n_bins must be a whole number, at least 1, not {n_bins!r}")
-        self.n_bins = int(n_bins)
+        self.n_bins = arguments.whole_number("n_bins", n_bins, at_least=1)
         super().__init__(**kwargs)
 
     def reliability(self) -> pd.DataFrame:

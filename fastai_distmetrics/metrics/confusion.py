@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.metrics.stream import ratio
 from fastai_distmetrics.metrics.table import TableMetric
@@ -35,6 +36,7 @@ class StreamConfusion(TableMetric):
         normalize: bool = False,  # Divide each row by its sum; a class with no labels then has NaN
     ) -> pd.DataFrame:
         "A row for each actual class and a column for each predicted one, named from the vocab."
+        normalize = arguments.flag("normalize", normalize)
         pairs = self._pairs(self._checked_task())
         names = self.per_class().index
         cells = ratio(pairs, pairs.sum(1, keepdims=True), math.nan) if normalize else pairs.copy()
@@ -45,6 +47,7 @@ class StreamConfusion(TableMetric):
         min_val: int = 1,  # Leave out mistakes that were made less often
     ) -> pd.DataFrame:
         "The mistakes as `actual`, `predicted` and `count`, the most frequent first."
+        arguments.number("min_val", min_val)
         matrix = self.matrix()
         pairs = matrix.to_numpy()
         names = matrix.index

@@ -9,6 +9,7 @@ __all__ = ['CountMetric', 'StreamPrecision', 'StreamRecall', 'StreamF1', 'Stream
 
 # %% ../../nbs/api/metrics/counts.ipynb #328858e8
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ import torch
 from scipy.special import logit
 from torch import Tensor
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.metrics.inputs import Array, Ignored, Inputs, Task, TaskKind, block_size, blocks
 from fastai_distmetrics.metrics.stream import StreamMetric, ratio
 from fastai_distmetrics.metrics.tally import (
@@ -77,7 +79,7 @@ class CountMetric(StreamMetric):
     def __init__(
         self,
         average: str | None = "macro",  # See the table above
-        thresh: float = 0.5,  # In binary and multi-label, a probability of this or more is a yes
+        thresh: float = 0.5,  # A probability of this or more is a yes; with two classes, it is that of class 1
         axis: int | None = None,  # The class or label axis; by default, found from the shapes
         ignore_index: Ignored = None,  # Targets with this value, or one of these, are left out
         logits: bool = True,  # Pass `False` if the predictions are probabilities
@@ -92,9 +94,7 @@ class CountMetric(StreamMetric):
             raise ValueError(
                 "average='binary' scores class 1, and takes no classes=; for class 0, pass only classes=[0]"
             )
-        if not 0 <= thresh <= 1:
-            raise ValueError(f"thresh is a probability, from 0 to 1, not {thresh!r}")
-        self.thresh = thresh
+        self.thresh = arguments.number("thresh", thresh, at_least=0, at_most=1)
         self.classes = _listed(classes)
         super().__init__(average, axis, ignore_index, logits, device, name, task=task, inputs=inputs)
 
@@ -156,17 +156,47 @@ class CountMetric(StreamMetric):
     def _add_block(self, counts: Tensor, counted: Tensor, task: Task, pred: Tensor, target: Tensor) -> None:
         "Add to `counts` of shape `3,C`, or to each row's own in `N,3,C`."
         if task.kind == TaskKind.MULTI_CLASS:
+            pred = self._with_threshold(task, pred)
             if not tally_classes_fast(counts, pred, target, self.ignore_index):
                 tally_classes_plain(counts, self.faults, pred, target, self.ignore_index)
             return
         self._note_range(pred)
-        cut = float(logit(self.thresh)) if self.logits else self.thresh
-        masks = thresholded(self.faults, pred, target, self.ignore_index, cut, self.logits)
+        masks = thresholded(self.faults, pred, target, self.ignore_index, self._cut, self.logits)
         added, n_valid = label_counts(*masks, by_row=counts.ndim == 3, binary=task.kind == TaskKind.BINARY)
         counts += added.to(counts.device)
         counted += n_valid.to(counts.device)
         if self.average == "samples" and task.kind == TaskKind.MULTI_LABEL:
             self._add_item_scores(task, masks)
+
+    @property
+    def _cut(self) -> float:
+        "`thresh`, on the scale of the predictions."
+        return float(logit(self.thresh)) if self.logits else self.thresh
+
+    def _thresholds_two_classes(self, task: Task) -> bool:
+        "At the default the higher score wins, which is the same but for ties."
+        return task.size == 2 and self.thresh != 0.5
+
+    def _with_threshold(self, task: Task, pred: Tensor) -> Tensor:
+        "Multi-class scores whose highest is the class that `thresh` picks. A NaN stays one."
+        if not self._thresholds_two_classes(task):
+            return pred
+        self._note_range(pred)
+        pred = pred.to(torch.promote_types(pred.dtype, torch.float32))
+        score = pred[:, 1] - pred[:, 0] if self.logits else pred[:, 1]  # as the curves have it, so their thresholds fit
+        is_yes = (score >= self._cut).to(pred.dtype)
+        is_usable = ~score.isnan() if self.logits else (score >= 0) & (score <= 1)
+        return torch.stack([1 - is_yes, is_yes.masked_fill(~is_usable, math.nan)], 1)
+
+    def _idle_arguments(self, task: Task) -> dict[str, str]:
+        idle = super()._idle_arguments(task)
+        if task.kind == TaskKind.MULTI_CLASS and not self._thresholds_two_classes(task):
+            reason = f"the highest of the {task.size} classes' scores is the prediction"
+            if self.thresh != 0.5:
+                idle[f"thresh={self.thresh:g}"] = reason
+            if not self.logits:
+                idle["logits=False"] = reason
+        return idle
 
     def _add_item_scores(self, task: Task, masks: Masks) -> None:
         "For `average='samples'`: score each item over its labels, and keep only the sum."
@@ -258,10 +288,14 @@ class StreamFBeta(CountMetric):
         *args: Any,  # As for `CountMetric`
         **kwargs: Any,  # As for `CountMetric`
     ) -> None:
-        if not 0 <= beta < math.inf:
-            raise ValueError(f"beta must be a finite number, at least 0, not {beta!r}")
-        self.beta = float(beta)
+        self.beta = float(arguments.number("beta", beta, at_least=0, at_most=sys.float_info.max))
         super().__init__(*args, **kwargs)
+
+    def _idle_arguments(self, task: Task) -> dict[str, str]:
+        idle = super()._idle_arguments(task)
+        if self.average == "micro" and self.classes is None and task.kind != TaskKind.MULTI_LABEL and self.beta != 1:
+            idle[f"beta={self.beta:g}"] = "with average='micro' over all classes, precision and recall are equal"
+        return idle
 
     def fraction(self, hits: Counts, predicted: Counts, actual: Counts) -> tuple[Counts, Counts]:
         return (1 + self.beta**2) * hits, predicted + self.beta**2 * actual

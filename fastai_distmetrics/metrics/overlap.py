@@ -16,6 +16,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.metrics.counts import CountMetric, Counts, StreamF1, chosen_columns, counting_block
 from fastai_distmetrics.metrics.inputs import Array, Ignored, Task, TaskKind, blocks, relabel_size
 from fastai_distmetrics.metrics.per_item import check_empty, item_sums, one_row_each
@@ -51,7 +52,7 @@ class OverlapMetric(CountMetric):
             raise ValueError("empty= says what one image's empty mask scores, so it needs per_item=True")
         if per_item and average == "samples":
             raise ValueError("per_item=True takes the place of average='samples'; pass average='micro' with it")
-        self.per_item = per_item
+        self.per_item = arguments.flag("per_item", per_item)
         self.empty = empty
         super().__init__(average, thresh, axis, ignore_index, logits, device, name, **kwargs)
         if per_item and not name:

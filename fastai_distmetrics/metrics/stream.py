@@ -24,6 +24,7 @@ from fastcore.foundation import CollBase
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.nested import copied, leaves
 from fastai_distmetrics.gathering.merge import MergeableMetric, warn_if_per_rank
 from fastai_distmetrics.loop.stateful import StateDict
@@ -142,19 +143,18 @@ class StreamMetric(MergeableMetric):
         task: str | None = None,
         inputs: Inputs | None = None,
     ) -> None:
-        if average not in self._averages:
-            raise ValueError(f"average must be one of {self._averages}, not {average!r}")
-        if task not in (None, TaskKind.BINARY, TaskKind.MULTI_CLASS, TaskKind.MULTI_LABEL):
-            raise ValueError(f"task must be 'binary', 'multi-class' or 'multi-label', not {task!r}")
+        arguments.one_of("average", average, self._averages)
+        arguments.one_of("task", task, (None, "binary", "multi-class", "multi-label"))
+        arguments.optional(arguments.text, "name", name)
         if not (inputs is None or callable(inputs)):
             raise TypeError(f"inputs takes a function from (pred, *yb) to (predictions, target), not {inputs!r}")
         ignored = [] if ignore_index is None else _as_labels(ignore_index)
         self.ignore_index = ignored[0] if ignored else None
         self._also_ignored = tuple(ignored[1:])
         self.average = average
-        self.axis = axis
-        self.logits = logits
-        self.device = device
+        self.axis = arguments.optional(arguments.whole_number, "axis", axis)
+        self.logits = arguments.flag("logits", logits)
+        self.device = arguments.optional(arguments.device, "device", device)
         self.inputs = inputs
         self._kind = task
         if name:
@@ -228,6 +228,7 @@ class StreamMetric(MergeableMetric):
             for name in self.states:
                 setattr(self, name, getattr(leader, name))
             self._follows = True
+            self._warn_of_idle_arguments()
             return
         task, pred, target = self._read(learn)
         self._vocab = _vocab_of(learn, task, has_heads=self.inputs is not None)
@@ -236,6 +237,18 @@ class StreamMetric(MergeableMetric):
         self.extremes = torch.full((2,), -math.inf, device=self.counts.device)
         self._first_batch = [weakref.ref(tensor) for tensor in _batch_tensors(learn)]
         self._add_batch(self.task, pred, target)
+        self._warn_of_idle_arguments()
+
+    def _idle_arguments(self, task: Task) -> dict[str, str]:
+        "Each argument that was given and has no effect on `task`, as it was written, with the reason."
+        if self.axis is not None and self._kind == TaskKind.BINARY:
+            return {f"axis={self.axis}": "task='binary' reads every value as one score"}
+        return {}
+
+    def _warn_of_idle_arguments(self) -> None:
+        assert self.task is not None
+        for argument, reason in self._idle_arguments(self.task).items():
+            warn_once(self, argument, f"{self.name}: {argument} has no effect, because {reason}. Leave it out.")
 
     def _add_batch(self, task: Task, pred: Tensor, target: Tensor) -> None:
         "Hand the batch to `_count`: whole, or in blocks if its target must be rewritten."

@@ -16,6 +16,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.metrics.counts import CountMetric, Counts
 from fastai_distmetrics.metrics.inputs import Array, Ignored, Task, TaskKind
 from fastai_distmetrics.metrics.stream import ratio
@@ -37,7 +38,7 @@ class TableMetric(CountMetric):
 
     def __init__(
         self,
-        thresh: float = 0.5,  # In a binary task, a probability of this or more is class 1
+        thresh: float = 0.5,  # With two classes, a probability of this or more is class 1
         axis: int | None = None,  # The class axis; by default, found from the shapes
         ignore_index: Ignored = None,  # Targets with this value, or one of these, are left out
         logits: bool = True,  # Pass `False` if the predictions are probabilities
@@ -79,7 +80,7 @@ class TableMetric(CountMetric):
 
     def _add_block(self, counts: Tensor, counted: Tensor, task: Task, pred: Tensor, target: Tensor) -> None:
         if self._has_pairs():
-            tally_pairs(counts, self.faults, pred, target, self.ignore_index)
+            tally_pairs(counts, self.faults, self._with_threshold(task, pred), target, self.ignore_index)
         else:
             super()._add_block(counts, counted, task, pred, target)
 
@@ -172,12 +173,16 @@ class StreamKappa(TableMetric):
         weights: str | None = None,  # "linear" or "quadratic"; by default, all misses cost the same
         **kwargs: Any,  # `task`, `inputs` and `classes`, as for `CountMetric`
     ) -> None:
-        if weights not in (None, "linear", "quadratic"):
-            raise ValueError(f"weights must be 'linear', 'quadratic' or None, not {weights!r}")
-        self.weights = weights
+        self.weights = arguments.one_of("weights", weights, (None, "linear", "quadratic"))
         super().__init__(thresh, axis, ignore_index, logits, device, name, **kwargs)
         if weights and not name:
             self._name += f"_{weights}"
+
+    def _idle_arguments(self, task: Task) -> dict[str, str]:
+        idle = super()._idle_arguments(task)
+        if self.weights is not None and task.n_classes == 2:
+            idle[f"weights={self.weights!r}"] = "with two classes every miss is equally far"
+        return idle
 
     def _needs_pairs(self) -> bool:
         return self.weights is not None or super()._needs_pairs()
