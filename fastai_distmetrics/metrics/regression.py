@@ -10,12 +10,16 @@ __all__ = ['RegressionMetric', 'StreamRMSE', 'StreamR2', 'StreamExplainedVarianc
 # %% ../../nbs/api/metrics/regression.ipynb #cbc57222
 import math
 import warnings
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.metrics.inputs import Array, Ignored, Inputs, Task, TaskKind, block_size, blocks, equal_to
 from fastai_distmetrics.metrics.stream import StreamMetric, ratio
+from fastai_distmetrics.ranks.once import warn_once
 
 # %% ../../nbs/api/metrics/regression.ipynb #e15c689e
 _TARGET, _PRED, _ERROR = range(3)  # the columns of the moments
@@ -23,41 +27,57 @@ _COUNT, _MEANS, _PRODUCTS = 0, 1, slice(2, 5)  # and their rows
 
 
 def _moments(pred: Tensor, target: Tensor, ignore_index: int | None) -> Tensor:
-    """The moments of a flat block: a 5x3 tensor, with a column each for the target, the prediction and the error.
+    """The moments along a block's last axis: a 5x3 table, with a column each for target, prediction and error.
 
     Its rows are the count, the means, and a 3x3 table of the sums of products of deviations from those means. Plain
-    sums of squares would be simpler, but lose the variance to rounding when the values are far from zero.
+    sums of squares would be simpler, but lose the variance to rounding when the values are far from zero. A block of
+    shape `K,N` gives a table for each of its K outputs.
     """
-    values = pred.new_empty(3, len(pred), dtype=torch.float64)
-    values[_TARGET], values[_PRED] = target, pred
-    torch.sub(values[_TARGET], values[_PRED], out=values[_ERROR])
-    n = values.new_full((3,), len(pred))
+    *outputs, length = pred.shape
+    values = pred.new_empty(*outputs, 3, length, dtype=torch.float64)
+    values[..., _TARGET, :] = target
+    values[..., _PRED, :] = pred
+    torch.sub(values[..., _TARGET, :], values[..., _PRED, :], out=values[..., _ERROR, :])
+    n = values.new_full((*outputs, 3, 1), length)
     if ignore_index is not None:
-        ignored = equal_to(target, ignore_index)
+        ignored = equal_to(target, ignore_index).unsqueeze(-2)
         values.masked_fill_(ignored, 0)
-        n -= ignored.sum()
+        n -= ignored.sum(-1, keepdim=True)
     divisor = n.clamp_min(1)
-    means = values.sum(1) / divisor
-    values -= means[:, None]
+    means = values.sum(-1, keepdim=True) / divisor
+    values -= means
     if ignore_index is not None:
         values.masked_fill_(ignored, 0)
-    rest = values.sum(1) / divisor  # the rounding of the means, without which a constant would seem to vary
-    return torch.cat([n[None], (means + rest)[None], values @ values.T - n * rest.outer(rest)])
+    rest = values.sum(-1, keepdim=True) / divisor  # the means' rounding, without which a constant would seem to vary
+    return torch.cat([n.mT, (means + rest).mT, values @ values.mT - n * (rest * rest.mT)], -2)
 
 
 def _merged(first: Tensor, second: Tensor) -> Tensor:
     "The moments of two sets together, by Chan's update."
-    n = first[_COUNT] + second[_COUNT]
-    gap = second[_MEANS] - first[_MEANS]
-    share = second[_COUNT] / n.clamp_min(1)
-    means = first[_MEANS] + gap * share
-    products = first[_PRODUCTS] + second[_PRODUCTS] + (gap * first[_COUNT] * share).outer(gap)
-    return torch.cat([n[None], means[None], products])
+    first_n, first_means, first_products = first.split([1, 1, 3], -2)
+    second_n, second_means, second_products = second.split([1, 1, 3], -2)
+    n = first_n + second_n
+    gap = second_means - first_means
+    share = second_n / n.clamp_min(1)
+    products = first_products + second_products + (gap * first_n * share).mT * gap
+    return torch.cat([n, first_means + gap * share, products], -2)
 
 
 def _merged_on_cpu(first: Tensor, second: Tensor) -> Tensor:
     "Devices round differently, and all ranks must get the same bits."
     return _merged(first.cpu(), second.cpu())
+
+
+def _merged_column_sums(first: Tensor, second: Tensor) -> Tensor:
+    "Targets whose width varies, such as sequences, have no columns. NaN stands for that."
+    return first.cpu() + second.cpu() if first.shape == second.shape else first.cpu() * math.nan
+
+
+def _checked_weights(weights: Sequence[float]) -> tuple[float, ...]:
+    listed = tuple(float(arguments.number("each weight in multioutput", weight, at_least=0)) for weight in weights)
+    if not 0 < sum(listed) < math.inf:
+        raise arguments.ArgumentError.about("multioutput", "finite weights, of which one is above 0", weights)
+    return listed
 
 
 def _explained(residual: float, total: float) -> float:
@@ -66,9 +86,15 @@ def _explained(residual: float, total: float) -> float:
 
 # %% ../../nbs/api/metrics/regression.ipynb #6891cdec
 class RegressionMetric(StreamMetric):
-    "The base of the regression metrics, whose arguments they share. Its `counts` are the moments."
+    """The base of the regression metrics, whose arguments they share.
 
-    states = {**StreamMetric.states, "counts": (None, _merged_on_cpu)}
+    Its `counts` are the moments: one table of all values, or with `multioutput` one for each output.
+    """
+
+    states = {**StreamMetric.states, "counts": (None, _merged_on_cpu), "column_sums": (None, _merged_column_sums)}
+    column_sums: Tensor | None  # of a pooled target of shape `N,K`: each column's count and sum, for the warning
+    multioutput: str | tuple[float, ...] | None = None
+    _multioutputs: tuple[str | None, ...] = (None, "pooled", "uniform_average", "raw_values")
 
     def __init__(
         self,
@@ -77,28 +103,72 @@ class RegressionMetric(StreamMetric):
         inputs: Inputs | None = None,  # Turns `(pred, *yb)` into the predictions and the target
         device: str | torch.device | None = None,  # Where the moments live; by default, with the predictions
         name: str | None = None,  # The column's name
+        multioutput: str | Sequence[float] | None = None,  # See the table above
     ) -> None:
+        if isinstance(multioutput, str) or not np.iterable(multioutput):
+            self.multioutput = arguments.one_of("multioutput", multioutput, self._multioutputs)
+        else:
+            self.multioutput = _checked_weights(multioutput)
         super().__init__("macro", None, ignore_index, False, device, name, inputs=inputs)
 
+    @property
+    def is_pooled(self) -> bool:
+        "Whether all outputs count as one."
+        return self.multioutput in (None, "pooled")
+
+    def _recipe(self) -> tuple[object, ...]:
+        return *super()._recipe(), self.is_pooled
+
+    def _idle_arguments(self, task: Task) -> dict[str, str]:
+        if not self.is_pooled and self.multioutput != "raw_values" and task.size == 1:
+            return {f"multioutput={self.multioutput!r}": "the target has one output"}
+        return {}
+
     def _arranged(self, pred: Tensor, target: Tensor, loss: object) -> tuple[Task, Tensor, Tensor]:
+        "Both in the shape `N,K,M`, with the outputs on axis 1. Pooled, only a target of shape `N,K` keeps its columns."
         if pred.numel() != target.numel():
             shapes = f"{tuple(pred.shape)} and {tuple(target.shape)}"
             raise ValueError(
                 f"{self.name} needs a target for each prediction, but their shapes are {shapes}; "
                 "pick the matching ones with inputs="
             )
-        return Task(TaskKind.REGRESSION, 1), pred.reshape(-1, 1, 1), target.reshape(-1, 1, 1)
+        has_outputs = target.ndim == 2 or (target.ndim > 2 and not self.is_pooled)
+        shape = (*target.shape[:2], target.shape[2:].numel()) if has_outputs else (target.numel(), 1, 1)
+        task = Task(TaskKind.REGRESSION, 1 if self.is_pooled else shape[1])
+        return task, pred.reshape(shape), target.reshape(shape)
 
     def _start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
-        self.counts = torch.zeros(5, 3, dtype=torch.float64, device=device)
+        if isinstance(self.multioutput, tuple) and len(self.multioutput) != task.size:
+            raise ValueError(
+                f"{self.name}: multioutput has {len(self.multioutput)} weights, and the target has {task.size} outputs"
+            )
+        tables = () if self.is_pooled else (task.size,)
+        self.counts = torch.zeros(*tables, 5, 3, dtype=torch.float64, device=device)
+        if self.is_pooled and pred.shape[1] > 1:
+            self.column_sums = self.counts.new_zeros(2, pred.shape[1])
         return task
 
     def _count(self, task: Task, pred: Tensor, target: Tensor) -> None:
         for values, truth in blocks(pred, target, block_size(pred, 2**17)):
-            added = _moments(values.flatten(), truth.flatten(), self.ignore_index)
+            if self.is_pooled:
+                self._add_column_sums(truth)
+                rows = values.flatten(), truth.flatten()
+            else:
+                rows = values.transpose(0, 1).flatten(1), truth.transpose(0, 1).flatten(1)
+            added = _moments(*rows, self.ignore_index)
             self.counts.copy_(_merged(self.counts, added.to(self.counts.device)))
 
-    def _compute(self, task: Task) -> float:
+    def _add_column_sums(self, target: Tensor) -> None:
+        sums = self.column_sums
+        if sums is None:
+            return
+        if target.shape[1] != sums.shape[1]:
+            sums.fill_(math.nan)
+            return
+        counts = ~equal_to(target, self.ignore_index).expand_as(target)
+        sums += torch.stack([counts.sum((0, 2)), (target * counts).sum((0, 2), dtype=torch.float64)]).to(sums.device)
+
+    def _compute(self, task: Task) -> float | Array:
         moments = self.counts.cpu().numpy()
         if not self.counts.isfinite().all():
             warnings.warn(
@@ -106,13 +176,47 @@ class RegressionMetric(StreamMetric):
                 "Check the targets, and whether the model has diverged",
                 stacklevel=2,
             )
-            return math.nan
+            return np.full(task.size, math.nan) if self.multioutput == "raw_values" else math.nan
+        if self.is_pooled:
+            score = self._score(moments)
+            if self.multioutput is None:
+                self._warn_if_means_explain(self._explained_share(score), moments)
+            return score
+        scores = np.array([self._score(table) for table in moments])
+        if self.multioutput == "raw_values":
+            return scores
+        weights = np.array(self.multioutput) if isinstance(self.multioutput, tuple) else np.ones(task.size)
+        variances = moments[:, _PRODUCTS][:, _TARGET, _TARGET].clip(0)
+        if self.multioutput == "variance_weighted" and variances.any():
+            weights = variances
+        return float(np.average(scores[weights > 0], weights=weights[weights > 0]))
+
+    def _score(self, moments: Array) -> float:
         n = moments[_COUNT, _ERROR]
         if not n:
             return math.nan
         products = moments[_PRODUCTS]
         squared_error = products[_ERROR, _ERROR] + n * moments[_MEANS, _ERROR] ** 2
         return self._of_moments(n, squared_error, products)
+
+    def _explained_share(self, score: float) -> float:
+        "The share of the target's variance that `score` claims to explain; NaN if it is not such a score."
+        return math.nan
+
+    def _warn_if_means_explain(self, claimed: float, moments: Array) -> None:
+        if self.column_sums is None:
+            return
+        counts, sums = self.column_sums.cpu().numpy()
+        between_columns = counts @ (ratio(sums, counts) - moments[_MEANS, _TARGET]) ** 2
+        by_means = float(ratio(between_columns, moments[_PRODUCTS][_TARGET, _TARGET]))
+        if by_means > max(claimed / 2, 0.1):  # false for NaN; a smaller share may be chance
+            warn_once(
+                self,
+                "pooled outputs",
+                f"{self.name} pools the target's {len(counts)} columns, so predicting only each column's mean would "
+                f"explain {by_means:.2%} of the variance. Pass multioutput='uniform_average' to score each column, as "
+                "scikit-learn does, or multioutput='pooled' to keep this.",
+            )
 
     def _of_moments(self, n: float, squared_error: float, products: Array) -> float:
         "The value, from the number of items, the sum of their squared errors, and the 3x3 table of `_moments`."
@@ -133,6 +237,10 @@ class StreamR2(RegressionMetric):
     "The coefficient of determination: 1 for a perfect fit, and 0 for always predicting the mean."
 
     _name = "r2"
+    _multioutputs = (*RegressionMetric._multioutputs, "variance_weighted")
+
+    def _explained_share(self, score: float) -> float:
+        return score
 
     def _of_moments(self, n: float, squared_error: float, products: Array) -> float:
         return _explained(squared_error, products[_TARGET, _TARGET]) if n > 1 else math.nan
@@ -142,6 +250,10 @@ class StreamExplainedVariance(RegressionMetric):
     "Like R², but a constant bias in the predictions costs nothing."
 
     _name = "explained_variance"
+    _multioutputs = (*RegressionMetric._multioutputs, "variance_weighted")
+
+    def _explained_share(self, score: float) -> float:
+        return score
 
     def _of_moments(self, n: float, squared_error: float, products: Array) -> float:
         return _explained(products[_ERROR, _ERROR], products[_TARGET, _TARGET]) if n > 1 else math.nan
@@ -151,6 +263,9 @@ class StreamPearson(RegressionMetric):
     "Pearson's correlation coefficient; NaN if the predictions or the targets are constant."
 
     _name = "pearson"
+
+    def _explained_share(self, score: float) -> float:
+        return score**2
 
     def _of_moments(self, n: float, squared_error: float, products: Array) -> float:
         spreads = products.diagonal().clip(0) ** 0.5
