@@ -22,6 +22,7 @@ from scipy.special import expit
 
 from fastai_distmetrics.metrics.bins import Histogram, average_precision, roc_auc
 from fastai_distmetrics.metrics.curve_state import CurveState
+from fastai_distmetrics.metrics.goal import RATES, Goal, rates_at
 from fastai_distmetrics.metrics.inputs import Array, Ignored, Inputs, Task, TaskKind
 from fastai_distmetrics.metrics.stream import ratio
 from fastai_distmetrics.ranks.once import warn_once
@@ -104,6 +105,17 @@ class CurveMetric(CurveState):
         points = [_point_of_best_f1(_pr(*totals)) for totals in self._totals(labels)]
         return pd.DataFrame(points, index=self._labels())
 
+    def threshold_for(
+        self,
+        *,
+        precision: float | None = None,  # The least that is acceptable: pass one of these three
+        recall: float | None = None,
+        specificity: float | None = None,
+        maximize: str | None = None,  # Another of the three; by default "precision" for a recall, and else "recall"
+    ) -> pd.DataFrame:
+        "For each label, the best `threshold` that meets the floor, and its three rates. All are NaN if none does."
+        return self._thresholds(Goal.of(maximize, precision=precision, recall=recall, specificity=specificity))
+
     def plot(
         self,
         labels: Sequence[Any] | None = None,  # Names or indices; by default, the first ten
@@ -120,6 +132,26 @@ class CurveMetric(CurveState):
             text.set(text=f"{names[i]}: {values[i]:.3f}", parse_math=False)
         ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
         return ax
+
+    def _thresholds(self, goal: Goal) -> pd.DataFrame:
+        points = [self._point(goal, *totals) for totals in self._totals(range(self._checked_task().size))]
+        return pd.DataFrame(points, self._labels(), ["threshold", *RATES, "logit"], dtype=float)
+
+    def _point(self, goal: Goal, logit: Array, false: Array, true: Array) -> dict[str, float]:
+        "The threshold lies halfway to the next lower logit, so that rounding cannot carry it across either."
+        rates = rates_at(true, false, true[-1:].sum(), false[-1:].sum())
+        place = goal.best_place(rates)
+        if place is None:
+            return {}
+        cut = logit[place]
+        below = logit[place + 1] if place + 1 < len(logit) else -math.inf
+        if self.logits and not isinstance(self._counted(), Histogram):  # the edge of a bin has to stay where it is
+            cut = max(cut - 1, (cut + below) / 2) if math.isfinite(cut + below) else cut - 1
+        threshold = float(_probability(cut))
+        if below > -math.inf and threshold <= expit(below):
+            problem = f"{self.name}: no probability lies between the logits {below:.6g} and {logit[place]:.6g}"
+            warn_once(self, "saturated", f"{problem}, so thresh= cannot give this point. Use the column 'logit'.")
+        return {"threshold": threshold, "logit": cut} | {name: rate[place] for name, rate in rates.items()}
 
     def _draw(self, ax: Axes, logit: Array, false: Array, true: Array) -> Line2D:
         raise NotImplementedError

@@ -75,7 +75,12 @@ def cases(kind):
     each_image = [skm.jaccard_score(*image, average="micro") for image in images]
     found = [(make, score(truth, guess, average="macro")) for make, score in AVERAGED.items()]
     found += [(make, score(marks, probs)) for make, score in CURVES.items()]
+    pooled_precision, pooled_recall, _ = skm.precision_recall_curve(marks.ravel(), probs.ravel())
     found += [
+        (
+            partial(dm.StreamOperatingPoint, "precision", recall=0.9, average="micro"),
+            pooled_precision[pooled_recall >= 0.9].max(),
+        ),
         (partial(dm.StreamF1, None), skm.f1_score(truth, guess, average=None)),
         (partial(dm.StreamRecall, "micro", classes=[1]), skm.recall_score(truth, guess, labels=[1], average="micro")),
         (partial(dm.StreamJaccard, "micro", per_item=True), np.mean(each_image)),

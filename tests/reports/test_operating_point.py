@@ -1,0 +1,124 @@
+"""`StreamOperatingPoint` and `threshold_for`, against a search of scikit-learn's thresholds."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+from feeding import fed
+from learners import classifier
+from reporting import assert_close, classes
+from sklearn import metrics as skm
+
+from fastai_distmetrics import all as dm
+
+RATES = ("precision", "recall", "specificity")
+
+
+def best(y, score, maximize, limited, floor):
+    fpr, tpr, _ = (part[1:] for part in skm.roc_curve(y, score, drop_intermediate=False))
+    true, false = np.round(tpr * y.sum()), np.round(fpr * (y == 0).sum())
+    rates = {
+        "precision": true / (true + false),
+        "recall": tpr,
+        "specificity": ((y == 0).sum() - false) / (y == 0).sum(),
+    }
+    meeting = rates[maximize][(rates[limited] >= floor) & (true > 0)]
+    return meeting.max() if len(meeting) else math.nan
+
+
+@pytest.mark.parametrize(("maximize", "limited"), list(itertools.permutations(RATES, 2)))
+def test_the_best_point_of_each_task(maximize, limited):
+    pred, y = classes(300)
+    pred, hot = pred.mul(4).round().div(4).double(), torch.eye(3)[y]  # with ties
+    two, is_one = pred[:, :2], (y == 1).long()
+    for floor in (0, 0.6, 0.95, 1):
+        cases = [
+            (pred[:, 1], is_one, [(is_one, pred[:, 1])]),
+            (two, is_one, [(is_one, two[:, 1] - two[:, 0])]),
+            (pred, hot, list(zip(hot.T, pred.T, strict=True))),
+        ]
+        for scores, target, labels in cases:
+            metric = fed(dm.StreamOperatingPoint(maximize, **{limited: floor}), scores, target)
+            want = [best(truth.numpy(), score.numpy(), maximize, limited, floor) for truth, score in labels]
+            assert_close(metric.value, np.mean(want), 1e-12)
+            assert_close(metric.threshold()[maximize].iloc[-len(want) :], want, 1e-12)
+            assert metric.error_bound == 0 or math.isnan(metric.value)
+
+
+def promised(pred, y, logits=True, **options):
+    for floor in ({"recall": 0.95}, {"recall": 1}, {"precision": 0.8}, {"specificity": 0.9}):
+        point = fed(dm.StreamRocAuc(logits=logits, **options), pred, y).threshold_for(**floor).iloc[-1]
+        assert all(point[rate] >= least for rate, least in floor.items())
+        makers = (
+            (dm.StreamPrecision, "binary", None),
+            (dm.StreamRecall, "binary", None),
+            (dm.StreamRecall, "macro", [0]),
+        )
+        got = [
+            fed(make(average, point.threshold, logits=logits, classes=c), pred, y).value for make, average, c in makers
+        ]
+        assert got == point[list(RATES)].tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_the_threshold_gives_the_promised_numbers(dtype):
+    pred, y = classes(3000, 2)
+    score = 3 * (pred[:, 1] - pred[:, 0])
+    promised(score.to(dtype), y)
+    promised((score / 3).sigmoid().to(dtype), y, logits=False)
+    promised(score.to(dtype), y, max_mib=0.006, tolerance=1)  # in 256 bins
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_threshold_gives_the_promised_numbers_with_two_logits(dtype):
+    pred, y = classes(3000, 2)
+    promised(pred.to(dtype), y)
+
+
+def test_binned_scores_stay_within_the_error_bound():
+    pred, y = classes(3000, 2)
+    score = pred[:, 1] - pred[:, 0]
+    metric = fed(dm.StreamOperatingPoint("precision", recall=0.9, max_mib=0.006), score, y)
+    exact = best(y.numpy(), score.numpy(), "precision", "recall", 0.9)
+    with pytest.warns(UserWarning, match="error bound"):
+        assert metric.value < exact <= metric.value + metric.error_bound < exact + 0.1
+
+
+def test_an_unreachable_point_is_nan_and_spoils_the_mean():
+    pred, y = torch.tensor([[3.0, 3], [2, 2], [1, 1]]), torch.tensor([[1.0, 0], [0, 1], [0, 0]])
+    metric = fed(dm.StreamOperatingPoint("recall", precision=0.9), pred, y)
+    assert math.isnan(metric.value) and metric.threshold().isna().all(axis=1).tolist() == [False, True]
+    assert metric.threshold_for(specificity=1).recall.isna().tolist() == [False, True]
+    with pytest.warns(UserWarning, match="1 of 2 label"):
+        assert fed(dm.StreamOperatingPoint("recall", precision=0.9), pred, y * torch.tensor([1, 0])).value == 1
+
+
+def test_logits_that_no_probability_tells_apart_give_a_warning():
+    metric = fed(dm.StreamRocAuc(), torch.tensor([60.0, 50, 0]), torch.tensor([1, 0, 0]))
+    with pytest.warns(UserWarning, match="Use the column 'logit'"):
+        assert 50 < metric.threshold_for(recall=1).logit.item() <= 60
+
+
+def test_a_tracker_monitors_it_and_it_draws():
+    metric = dm.StreamOperatingPoint("precision", recall=0.955)
+    tracker = dm.DistEarlyStopping("precision_at_recall_95_5", patience=9)
+    learn = classifier(classes=2, metrics=[dm.StreamRocAuc(), metric], cbs=tracker)
+    learn.fit(4)
+    assert tracker.best == max(row[-1] for row in learn.recorder.values)
+    assert metric.plot([1]).lines[-1].get_xdata()[-1] == 1
+
+
+@pytest.mark.parametrize(
+    ("maximize", "floors", "message"),
+    [
+        ("precision", {}, "Pass one of"),
+        ("precision", {"recall": 0.9, "specificity": 0.9}, "not 2"),
+        ("precision", {"recall": 95}, "from 0 to 1, not 95"),
+        ("recall", {"recall": 0.9}, "maximize 'precision' or 'specificity'"),
+    ],
+)
+def test_arguments(maximize, floors, message):
+    with pytest.raises(ValueError, match=message):
+        dm.StreamOperatingPoint(maximize, **floors)
