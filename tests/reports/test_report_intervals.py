@@ -1,0 +1,160 @@
+"""Intervals against scipy's, their coverage in a simulation, and the edges."""
+
+import numpy as np
+import pytest
+import torch
+from fastai.metrics import F1Score, RocAucBinary, accuracy
+from reporting import assert_close, classes, no_loss, report_on
+from scipy import stats
+
+from fastai_distmetrics import all as dm
+from fastai_distmetrics.reports.resampling import Bootstrap, Units
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def three_metrics():
+    return [accuracy, dm.StreamF1("binary"), dm.StreamRocAuc("binary")]
+
+
+def three_scores(score, y, axis=-1):
+    """Written from the definitions, for many resamples at once."""
+    guess, n_positives = score > 0, y.sum(axis)
+    f1 = 2 * (guess & y).sum(axis) / (guess.sum(axis) + n_positives)
+    above = (stats.rankdata(score, axis=axis) * y).sum(axis) - n_positives * (n_positives + 1) / 2
+    return np.array([(guess == y).mean(axis), f1, above / n_positives / (~y).sum(axis)])
+
+
+def assert_near(summary, reference):
+    low, high = reference.confidence_interval
+    assert (abs(summary.low - low) < 0.05 * (high - low)).all() and (
+        abs(summary.high - high) < 0.05 * (high - low)
+    ).all()
+
+
+def test_intervals_and_differences_are_scipy_s():
+    (pred, y), (other, _) = classes(400, 2), classes(400, 2, skill=1, seed=1)
+    other += pred / 2
+    a, b, truth = (pred[:, 1] - pred[:, 0]).numpy(), (other[:, 1] - other[:, 0]).numpy(), y.numpy() == 1
+    options = {"paired": True, "method": "percentile", "n_resamples": 4000, "random_state": 1}
+    report, baseline = (report_on(scores, y, three_metrics()) for scores in (pred, other))
+    assert_near(
+        report.summary(level=0.9).iloc[1:], stats.bootstrap((a, truth), three_scores, confidence_level=0.9, **options)
+    )
+
+    def differences(a, b, truth, axis):
+        return three_scores(a, truth) - three_scores(b, truth)
+
+    comparison = report.compare(baseline).iloc[1:]
+    assert_near(comparison, stats.bootstrap((a, b, truth), differences, **options))
+    assert_close(comparison[["value", "other"]].T, [three_scores(a, truth), three_scores(b, truth)])
+    assert_close(comparison.difference, differences(a, b, truth, -1))
+    assert list(comparison) == ["value", "other", "difference", "low", "high", "n", "note"] and not any(comparison.note)
+
+
+def test_copies_of_an_item_in_one_cluster_add_nothing():
+    pred, y = classes(50, 2)
+    once = report_on(pred, y, three_metrics()).summary(n_resamples=200)
+    thrice = report_on(pred.repeat(3, 1), y.repeat(3), three_metrics())
+    clustered = thrice.summary(clusters=[f"patient {-i}" for i in range(50)] * 3, n_resamples=200)
+    assert_close(clustered[["value", "low", "high"]], once[["value", "low", "high"]])
+    naive = thrice.summary(n_resamples=200)
+    assert (naive.high - naive.low < 0.75 * (once.high - once.low)).all()
+    assert naive.equals(thrice.summary(n_resamples=200)) and not naive.equals(thrice.summary(n_resamples=200, seed=1))
+
+
+def test_a_replayed_metric_has_the_interval_of_its_streaming_twin():
+    summary = report_on(*classes(80, 2), [*three_metrics()[1:], F1Score(), RocAucBinary()]).summary(n_resamples=60)
+    assert_close(summary[["low", "high"]].iloc[3:], summary[["low", "high"]].iloc[1:3])
+
+
+def test_a_perfect_score_gets_no_interval_and_says_so():
+    row = report_on(*classes(20, skill=50), accuracy).summary().loc["accuracy"]
+    worst = stats.binomtest(20, 20).proportion_ci().low
+    assert row.value == 1 and np.isnan([row.low, row.high]).all() and f"{1 - worst:.0%} of new items" in row.note
+
+
+def test_groups_that_are_small_or_short_of_a_class():
+    groups = {"tiny": (2, 2), "small": (6, 6), "one class": (30, 0), "one case": (29, 1), "three cases": (37, 3)}
+    y = torch.tensor([label for counts in groups.values() for label in [0] * counts[0] + [1] * counts[1]])
+    by = [name for name, counts in groups.items() for _ in range(sum(counts))]
+    pred = torch.randn(len(y), 2, generator=torch.Generator().manual_seed(0))
+    report = report_on(pred, y, [dm.StreamRocAuc("binary", name="auc"), RocAucBinary()], no_loss)
+    auc = report.summary(by, n_resamples=99).xs("auc", level="metric")
+    assert auc.index[auc.value.isna()].tolist() == ["one class"]
+    assert auc.index[auc.low.notna()].tolist() == ["small", "three cases"]
+    assert "fewer than 5 items" in auc.note["tiny"] and "rough: only 12 items" in auc.note["small"]
+    assert "resamples have no value" in auc.note["one case"] and "left out" in auc.note["three cases"]
+    assert f"about {(37 / 40) ** 40:.0%} of the resamples miss the class 1" in auc.note["three cases"]
+    few = report.summary(by, clusters=np.arange(len(y)) % 4).xs("roc_auc_score", level="metric")
+    assert np.isnan(few.value["one class"]) and "fewer than 5 clusters" in few.note["three cases"]
+
+
+def test_a_metric_that_resampling_biases_says_so():
+    pred, y = classes(100, 50, skill=4)
+    assert "biased" in report_on(pred, y, dm.StreamF1(classes=range(50))).summary(n_resamples=99).note["f1"]
+
+
+def test_few_items_get_an_interval_as_wide_as_student_s():
+    errors = torch.tensor(stats.norm.ppf((np.arange(12) + 0.5) / 12))
+    row = report_on(errors, errors, loss=lambda pred, y: pred.mean()).summary(n_resamples=9999).loc["loss"]
+    assert_close([row.low, row.high], stats.ttest_1samp(errors, 0).confidence_interval(), 0.07)
+
+
+def test_other_items_and_other_targets_are_refused():
+    pred, y = classes(30)
+    report = report_on(pred, y, accuracy)
+    with pytest.raises(ValueError, match="this one has 30 and the other 29"):
+        report.compare(report_on(pred[1:], y[1:]))
+    with pytest.raises(ValueError, match="1 of them have other targets, such as 7"):
+        report.compare(report_on(pred, torch.where(torch.arange(30) == 7, (y + 1) % 3, y)))
+    with pytest.raises(TypeError, match="read_report"):
+        report.compare("baseline.report")
+    row = report.compare(report_on(pred, y.int(), bs=7)).loc["accuracy"]
+    assert np.isnan(row.other) and "no metric of this name" in row.note
+
+
+# The simulation draws validation sets from a population of patients, on which the true values are known.
+N_PATIENTS, EACH, N_TRIALS = 1000, 4, 400
+SCORES = ["accuracy", "f1_binary", "roc_auc_binary", "dice_binary"]
+
+
+@pytest.fixture(scope="module")
+def population():
+    """The statistics of two models that are equally good: each patient has a twin, on whom the two trade places."""
+    torch.manual_seed(0)
+    n = N_PATIENTS * EACH // 2
+    y = torch.rand(n // EACH).repeat_interleave(EACH) + 0.3 * torch.randn(n) < 0.4
+    masks = torch.rand(n, 1, 8) < torch.rand(n, 1, 1)
+
+    def of_each_patient():
+        return torch.randn(n // EACH).repeat_interleave(EACH)
+
+    shared = of_each_patient()
+    scores = torch.cat([2 * y - 1 + shared * 0.6 + of_each_patient() * 0.6 + 0.8 * torch.randn(n) for _ in range(2)])
+    skills = [1 + 0.6 * (shared + of_each_patient())[:, None, None] for _ in range(2)]
+    pixels = torch.cat([(2 * masks - 1) * skill + torch.randn(masks.shape) for skill in skills])
+    rows = report_on(torch.stack([0 * scores, scores], 1), y.long().repeat(2), three_metrics(), no_loss)
+    images = report_on(pixels, masks.repeat(2, 1, 1), dm.StreamDice("binary"), no_loss)
+    return [(rows._contents.statistics | images._contents.statistics)[name] for name in SCORES]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("clustered", [False, True])
+def test_coverage_and_false_differences_on_200_items(population, clustered):
+    rng, n, covered, differ = np.random.default_rng(0), N_PATIENTS * EACH, [], []
+    units = Units.of(200, np.arange(200) // EACH if clustered else None)
+    for trial in range(N_TRIALS):
+        patients = EACH * rng.integers(N_PATIENTS, size=200 // EACH)
+        rows = (patients[:, None] + np.arange(EACH)).ravel() if clustered else rng.integers(n, size=200)
+        bootstrap = Bootstrap(0.95, 99, trial)
+        samples = [statistic.take(chosen) for chosen in (rows, (rows + n // 2) % n) for statistic in population]
+        own, other = np.split(bootstrap.resample(samples, units), 2)
+        for i, truth in enumerate(population):
+            low, high, _ = bootstrap.interval(truth.value, own[i], units)
+            covered.append(low <= truth.value <= high)
+            low, high, _ = bootstrap.interval(0.0, own[i] - other[i], units)
+            differ.append(not low <= 0 <= high)
+    coverage, false_alarms = (np.reshape(hits, (N_TRIALS, -1)).mean(0) for hits in (covered, differ))
+    print(dict(zip(SCORES, zip(coverage.tolist(), false_alarms.tolist(), strict=True), strict=True)))
+    assert ((coverage >= 0.92) & (coverage <= 0.98)).all() and ((false_alarms >= 0.02) & (false_alarms <= 0.08)).all()
