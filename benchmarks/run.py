@@ -13,6 +13,7 @@ import device_ops
 import diagnosing
 import overhead
 import own_time
+import reports
 import resuming
 import streaming
 import torch
@@ -38,6 +39,7 @@ PARTS += [
     overhead.history,
     diagnosing.diagnosing,
     resuming.resuming,
+    reports.reports,
     importing,
 ]
 

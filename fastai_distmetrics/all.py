@@ -6,12 +6,12 @@
 __all__ = ['GatherMetrics', 'MergeableMetric', 'TorchMetric', 'dist_evaluate', 'metric_columns', 'CacheValidation',
            'ValidateEvery', 'ValidateOn', 'StreamPrecision', 'StreamRecall', 'StreamF1', 'StreamFBeta', 'StreamDice',
            'StreamJaccard', 'StreamBalancedAccuracy', 'StreamMCC', 'StreamKappa', 'StreamConfusion', 'StreamRocAuc',
-           'StreamAveragePrecision', 'StreamBrier', 'StreamECE', 'StreamRMSE', 'StreamR2', 'StreamExplainedVariance',
-           'StreamPearson', 'DistEarlyStopping', 'DistSaveModel', 'DistReduceLROnPlateau', 'DistTerminateOnNaN',
-           'DistStop', 'DistCheckpoint', 'CheckpointError', 'load_checkpoint', 'export_plain', 'RankZero',
-           'dist_launch', 'dist_lr_find', 'PeakMem', 'TraceMalloc', 'EpochTimer', 'DistWatchdog', 'memory_holders',
-           'ColumnsCallback', 'HistoryLogger', 'HistoryError', 'LogRows', 'read_history', 'plot_history', 'NamedRun',
-           'read_runs']
+           'StreamAveragePrecision', 'StreamOperatingPoint', 'StreamBrier', 'StreamECE', 'StreamRMSE', 'StreamR2',
+           'StreamExplainedVariance', 'StreamPearson', 'DistEarlyStopping', 'DistSaveModel', 'DistReduceLROnPlateau',
+           'DistTerminateOnNaN', 'DistStop', 'DistCheckpoint', 'CheckpointError', 'load_checkpoint', 'export_plain',
+           'RankZero', 'dist_launch', 'dist_lr_find', 'PeakMem', 'TraceMalloc', 'EpochTimer', 'DistWatchdog',
+           'memory_holders', 'ColumnsCallback', 'HistoryLogger', 'HistoryError', 'LogRows', 'read_history',
+           'plot_history', 'NamedRun', 'read_runs', 'dist_report', 'read_report']
 
 # %% ../nbs/api/all.ipynb #5fe29341
 from .checkpoint.checkpoint import DistCheckpoint
@@ -35,6 +35,7 @@ from .metrics.calibration import StreamBrier, StreamECE
 from .metrics.confusion import StreamConfusion
 from .metrics.counts import StreamF1, StreamFBeta, StreamPrecision, StreamRecall
 from .metrics.curves import StreamAveragePrecision, StreamRocAuc
+from .metrics.operating_point import StreamOperatingPoint
 from .metrics.overlap import StreamDice, StreamJaccard
 from .metrics.regression import StreamExplainedVariance, StreamPearson, StreamR2, StreamRMSE
 from .metrics.table import StreamBalancedAccuracy, StreamKappa, StreamMCC
@@ -52,6 +53,7 @@ from .recording.runs import read_runs
 from .recording.sheets import HistoryError
 from .recording.validate_every import ValidateEvery
 from .recording.validate_on import ValidateOn
+from .reports.report import dist_report, read_report
 from .watchdog.watchdog import DistWatchdog
 
 # %% ../nbs/api/all.ipynb #927520e0
@@ -76,6 +78,7 @@ _all_ = [
     StreamConfusion,
     StreamRocAuc,
     StreamAveragePrecision,
+    StreamOperatingPoint,
     StreamBrier,
     StreamECE,
     StreamRMSE,
@@ -107,4 +110,6 @@ _all_ = [
     plot_history,
     NamedRun,
     read_runs,
+    dist_report,
+    read_report,
 ]
