@@ -80,7 +80,17 @@ def _is_local(learn: Learner, metric: Metric) -> bool:
 
 # %% ../../nbs/api/reports/assemble.ipynb #bbe907fe
 class Assembly:
-    "One call of `dist_report`. Every rank makes one, inside `evaluation`, and calls `contents`."
+    """One call of `dist_report`. Every rank makes one, inside `evaluation`, and calls `contents`.
+
+    The attributes below are set as `contents` goes along, and are the same on all ranks.
+    """
+
+    values: dict[str, Any]  # the validation's own
+    error_bounds: dict[str, float]  # on those
+    shares: list[Share]
+    records: list[Record]  # of all batches, in the loader's order
+    batch_numbers: list[int]  # their positions in the loader
+    order: Array  # for each item in the dataset's order, its place in the loader's
 
     def __init__(self, learn: Learner, loader: Any, max_mib: float) -> None:
         self.learn, self.ranks, self.max_mib = learn, ranks_of(learn), max_mib
@@ -132,10 +142,10 @@ class Assembly:
             return share, reading_more_than_the_batch(self.learn, metrics, collector.first_batch)
 
         shares, reading_more = zip(*self.ranks.together("gathering the items", own_share), strict=True)
-        self.shares: list[Share] = [share for share in shares if share is not None]
+        self.shares = [share for share in shares if share is not None]
         by_position = {position: record for share in self.shares for position, record in share.records.items()}
         self.batch_numbers = sorted(by_position)
-        self.records: list[Record] = [by_position[position] for position in self.batch_numbers]
+        self.records = [by_position[position] for position in self.batch_numbers]
         self.reasons |= dict.fromkeys(set().union(*reading_more), _READS_MORE)
         for name in self.readers:
             if list(_numbers_in(name, self.values[name])) != [name]:
@@ -194,10 +204,7 @@ class Assembly:
         if not all(record.can_be_split for record in self.records) or len({s.get("layout") for s in settings}) > 1:
             return None
         statistic = reader.statistic(base.columns | self._columns(name), base.settings | settings[0], reader.metric)
-        try:
-            return statistic.matching(base.value, self.error_bounds[name])
-        except Exception:  # its `value` needs more than the state that it declares
-            return None
+        return statistic.matching(base.value, self.error_bounds[name])
 
     def _predictions(self, collector: Collector, names: list[str]) -> list[Block]:
         "Those of all batches, for replaying `names`; or none, and then those have their reason."

@@ -8,6 +8,7 @@ A batch does not say which items it holds. So a report fixes the loader's order 
 __all__ = []
 
 # %% ../../nbs/api/reports/items.ipynb #4e3ce1c1
+import operator
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
@@ -38,7 +39,7 @@ class FixedOrder(NamedTuple):
 
 
 def _in_batches(indices: Iterable[Any], size: int) -> list[list[int]]:
-    once = list(dict.fromkeys(map(int, indices)))
+    once = list(dict.fromkeys(map(operator.index, indices)))
     return [once[start : start + size] for start in range(0, len(once), size)]
 
 
@@ -51,7 +52,7 @@ def _torch_batches(loader: Any) -> list[list[int]]:
     seen: set[int] = set()
     batches = []
     for batch in batch_sampler:
-        batches.append([index for index in dict.fromkeys(map(int, batch)) if index not in seen])
+        batches.append([index for index in dict.fromkeys(map(operator.index, batch)) if index not in seen])
         seen.update(batches[-1])
     return [batch for batch in batches if batch]
 
@@ -67,7 +68,10 @@ def fix_order(
         set_own(copy, n=len(indices), drop_last=False)
         return FixedOrder(copy, batches)
     if isinstance(loader, data.DataLoader) and can_shard(loader) and loader.batch_sampler is not None:
-        batches = _torch_batches(loader)
+        try:
+            batches = _torch_batches(loader)
+        except TypeError:  # its dataset goes by keys that are no positions
+            return FixedOrder(loader, None)
         copy = copy_torch_loader(loader, batches, "report")
         set_own(copy, sampler=None)  # or a `DistributedSampler` would have the batches made anew
         return FixedOrder(copy, batches)

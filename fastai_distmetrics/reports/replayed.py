@@ -11,6 +11,7 @@ __all__ = []
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -22,7 +23,7 @@ from torch import Tensor
 
 from fastai_distmetrics.core.nested import leaves, map_leaves
 from fastai_distmetrics.metrics.inputs import Array
-from fastai_distmetrics.reports.statistic import Batch, Statistic, as_number
+from fastai_distmetrics.reports.statistic import Batch, Statistic, as_number, quietly
 
 Block = tuple[Any, tuple[Any, ...]]  # predictions and targets, as nests of arrays
 
@@ -74,15 +75,15 @@ class Replayed(Statistic):
         return bool(self.settings["in_batches"])
 
     def values(self, weights: Array) -> Array:
-        assert self.metric is not None
         values = np.full(len(weights), math.nan)
         for i, row in enumerate(weights):
-            places = np.sort(self.columns["place"].repeat(row.astype(int)))
-            try:
-                values[i] = as_number(value_on(self.metric, self._batches(places)))
-            except (ArithmeticError, ValueError):  # as scikit-learn raises for a class that is missing
-                continue
+            with suppress(Exception):  # it has worked on all items, so these lack something, such as a class
+                values[i] = self.replay(np.sort(self.columns["place"].repeat(row.astype(int))))
         return values
+
+    def replay(self, places: Array) -> float:
+        assert self.metric is not None
+        return as_number(value_on(self.metric, self._batches(places)))
 
     @cached_property
     def _blocks(self) -> list[Batch]:
@@ -105,7 +106,11 @@ def replaying(
     blocks: Sequence[Block],  # From `joined`
     base: Statistic,  # With the items' places, the batch size, and the validation's value
 ) -> Replayed | None:
-    "The quickest way of replaying `metric` that gives that value."
+    "The quickest way of replaying `metric` that gives that value. If the metric raises on all items, so does this."
     at_once = Replayed(base.columns, base.settings | {"blocks": blocks, "in_batches": False}, metric)
     in_batches = replace(at_once, settings=at_once.settings | {"in_batches": True})
-    return at_once.matching(base.value) or in_batches.matching(base.value)
+    found = at_once.matching(base.value) or in_batches.matching(base.value)
+    if found is None or math.isnan(found.value):
+        with quietly():
+            in_batches.replay(np.sort(base.columns["place"]))
+    return found

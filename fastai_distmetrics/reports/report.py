@@ -214,8 +214,12 @@ class ItemReport:
         "Write the report to a file, which takes the place of an old one only once it is whole. Any rank may call it."
         table = {}
         for name, column in self._items_in_order().items():
-            is_numeric = isinstance(column.dtype, np.dtype) and column.dtype.kind != "O"
-            table[str(name)] = column.to_numpy() if is_numeric else column.to_numpy(object, na_value=None)
+            if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
+                cells = column.to_numpy()
+            else:
+                cells = column.to_numpy(object, copy=True)
+                cells[column.isna().to_numpy()] = None
+            table[str(name)] = cells
         write_contents(Path(path), self._contents._replace(table=table))
 
     def _items_in_order(self) -> pd.DataFrame:

@@ -113,13 +113,11 @@ class Bootstrap:
         if undefined > _MOST_UNDEFINED:
             return no_interval(f"{undefined:.0%} of the resamples have no value")
         tail = (1 - self.level) / 2
-        if np.ptp(defined) <= 1e-12 * abs(value):
+        widened = ndtr(stdtrit(units.n - 1, tail) * math.sqrt(units.n / (units.n - 1)))
+        low, high = np.quantile(defined, [widened, 1 - widened], method="weibull")
+        if high - low <= 1e-12 * abs(value):
             unseen = 1 - tail ** (1 / units.n)  # the Clopper-Pearson bound for none in so many
-            return no_interval(
-                f"all resamples give {defined[0]:.4g}; yet {100 * unseen:.2g}% of new {units.word} might not"
-            )
-        tail = ndtr(stdtrit(units.n - 1, tail) * math.sqrt(units.n / (units.n - 1)))
-        low, high = np.quantile(defined, [tail, 1 - tail], method="weibull")
+            return no_interval(f"the resamples agree, yet up to {100 * unseen:.2g}% of new {units.word} may differ")
         notes = []
         if units.n < _FEW:
             notes.append(f"rough: only {units.n} {units.word}")

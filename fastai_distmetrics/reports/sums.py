@@ -124,7 +124,7 @@ class Sums(Statistic):
         set_own(self.metric, **self._state(totals))
         try:
             return as_number(self.metric.value)
-        except (ArithmeticError, ValueError):  # as a user's metric may raise where it has nothing to score
+        except Exception:  # as a user's metric may raise where it has nothing to score
             return math.nan
 
     def _value_of_one(self, i: int) -> float:

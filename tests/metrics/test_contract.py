@@ -247,7 +247,7 @@ def test_no_batch_is_kept_or_changed(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_state_stops_growing(kind):
     """The curves keep scores only while those take less room than their histogram, which is made small here."""
-    metrics = [make(max_mib=0.01) if make in CURVES else make() for make in MAKERS[kind]]
+    metrics = [make(max_mib=0.01) if hasattr(make(), "max_mib") else make() for make in MAKERS[kind]]
     sizes = []
     for _ in range(2):
         fed(metrics, *data(kind, 500))

@@ -74,6 +74,12 @@ def test_a_perfect_score_gets_no_interval_and_says_so():
     assert row.value == 1 and np.isnan([row.low, row.high]).all() and f"{1 - worst:.0%} of new items" in row.note
 
 
+def test_nor_does_a_perfect_recall_that_a_few_resamples_have_no_case_for():
+    y = (torch.arange(100) < 5).long()
+    row = report_on(torch.eye(2)[y], y, dm.StreamRecall("binary")).summary().loc["recall_binary"]
+    assert row.value == 1 and np.isnan([row.low, row.high]).all() and "the resamples agree" in row.note
+
+
 def test_groups_that_are_small_or_short_of_a_class():
     groups = {"tiny": (2, 2), "small": (6, 6), "one class": (30, 0), "one case": (29, 1), "three cases": (37, 3)}
     y = torch.tensor([label for counts in groups.values() for label in [0] * counts[0] + [1] * counts[1]])
@@ -116,7 +122,7 @@ def test_other_items_and_other_targets_are_refused():
 
 # The simulation draws validation sets from a population of patients, on which the true values are known.
 N_PATIENTS, EACH, N_TRIALS = 1000, 4, 400
-SCORES = ["accuracy", "f1_binary", "roc_auc_binary", "dice_binary"]
+SCORES = ["accuracy", "roc_auc_binary", "f1_binary", "dice_binary"]  # the models are compared on the first two
 
 
 @pytest.fixture(scope="module")
@@ -148,13 +154,15 @@ def test_coverage_and_false_differences_on_200_items(population, clustered):
         patients = EACH * rng.integers(N_PATIENTS, size=200 // EACH)
         rows = (patients[:, None] + np.arange(EACH)).ravel() if clustered else rng.integers(n, size=200)
         bootstrap = Bootstrap(0.95, 99, trial)
-        samples = [statistic.take(chosen) for chosen in (rows, (rows + n // 2) % n) for statistic in population]
-        own, other = np.split(bootstrap.resample(samples, units), 2)
-        for i, truth in enumerate(population):
-            low, high, _ = bootstrap.interval(truth.value, own[i], units)
+        samples = [statistic.take(rows) for statistic in population]
+        twins = [statistic.take((rows + n // 2) % n) for statistic in population[:2]]
+        own, other = np.split(bootstrap.resample(samples + twins, units), [len(samples)])
+        for truth, resampled in zip(population, own, strict=True):
+            low, high, _ = bootstrap.interval(truth.value, resampled, units)
             covered.append(low <= truth.value <= high)
-            low, high, _ = bootstrap.interval(0.0, own[i] - other[i], units)
+        for differences in own[:2] - other:
+            low, high, _ = bootstrap.interval(0.0, differences, units)
             differ.append(not low <= 0 <= high)
     coverage, false_alarms = (np.reshape(hits, (N_TRIALS, -1)).mean(0) for hits in (covered, differ))
-    print(dict(zip(SCORES, zip(coverage.tolist(), false_alarms.tolist(), strict=True), strict=True)))
-    assert ((coverage >= 0.92) & (coverage <= 0.98)).all() and ((false_alarms >= 0.02) & (false_alarms <= 0.08)).all()
+    assert ((coverage >= 0.92) & (coverage <= 0.98)).all(), coverage
+    assert ((false_alarms >= 0.025) & (false_alarms <= 0.075)).all(), false_alarms

@@ -235,6 +235,12 @@ def test_batches_that_are_padded_to_different_lengths_are_replayed():
     assert_close(summary.value[1, "errors"], np.median(errors[1::2]) + errors[1::2].mean())
 
 
+def test_a_metric_that_raises_on_a_group_has_no_value_there():
+    pred, y = classes(30, 2)
+    report = report_on(pred, y, lambda pred, y: pred[y == 1].max())
+    assert_close(quick(report, by="target").value.xs("<lambda>", level="metric"), [np.nan, pred[y == 1].max()])
+
+
 def test_predictions_are_kept_only_within_the_budget():
     learn = given(*classes(32, 2, shape=(32, 32)), [batch_dice, dm.StreamDice()])
     summary = quick(dist_report(learn, max_mib=0.4))
