@@ -1,11 +1,14 @@
 """The time and memory of a report's intervals, beside scipy with scikit-learn, and rapidstats."""
 
+import io
 import os
 import pickle
 import tracemalloc
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from importlib.util import find_spec
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -64,7 +67,8 @@ def reports(device: str) -> None:
         learn = learner(pred, y, [accuracy, StreamF1("binary"), StreamRocAuc("binary")])
         made: list[Any] = []
         times = [seconds(learn.validate), seconds(lambda learn=learn, made=made: made.append(dist_report(learn)))]
-        ours = seconds(made[0].summary)
+        with redirect_stdout(io.StringIO()):  # the progress bar
+            ours = median(seconds(made[0].summary) for _ in range(3 if n_items < 100_000 else 1))
         # Every resample costs the others the same, so they make fewer, and their times are scaled.
         n_timed, arrays = 10_000_000 // n_items, (y.numpy(), pred.softmax(1)[:, 1].double().numpy())
         others = [partial(with_scipy, *arrays, n_timed)]

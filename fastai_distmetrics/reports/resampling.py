@@ -79,7 +79,7 @@ class Bootstrap:
         values = np.full((len(statistics), self.n_resamples), math.nan)
         if units.n < _FEWEST or not statistics:
             return values
-        at_once = min(50, max(1, 2**18 // len(units.of_item)))  # as many as stay in the cache
+        at_once = min(50, max(1, 2**16 // len(units.of_item)))  # as many as stay in the cache
         starts = range(0, self.n_resamples, at_once)
         is_slow = any(isinstance(statistic, Replayed) for statistic in statistics)
         is_slow |= len(units.of_item) * self.n_resamples > _SLOW
@@ -91,12 +91,12 @@ class Bootstrap:
         return values
 
     def _weights(self, units: Units, at_once: int) -> Iterator[Array]:
-        generator = np.random.default_rng(self.seed)
+        "Each block takes the memory of the last, since fresh pages would cost as much as the arithmetic."
+        generator, block = np.random.default_rng(self.seed), np.empty((at_once, units.n))
         for start in range(0, self.n_resamples, at_once):
-            n_rows = min(at_once, self.n_resamples - start)
-            drawn = generator.integers(units.n, size=(n_rows, units.n))
-            drawn[1:] += units.n * np.arange(1, n_rows)[:, None]  # so that one count serves all rows
-            counts = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(float)
+            counts = block[: self.n_resamples - start]
+            for row in counts:
+                row[:] = np.bincount(generator.integers(units.n, size=units.n), minlength=units.n)
             yield counts if units.n == len(units.of_item) else counts.take(units.of_item, 1)
 
     def interval(self, value: float, resampled: Array, units: Units) -> Interval:

@@ -14,7 +14,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from types import SimpleNamespace
 from typing import Any, ClassVar, Self
 
@@ -146,6 +146,10 @@ class Statistic:
     def on_all_items(self) -> float:
         with quietly():
             return float(self.values(np.ones((1, len(self.columns["place"]))))[0])
+
+    def __getstate__(self) -> dict[str, Any]:
+        "Without what subclasses have cached, which may be views of one another."
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def matching(self, value: float, slack: float = 0.0) -> Self | None:
         "Itself, with its own value set, if that is `value`. fastai adds batches in float32, so they need not be equal."

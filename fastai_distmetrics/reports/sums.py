@@ -58,19 +58,26 @@ def _as_row(state: dict[str, Any]) -> Array:
     return np.concatenate([_as_array(leaf).ravel() for leaf in leaves(state)])
 
 
-def _as_state(row: Array, like: dict[str, Any]) -> dict[str, Any]:
-    "The inverse of `_as_row`."
-    end = 0
+def _zeros_like(leaf: Any) -> Tensor | Array:
+    "On the CPU. A number becomes an array with no axes, which can be written to."
+    if isinstance(leaf, Tensor):
+        return torch.zeros(leaf.shape, dtype=torch.float64 if leaf.is_floating_point() else torch.int64)
+    return np.zeros(np.shape(leaf))
 
-    def next_leaf(leaf: Any) -> Any:
-        nonlocal end
-        shape = getattr(leaf, "shape", ())
-        start, end = end, end + math.prod(shape)
-        part = row[start:end].reshape(shape)
-        return torch.from_numpy(part).to(leaf.dtype) if isinstance(leaf, Tensor) else part[()]
 
-    state: dict[str, Any] = map_leaves(next_leaf, like)
-    return state
+class _StateOfRow:
+    "The inverse of `_as_row`, for one row after another: `state` keeps its tensors and arrays, and `fill` writes them."
+
+    def __init__(self, empty: dict[str, Any]) -> None:
+        self.state: dict[str, Any] = map_leaves(_zeros_like, empty)
+        self._parts = [np.asarray(leaf).reshape(-1) for leaf in leaves(self.state)]
+
+    def fill(self, row: Array) -> dict[str, Any]:
+        start = 0
+        for part in self._parts:
+            part[:] = row[start : start + len(part)]
+            start += len(part)
+        return self.state
 
 # %% ../../nbs/api/reports/sums.ipynb #be44e735
 class Sums(Statistic):
@@ -117,7 +124,11 @@ class Sums(Statistic):
             set_own(self.metric, task=task, _vocab=self.settings["vocab"], extremes=no_scores)
 
     def _state(self, totals: Array) -> dict[str, Any]:
-        return _as_state(totals, self.settings["empty"])
+        return self._state_of_row.fill(totals)
+
+    @cached_property
+    def _state_of_row(self) -> _StateOfRow:
+        return _StateOfRow(self.settings["empty"])
 
     def _value(self, totals: Array) -> float:
         assert self.metric is not None
@@ -177,7 +188,7 @@ class SumsReader(Reader):
             if layout != self.settings["layout"]:
                 raise NotPerItem("the shape of its state depends on the batch")
             return
-        empty = _as_state(np.zeros_like(_as_row(state)), state)
+        empty = map_leaves(_zeros_like, state)
         has_many_targets = any(target[0].numel() > 1 for target in leaves(batch.yb))
         self.settings = {"layout": layout, "empty": empty, "has_many_targets": has_many_targets}
         if isinstance(self.metric, StreamMetric) and self.metric.task is not None:
