@@ -13,6 +13,7 @@ website:
           - guides/memory_grows.ipynb
           - guides/slow_validation.ipynb
           - guides/curves_out_of_memory.ipynb
+          - guides/is_it_better.ipynb
           - guides/history.ipynb
           - guides/experiment_trackers.ipynb
           - guides/notebook_gpus.ipynb
@@ -44,6 +45,7 @@ website:
               - api/metrics/table.ipynb
               - api/metrics/confusion.ipynb
               - api/metrics/curves.ipynb
+              - api/metrics/operating_point.ipynb
               - api/metrics/calibration.ipynb
               - api/metrics/regression.ipynb
           - section: Control
@@ -67,6 +69,7 @@ website:
               - api/recording/validate_on.ipynb
               - api/recording/log_rows.ipynb
               - api/recording/columns.ipynb
+          - api/reports/report.ipynb
           - section: Diagnostics
             contents:
               - api/watchdog/watchdog.ipynb

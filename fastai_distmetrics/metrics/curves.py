@@ -45,7 +45,7 @@ class _Totals(NamedTuple):
 
 # %% ../../nbs/api/metrics/curves.ipynb #853f755d
 class CurveMetric(CurveState):
-    """The base of `StreamRocAuc` and `StreamAveragePrecision`, whose arguments and methods they share.
+    """The base of the metrics of a curve, whose arguments and methods they share.
 
     It only reads: `CurveState` does the counting, and gives kept and binned scores in the same form.
     """
