@@ -77,6 +77,14 @@ def test_the_threshold_gives_the_promised_numbers_with_two_logits(dtype):
     promised(pred.to(dtype), y)
 
 
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_the_threshold_is_a_softmax_probability(n_classes):
+    pred, y = classes(3000, n_classes)
+    point = fed(dm.StreamAveragePrecision("macro"), pred, y).threshold_for(recall=0.95).loc[1]
+    truth, guess = y == 1, pred.softmax(1)[:, 1] >= point.threshold
+    assert [skm.precision_score(truth, guess), skm.recall_score(truth, guess)] == [point.precision, point.recall]
+
+
 def test_binned_scores_stay_within_the_error_bound():
     pred, y = classes(3000, 2)
     score = pred[:, 1] - pred[:, 0]
