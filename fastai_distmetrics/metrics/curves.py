@@ -9,6 +9,7 @@ __all__ = ['CurveMetric', 'StreamRocAuc', 'StreamAveragePrecision']
 
 # %% ../../nbs/api/metrics/curves.ipynb #e5de83f6
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from scipy.special import expit
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.metrics.bins import Histogram, average_precision, roc_auc
 from fastai_distmetrics.metrics.curve_state import CurveState
 from fastai_distmetrics.metrics.goal import RATES, Goal, rates_at
@@ -28,6 +30,14 @@ from fastai_distmetrics.metrics.stream import ratio
 from fastai_distmetrics.ranks.once import warn_once
 
 # %% ../../nbs/api/metrics/curves.ipynb #65280c1f
+class _Default(str):
+    "An argument's default, which can be told from the same word when a user has typed it."
+
+
+_NOT_GIVEN = _Default("macro")
+_LARGEST = sys.float_info.max
+
+
 class _Areas(NamedTuple):
     "One entry for each label."
 
@@ -52,11 +62,12 @@ class CurveMetric(CurveState):
 
     higher_is_better = True
     _area: Callable[..., tuple[Array, Array]]  # from a `Table` to each label's value and error bound
+    _average_was_given = True
     _undefined: str  # ends the warning about labels that have no value
 
     def __init__(
         self,
-        average: str | None = "macro",  # "macro", "weighted", "micro", "binary" (class 1 of two), or `None` for all
+        average: str | None = _NOT_GIVEN,  # "macro", "weighted", "micro", "binary" (class 1 of two), or `None` for all
         axis: int | None = None,  # The class or label axis; by default, found from the shapes
         ignore_index: Ignored = None,  # Targets with this value, or one of these, are left out
         logits: bool = True,  # Pass `False` if the predictions are probabilities
@@ -69,10 +80,18 @@ class CurveMetric(CurveState):
         task: str | None = None,  # "binary", "multi-class" or "multi-label"; by default, found from the shapes
         inputs: Inputs | None = None,  # Takes `(pred, *yb)` and returns the predictions and the target to score
     ) -> None:
-        self.tolerance = tolerance
-        self.max_mib = max_mib
-        self.center = float(center)
+        self.tolerance = arguments.number("tolerance", tolerance, at_least=0)
+        self.max_mib = arguments.number("max_mib", max_mib, above=0, unit="MiB")
+        self.center = float(arguments.number("center", center, at_least=-_LARGEST, at_most=_LARGEST))
+        self._average_was_given = average is not _NOT_GIVEN
+        average = average if self._average_was_given else "macro"
         super().__init__(average, axis, ignore_index, logits, device, name, task=task, inputs=inputs)
+
+    def _idle_arguments(self, task: Task) -> dict[str, str]:
+        idle = super()._idle_arguments(task)
+        if task.size == 1 and self.average in ("micro", "weighted"):
+            idle[f"average={self.average!r}"] = "one score for each item makes one curve"
+        return idle
 
     @property
     def error_bound(self) -> float | Array:
@@ -280,6 +299,19 @@ class StreamAveragePrecision(CurveMetric):
     _name = "avg_precision"
     _area = staticmethod(average_precision)
     _undefined = "have no positives, and count as 0"
+
+    def _compute(self, task: Task) -> float | Array:
+        value = super()._compute(task)
+        if not self._average_was_given and task.kind == TaskKind.MULTI_CLASS and task.size == 2:
+            self._average_was_given = True  # say it once, and compute the second value once
+            warn_once(
+                self,
+                "two classes",
+                f"{self.name} is {value:.3f}, the mean over both classes. For class 1 alone, which is what fastai's "
+                f"APScoreBinary gives ({self._each_label().values[1]:.3f} here), pass average='binary'. To keep the "
+                "mean, pass average='macro'.",
+            )
+        return value
 
     def _draw(self, ax: Axes, logit: Array, false: Array, true: Array) -> Line2D:
         curve = _pr(logit, false, true)

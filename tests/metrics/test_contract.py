@@ -143,6 +143,7 @@ def test_the_reference_value_on_any_number_of_ranks(size):
             with distributed(learner(kind, [make() for make in makers[kind]])) as learn, caught_warnings() as said:
                 learn.validate()  # must leave no trace
                 learn.validate()
+            said = [text for text in said if "has no effect" not in text]  # each task gets the same arguments
             assert not [text for text in said if any(metric.name in text for metric in learn.metrics)]
             values[kind] = [np.asarray(metric.value).tolist() for metric in learn.metrics]
             if kind == "multi-class":

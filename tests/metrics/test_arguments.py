@@ -1,0 +1,112 @@
+"""Each argument has its effect, or a warning that it has none; a wrong one is refused when the metric is built."""
+
+import numpy as np
+import pytest
+import torch
+from feeding import AVERAGED, WHOLE, fed
+from learners import caught_warnings
+from sklearn import metrics as skm
+
+from fastai_distmetrics import all as dm
+
+
+def classes(n_classes=2, shape=(), seed=0):
+    torch.manual_seed(seed)
+    y = (torch.rand(300, *shape) ** 2 * n_classes).long()
+    return torch.randn(300, n_classes, *shape) + torch.eye(n_classes)[y].movedim(-1, 1), y
+
+
+def said_by(metrics, pred, y):
+    with caught_warnings() as said:
+        for _ in range(2):
+            for metric in fed(metrics, pred, y):
+                _ = metric.value
+                metric.reset()
+    return said
+
+
+@pytest.mark.parametrize("thresh", [0, 0.2, 0.8, 1])
+@pytest.mark.parametrize("logits", [True, False])
+def test_thresh_applies_to_the_probability_of_class_1(thresh, logits):
+    pred, y = classes(shape=(4,))
+    guess, truth = (pred.double().softmax(1)[:, 1] >= thresh).flatten(), y.flatten()
+    pred, options = pred if logits else pred.softmax(1), {"thresh": thresh, "logits": logits}
+    for make, reference in AVERAGED.items():
+        for average in ("binary", "macro"):
+            want = reference(truth, guess, average=average, zero_division=0)
+            assert fed(make(average=average, **options), pred, y).value == pytest.approx(want)
+    for make, reference in WHOLE.items():
+        assert fed(make(**options), pred, y).value == pytest.approx(reference(truth, guess))
+    assert (fed(dm.StreamConfusion(**options), pred, y).matrix() == skm.confusion_matrix(truth, guess)).all(axis=None)
+    each = [skm.f1_score(t, g) for t, g in zip(y[:40], guess.view(-1, 4), strict=False) if t.any() or g.any()]
+    per_item = dm.StreamDice("binary", per_item=True, **options)
+    assert fed(per_item, pred[:40], y[:40]).value == pytest.approx(np.mean(each))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_best_threshold_gives_its_f1(seed):
+    pred, y = classes(seed=seed)
+    best = fed(dm.StreamRocAuc(), pred, y).best_threshold().iloc[1]
+    assert fed(dm.StreamF1("binary", thresh=best.threshold), pred, y).value == pytest.approx(best.f1)
+
+
+def test_a_nan_under_a_threshold_is_still_reported():
+    pred, y = classes()
+    pred[7, 0] = torch.nan
+    with pytest.warns(UserWarning, match="1 score.* NaN"):
+        assert np.isnan(fed(dm.StreamF1(thresh=0.8), pred, y).value)
+
+
+@pytest.mark.parametrize(
+    ("metric", "batch", "argument"),
+    [
+        (dm.StreamF1(thresh=0.8), classes(3), "thresh=0.8"),
+        (dm.StreamMCC(thresh=0.8), classes(3), "thresh=0.8"),
+        (dm.StreamDice(logits=False), classes(3), "logits=False"),
+        (dm.StreamFBeta(2, "micro"), classes(3), "beta=2"),
+        (dm.StreamKappa(weights="quadratic"), classes(), "weights='quadratic'"),
+        (dm.StreamBrier(task="binary", axis=1), (classes()[0], torch.eye(2)[classes()[1]]), "axis=1"),
+        (dm.StreamRocAuc("weighted"), (classes()[0][:, 1], classes()[1]), "average='weighted'"),
+        (dm.StreamR2(multioutput="uniform_average"), (classes()[0][:, 1], classes()[1]), "multioutput="),
+    ],
+)
+def test_an_argument_with_no_effect_is_named_once(metric, batch, argument):
+    (said,) = said_by([metric], *batch)
+    assert argument in said and "has no effect" in said
+
+
+def test_the_arguments_that_act_are_not_named():
+    metrics = [dm.StreamF1(), dm.StreamF1(thresh=0.8), dm.StreamFBeta(2), dm.StreamKappa(), dm.StreamRocAuc("weighted")]
+    assert said_by(metrics, *classes()) == []
+
+
+def test_average_precision_of_two_classes_names_binary_unless_an_average_was_given():
+    pred, y = classes()
+    (said,) = said_by([dm.StreamAveragePrecision()], pred, y)
+    of_class_1 = skm.average_precision_score(y, pred.softmax(1)[:, 1])
+    assert "average='binary'" in said and f"{of_class_1:.3f}" in said
+    assert said_by([dm.StreamAveragePrecision("macro"), dm.StreamAveragePrecision("binary")], pred, y) == []
+    assert said_by([dm.StreamAveragePrecision()], *classes(3)) == []
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "value"),
+    [
+        (dm.StreamF1, "thresh", "0.5"),
+        (dm.StreamF1, "axis", 1.5),
+        (dm.StreamF1, "logits", "False"),
+        (dm.StreamF1, "device", "gpu"),
+        (dm.StreamF1, "name", 3),
+        (dm.StreamFBeta, "beta", "2"),
+        (dm.StreamDice, "per_item", "no"),
+        (dm.StreamECE, "n_bins", "15"),
+        (dm.StreamRocAuc, "tolerance", "1e-3"),
+        (dm.StreamRocAuc, "max_mib", -1),
+        (dm.StreamRocAuc, "center", np.nan),
+        (dm.StreamRMSE, "multioutput", "variance_weighted"),
+        (dm.StreamR2, "multioutput", [0, 0]),
+    ],
+)
+def test_a_wrong_argument_is_refused_at_once(make, name, value):
+    with pytest.raises(ValueError, match=f"^{name} must be"):
+        make(**{name: value})
