@@ -160,7 +160,7 @@ class Report:
 
     @property
     def answers(self) -> bool:
-        return _status_of(self).answers
+        return _status_of(self).is_caught
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))

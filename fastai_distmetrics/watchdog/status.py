@@ -72,8 +72,6 @@ class Status:
         "Whether it is caught in the trouble, and has said where."
         return self.state in (RankState.RUNNING, RankState.CUT_OFF)
 
-    answers = is_caught  # for `retired`
-
     @property
     def has_ended_run(self) -> bool:
         return self.state in (RankState.LEFT, RankState.CUT_OFF)
