@@ -129,7 +129,7 @@ def test_the_private_parts_that_we_rely_on():
     gather.assert_called_once()
 
 
-EXTENSION_POINTS = {"LoopCallback", "Ranks", "Activity", "Step", "Tracker", "StreamMetric", "CountMetric"}
+EXTENSION_POINTS = {"LoopCallback", "Ranks", "Activity", "Step", "Tracker", "StreamMetric", "CountMetric", "ItemReport"}
 EXTENSION_POINTS |= {"TableMetric", "OverlapMetric", "CurveMetric", "ProbabilityMetric", "RegressionMetric"}
 
 

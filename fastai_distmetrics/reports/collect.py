@@ -48,7 +48,7 @@ def reader_for(
     with suppress(Exception):  # from copying it
         if type(metric) in CURVES:
             return RankedReader(copy_without(metric, learn, learn.model), bytes_each)
-        if isinstance(metric, RegressionMetric) and merge_plan(metric):
+        if isinstance(metric, RegressionMetric) and metric.is_pooled and merge_plan(metric):
             return MomentsReader(copy_without(metric, learn, learn.model), learn)
         if summed_states(metric):
             return SumsReader(copy_without(metric, learn, learn.model), learn)
