@@ -30,6 +30,7 @@ from fastai_distmetrics.loop.guard import events_under_way, keeping_position
 from fastai_distmetrics.loop.hooks import Hooks, StartAgain, Step, callbacks_of, hooks_named, nested_in, own_error
 from fastai_distmetrics.loop.loaders import LoaderView
 from fastai_distmetrics.loop.roster import Roster
+from fastai_distmetrics.loop.step_count import StepCount
 from fastai_distmetrics.loop.whole_model import require_whole_model
 from fastai_distmetrics.ranks.failures import CANCELS
 from fastai_distmetrics.ranks.one_process import on_its_own
@@ -212,7 +213,7 @@ class Run:
 
     def _members(self) -> list[Hooks]:
         callbacks = [cb for cb in callbacks_of(self.learn, Hooks) if cb.run]
-        kinds = dict.fromkeys(kind for cb in callbacks for kind in type(cb).shares)
+        kinds = dict.fromkeys([StepCount, *(kind for cb in callbacks for kind in type(cb).shares)])
         shared = [self.shared(kind) for kind in kinds]
         return sorted([*shared, *callbacks], key=attrgetter("order"))
 

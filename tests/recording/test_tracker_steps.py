@@ -89,3 +89,11 @@ def test_a_checkpoint_of_0_2_has_no_count_and_needs_none(tmp_path):
 
     shutil.copytree(Path(__file__).parents[1] / "fixtures/0.2/two_ranks", tmp_path / "run")
     assert run_ranks(2, run) == [([15, 20], []), ([], [])]
+
+
+def test_fits_count_from_before_the_callback_was_added():
+    steps = []
+    learn = classifier(4, cbs=ValidateEvery(9))
+    learn.fit(2)
+    learn.fit(1, cbs=logging_to(steps))
+    assert steps == [12]
