@@ -8,6 +8,8 @@ import torch
 from gpus import SIMULATED, gpu
 from hypothesis import HealthCheck, settings
 
+from fastai_distmetrics.control.signalled import forget_signals
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -29,3 +31,9 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _with_no_signal_left_over():
+    yield
+    forget_signals()

@@ -117,6 +117,7 @@ def test_the_private_parts_that_we_rely_on():
     learn.validate()
     fit = ["fit", "before_fit", "epoch", "train", "batch", "backward", "step", "validate", "batch", "after_fit"]
     assert kinds == [*fit, "before_fit", "validate", "batch", "after_fit"]
+    assert callable(Learner._end_cleanup)
     assert learn.dls.valid.fake_l.d is learn.dls.valid
     assert all(hasattr(DistributedDataParallel, name) for name in ("will_sync_module_buffers", "_sync_buffers"))
     assert "reset_partial_state" in inspect.signature(AcceleratorState._reset_state).parameters
