@@ -123,11 +123,12 @@ class Watch:
 
     def leaving(
         self,
-        departure: Departure,  # Shown only if it leaves the others waiting
+        how: str,  # Follows "has left the fit"; shown only if it leaves the others waiting
+        advice: str,  # What to do about it; none for an exception, whose traceback tells the user
     ) -> None:
         "Record why this rank is on its way out. The first reason stands."
         departures = self.status.departures
-        departures.setdefault(self.status.run, departure)
+        departures.setdefault(self.status.run, Departure(how, advice, is_by_exception=not advice))
         if len(departures) > _DEPARTURES_KEPT:
             del departures[min(departures)]
 
