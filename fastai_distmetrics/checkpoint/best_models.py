@@ -10,7 +10,7 @@ __all__ = []
 # %% ../../nbs/api/checkpoint/best_models.ipynb #085df4dc
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 import torch
 from fastai.callback.tracker import SaveModelCallback
@@ -30,6 +30,9 @@ class ModelSaver(Protocol):
     def best_model_file(self) -> Path | None:
         "Where that file belongs under the learner's present path; `None` if it keeps none, or has saved none yet."
 
+    def spare_best_model(self) -> IO[bytes] | None:
+        "An open copy of what it has saved there, if it keeps one."
+
     def relocate_best_model(self) -> None:
         "Point a loaded state at that file, since the run's folder may have moved."
 
@@ -46,6 +49,9 @@ class _FastaiSaver:
             return None
         return Path(cb.learn.path, cb.learn.model_dir, f"{cb.fname}.pth")
 
+    def spare_best_model(self) -> None:
+        "It keeps none."
+
     def relocate_best_model(self) -> None:
         "It finds its file by name."
 
@@ -60,10 +66,14 @@ def _savers(learn: Learner) -> dict[str, ModelSaver]:
     return savers
 
 # %% ../../nbs/api/checkpoint/best_models.ipynb #e33be2ca
+def _content_of(file: IO[bytes]) -> Tensor:
+    data = mapped_bytes(file)
+    return torch.frombuffer(data, dtype=torch.uint8) if len(data) else torch.zeros(0, dtype=torch.uint8)
+
+
 def _content(path: Path) -> Tensor:
     with path.open("rb") as file:
-        data = mapped_bytes(file)
-    return torch.frombuffer(data, dtype=torch.uint8) if len(data) else torch.zeros(0, dtype=torch.uint8)
+        return _content_of(file)
 
 
 def _holds(path: Path, data: Tensor) -> bool:
@@ -80,8 +90,17 @@ class BestModelFiles:
     writes: bool = True  # whether this process is the one that writes files
 
     def state_dict(self) -> StateDict:
-        paths = {name: saver.best_model_file() for name, saver in _savers(self.learn).items()}
-        return {name: packed_bytes(_content(path)) for name, path in paths.items() if path and path.exists()}
+        state = {}
+        for name, saver in _savers(self.learn).items():
+            path = saver.best_model_file()
+            if path is None:
+                continue
+            spare = saver.spare_best_model()
+            if spare is not None:  # another job may have replaced the file
+                state[name] = packed_bytes(_content_of(spare))
+            elif path.exists():
+                state[name] = packed_bytes(_content(path))
+        return state
 
     def load_state_dict(self, state: StateDict) -> None:
         for name, saver in _savers(self.learn).items():

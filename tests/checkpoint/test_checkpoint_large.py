@@ -5,12 +5,13 @@ import os
 import pytest
 import torch
 from fastai.callback.core import Callback
+from gpus import GPU
 from harness import run_ranks
-from learners import caught_warnings
-from resumable import Break, assert_resumes_exactly, run_script
+from learners import caught_warnings, scripted
+from resumable import Break, assert_resumes_exactly, crash, noisy_learner, outcome, run_script
 from torch import nn
 
-from fastai_distmetrics.all import DistSaveModel, PeakMem
+from fastai_distmetrics.all import DistCheckpoint, DistSaveModel, DistStop, PeakMem
 from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointFile
 from fastai_distmetrics.checkpoint.packing import checksum, packed
 from fastai_distmetrics.profiling.probes import MIB, Window, kernel_gauge
@@ -63,6 +64,36 @@ def test_a_stop_in_a_validation_that_has_overwritten_the_weights(tmp_path):
 
     assert "epoch 2, step 1" in run_ranks(2, run)[0]
     assert not [name for name in os.listdir(tmp_path / "0/broken/models") if "tmp" in name]
+
+
+@pytest.mark.cuda
+def test_on_an_accelerator_with_a_file_that_loads_on_the_cpu(tmp_path):
+    def script(folder, *breaks, seed=0):
+        learn = widened(
+            noisy_learner(folder, [DistCheckpoint(), DistStop(), AverageInPlace(), *breaks], seed, n=8), 600
+        )
+        learn.dls.to(GPU)
+        learn.fit(2)
+        return learn
+
+    script(tmp_path / "broken", Break(2, training=False))
+    state = torch.load(tmp_path / "broken/models/checkpoint.pth", weights_only=True)
+    assert state["model"]["3.1.weight"]["args"][0].is_cpu
+    resumed, unbroken = script(tmp_path / "broken", seed=1), script(tmp_path / "unbroken")
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
+    torch.testing.assert_close(resumed.average_in_place.mean, unbroken.average_in_place.mean)
+
+
+def test_the_checkpoint_has_our_best_model_though_another_job_has_replaced_its_file():
+    def fits(learn):
+        scripted(learn, [2, 1]).fit(2)
+
+    def replace(learn):
+        (learn.path / "models/model.pth").write_text("another job's")
+
+    options = {"cbs": lambda: [DistSaveModel("score")], "n": 8, "every": 1}
+    run_script("broken", fits, Break(3, how=replace), Break(4, how=crash), **options)
+    assert outcome(run_script("broken", fits, **options)[0]) == outcome(run_script("unbroken", fits, **options)[0])
 
 
 def test_an_optimiser_that_is_changed_in_validation_is_not_saved_as_if_it_were_not():
