@@ -28,10 +28,12 @@ from fastai_distmetrics.checkpoint.model_parts import Buffers
 from fastai_distmetrics.checkpoint.outside_model import LossState, ParameterGroups
 from fastai_distmetrics.checkpoint.packing import map_tensors, unpacked
 from fastai_distmetrics.checkpoint.plain_learner import as_plain_learner
+from fastai_distmetrics.control.signalled import signal_of
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.loop.stateful import Stateful
+from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.ranks.ranks import ranks_of
 
 # %% ../../nbs/api/checkpoint/using.ipynb #1d4f94e0
@@ -130,6 +132,13 @@ def export_plain(
 ) -> Path:
     "Export `learn` without our callbacks and metrics, and return the file's path."
     path = Path(learn.path) / arguments.file_name("fname", fname)
+    if signal_of(learn) is not None:
+        warn_once(
+            learn,
+            "export after a signal",
+            "A signal has stopped this learner's fit, so the model that is being exported may be half trained. Pass "
+            "DistStop(exit=True), which ends the script once the stopped fit has saved and cleaned up.",
+        )
     with as_plain_learner(learn):
         if rank_distrib() == 0:
             path.parent.mkdir(parents=True, exist_ok=True)

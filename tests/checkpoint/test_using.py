@@ -77,6 +77,12 @@ def test_an_export_leaves_the_learner_as_it_is():
     assert learn.dist_stop in learn.cbs and learn.opt.opt.state and torch.get_rng_state().equal(rng_state)
 
 
+def test_an_export_after_a_signal_warns():
+    stopped, _ = run_script(".", lambda learn: learn.fit(1), Break(1), n=8)
+    with pytest.warns(UserWarning, match=r"half trained.*exit=True"):
+        export_plain(stopped)
+
+
 def test_what_refers_to_us_is_named():
     learn = classifier(cbs=[Callback()])
     learn.callback.score = dm.StreamF1()
