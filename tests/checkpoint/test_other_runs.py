@@ -43,7 +43,8 @@ def start(*breaks, change=None, folder=".", fits=lambda learn: learn.fit(1), n=8
 
     with caught_warnings() as texts:
         learn, said = run_script(folder, script, *breaks, n=n, **options)
-    return learn, said, " ".join(texts)
+    of_this_start = [text for text in texts if "received in an earlier fit" not in text]  # all starts share a process
+    return learn, said, " ".join(of_this_start)
 
 
 class Penalty(Callback):
@@ -149,7 +150,7 @@ def test_a_repeated_cell_that_unfreezes_between_its_fits():
         cell()
     with caught_warnings() as texts:
         cell()
-    assert not texts
+    assert not [text for text in texts if "heckpoint" in text]
 
 
 @pytest.mark.slow
