@@ -40,10 +40,14 @@ def outline_of(
     return Checkpoint(checkpoint.state | {key: map_tensors(placeholder, checkpoint.state[key]) for key in _FETCHED})
 
 # %% ../../nbs/api/checkpoint/fetching.ipynb #33254460
-def _can_take(place: object, saved: Placeholder) -> bool:
-    if not isinstance(place, Tensor) or is_lazy(place) or place.layout != torch.strided:
-        return False
-    return Placeholder.of(place) == saved
+def _layout_if_large(saved: Tensor | Placeholder) -> Placeholder | None:
+    if isinstance(saved, Placeholder):
+        return saved
+    return Placeholder.of(saved) if is_large(saved) else None
+
+
+def _can_take(place: Tensor, layout: Placeholder) -> bool:
+    return not is_lazy(place) and place.layout == torch.strided and Placeholder.of(place) == layout
 
 
 @dataclass
@@ -56,9 +60,30 @@ class Fetcher:
     def fetch(
         self,
         value: Any,
-        into: object = None,  # A tensor to overwrite, if it has the layout of the one in `value`
+        into: object = None,  # Tensors to overwrite, where they have the layouts of those in `value`, in their order
     ) -> Any:
-        return map_tensors(partial(self._tensor, into), value)
+        places: list[object] = []
+        map_tensors(lambda place, _: places.append(place), into)
+        next_place = iter(places)
+        transfers = []
+
+        def make_room(saved: Tensor | Placeholder, was_on_device: bool) -> Tensor:
+            place = next(next_place, None)
+            layout = _layout_if_large(saved)
+            if layout is None:
+                assert isinstance(saved, Tensor)
+                return saved.clone()
+            if isinstance(place, Tensor) and _can_take(place, layout):
+                target = as_plain_tensor(place)
+            else:
+                target = layout.empty(self.device if was_on_device else _CPU)
+            transfers.append((saved, target))
+            return target
+
+        fetched = map_tensors(make_room, value)  # all first, or the exchanges' buffers would leave gaps between them
+        for saved, target in transfers:
+            self._copy(saved, target)
+        return fetched
 
     def fetch_weights(
         self,
@@ -66,7 +91,8 @@ class Fetcher:
         current: Mapping[str, object],  # The model's `state_dict`
     ) -> StateDict:
         "For `load_weights`. A large tensor arrives in the model itself, so that loading it copies nothing."
-        model = {name: self.fetch(value, current.get(name)) for name, value in state["model"].items()}
+        places = {name: value for name, value in current.items() if isinstance(value, Tensor)}  # and no extra state
+        model = {name: self.fetch(value, places.get(name)) for name, value in state["model"].items()}
         return {"model": model, "versions": state["versions"]}
 
     def fetch_parts(
@@ -86,20 +112,9 @@ class Fetcher:
 
     def _pass_on(self, saved: Tensor | Placeholder, was_on_device: bool) -> None:
         "Take part in the exchanges for another rank's tensor."
-        if self.ranks.size > 1 and (isinstance(saved, Placeholder) or is_large(saved)):
-            layout = saved if isinstance(saved, Placeholder) else Placeholder.of(saved)
+        layout = _layout_if_large(saved)
+        if self.ranks.size > 1 and layout is not None:
             self._copy(saved, layout.empty(torch.device("meta")))
-
-    def _tensor(self, into: Any, saved: Tensor | Placeholder, was_on_device: bool) -> Tensor:
-        if isinstance(saved, Tensor) and not is_large(saved):
-            return saved.clone()
-        layout = saved if isinstance(saved, Placeholder) else Placeholder.of(saved)
-        if _can_take(into, layout):
-            target = as_plain_tensor(into)
-        else:
-            target = layout.empty(self.device if was_on_device else _CPU)
-        self._copy(saved, target)
-        return target
 
     def _copy(self, saved: Tensor | Placeholder, target: Tensor) -> None:
         sources = pieces_of(saved) if isinstance(saved, Tensor) else iter(())

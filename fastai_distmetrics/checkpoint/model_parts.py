@@ -90,11 +90,14 @@ def gradients_of(parameters: Mapping[str, Tensor]) -> StateDict:
 
 def load_gradients(parameters: Mapping[str, Tensor], state: StateDict) -> None:
     for name, parameter in parameters.items():
-        parameter.grad = None  # first, so that there are never two
-        if isinstance(state.get(name), Tensor):
+        if name not in state:
+            parameter.grad = None
+        elif isinstance(state[name], Tensor):
             parameter.grad = state[name].to(parameter.device)
-        elif name in state:
+        elif parameter.grad is None or parameter.grad.is_sparse:
             parameter.grad = torch.zeros_like(parameter)
+        else:
+            parameter.grad.detach().zero_()
 
 
 @dataclass

@@ -91,6 +91,7 @@ class SavedFit:
         self.at = self._starting_position()
         self.batches: TrainingPass | None = None  # those of the epoch that is under way
         self._parts = FitParts(learn)
+        self._fetched_optimiser: StateDict | None = None  # between the two loads in mid-epoch, which share its tensors
 
         run = run_of(learn)
         self.clock = SaveClock(every_s, self.ranks, None if run is None else run.shared(StepVote))
@@ -137,11 +138,13 @@ class SavedFit:
         groups.is_epoch_repeated = is_in_mid_epoch and self.batches is None
 
         def load() -> None:
-            learn.opt.clear_state()  # or a second load would hold the largest part of the state twice
+            learn.opt.clear_state()  # or the largest part of the state would be held twice
             load_weights(learn, self._fetch_weights(checkpoint), copy=False)
             load_rank_state(learn, self.at.stage, self._fetch_own_parts(checkpoint), copy=False, of_fit=self._parts)
             if groups.fits_saved_optimiser:  # or else it will at the second load
-                load_optimiser(learn, {"opt": self._fetcher.fetch(state["opt"])}, copy=False)
+                opt = self._fetcher.fetch(state["opt"], into=self._fetched_optimiser)
+                load_optimiser(learn, {"opt": opt}, copy=False)
+                self._fetched_optimiser = opt if groups.is_epoch_repeated else None
             restore_best_files(learn, state, self._writes)
 
         self.ranks.together("loading the checkpoint", load)
