@@ -142,10 +142,10 @@ class WhileSaving(Callback):
             self.extras.append(self.window.close()["max_used"])
 
 
-def large_memory(folder: Path, layers: int, size: int, rank: int) -> list[float]:
-    """MiB: extra while saving, and the most that `PeakMem` saw an epoch keep. The run ends in its fifth epoch."""
+def large_memory(folder: Path, layers: int, size: int, saves: bool, rank: int) -> list[float]:
+    """MiB: extra while saving, and what `PeakMem` saw a typical epoch keep. The run ends in its fifth epoch."""
     saving, peak = WhileSaving(), PeakMem()
-    cbs = [saving, peak, DistStop(), DistCheckpoint(every=9), HaltAt(9)]
+    cbs = [saving, peak, DistStop(), DistCheckpoint(every=9) if saves else Callback(), HaltAt(9)]
     with suppress(Halt), distributed(large_learner(folder, cbs, layers, size)) as learn:
         learn.fit(5)
     kept = peak.df.query(f"phase == 'epoch' and rank == {rank} and epoch > 0").cpu_used.median()
@@ -188,11 +188,15 @@ def large_model(device: str, layers: int = LAYERS) -> None:
     table = []
     for size in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
-            saved = run_ranks(size, partial(large_memory, Path(folder), layers, size), 600)
+            unsaved = run_ranks(size, partial(large_memory, Path(folder), layers, size, False), 600)
+            saved = run_ranks(size, partial(large_memory, Path(folder), layers, size, True), 600)
             resumed = run_ranks(size, partial(resuming_memory, Path(folder), layers, size), 600)
-        for rank, ((saving, kept), loading) in enumerate(zip(saved, resumed, strict=True)):
-            table.append([f"{rank} of {size}", f"{saving / state:.2f}", f"{loading / state:.2f}", f"{kept:.1f}"])
-    header = ["rank", "extra while saving, in states", "extra while resuming, in states", "PeakMem's cpu_used, MiB"]
+        for rank in range(size):
+            saving, kept = saved[rank]
+            extras = [f"{saving / state:.2f}", f"{resumed[rank] / state:.2f}"]
+            table.append([f"{rank} of {size}", *extras, f"{kept:.0f}", f"{unsaved[rank][1]:.0f}"])
+    header = ["rank", "extra while saving, in states", "extra while resuming, in states"]
+    header += ["PeakMem's cpu_used, MiB an epoch", "the same without DistCheckpoint"]
     show(f"Memory with DistCheckpoint and DistStop; {model}", header, table)
 
 
