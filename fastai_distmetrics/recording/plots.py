@@ -181,20 +181,32 @@ class _Curves:
     @classmethod
     def of_group(cls, members: list["_Curves"]) -> "_Curves":
         "Where some runs have a row and another has none, that one counts with the line between its own two rows."
-        each = [curves.numbers.groupby(level=0).mean() for curves in members]  # one row for each place
-        places = sorted({place for numbers in each for place in numbers.index})
-        filled = [numbers.reindex(places).interpolate("index", limit_area="inside") for numbers in each]
-        by_place = pd.concat(filled).groupby(level=0)
+        places = sorted({place for curves in members for place in curves.numbers.index})
+        by_place = pd.concat([_at_places(curves.numbers, places) for curves in members]).groupby(level=0)
         return cls(by_place.mean(), [], members[0].axis, spread=by_place.std())
+
+
+def _at_places(numbers: pd.DataFrame, places: list[float]) -> pd.DataFrame:
+    "One row for each place. Nothing is made up before a column's first value, or after its last."
+    if list(numbers.index) == places and not numbers.isna().to_numpy().any():
+        return numbers
+    return numbers.groupby(level=0).mean().reindex(places).interpolate("index", limit_area="inside")
 
 
 def _borders(fits: list[pd.DataFrame]) -> list[float]:
     return [(before.index[-1] + after.index[0]) / 2 for before, after in itertools.pairwise(fits)]
 
 
+def _counters_in(frame: pd.DataFrame) -> set[str]:
+    "Which of `epoch` and `step` it has numbers for."
+    if "step" not in frame and frame.index.name != "step":  # then it goes by epoch in any case, and this saves time
+        return {"epoch"}
+    return {"epoch", "step"} & set(_numbers(frame))
+
+
 def _curves_of(frames: dict[str, pd.DataFrame]) -> dict[str, _Curves]:
     "By epoch, unless some history has only steps. Then all that have steps go by them, so that they can be compared."
-    counters = {name: {"epoch", "step"} & set(_numbers(frame)) for name, frame in frames.items()}
+    counters = {name: _counters_in(frame) for name, frame in frames.items()}
     if {"step"} not in counters.values():
         return {name: _Curves.by_epoch(frame) for name, frame in frames.items()}
     no_steps = [name for name in frames if "step" not in counters[name]]
