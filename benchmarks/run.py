@@ -15,6 +15,7 @@ import overhead
 import own_time
 import reports
 import resuming
+import runs
 import streaming
 import torch
 from common import show
@@ -39,6 +40,8 @@ PARTS += [
     overhead.history,
     diagnosing.diagnosing,
     resuming.resuming,
+    resuming.large_model,
+    runs.runs,
     reports.reports,
     importing,
 ]

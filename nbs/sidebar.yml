@@ -9,6 +9,7 @@ website:
           - guides/metric_differs.ipynb
           - guides/early_stopping_hangs.ipynb
           - guides/preempted.ipynb
+          - guides/sweeps.ipynb
           - guides/long_epochs.ipynb
           - guides/memory_grows.ipynb
           - guides/slow_validation.ipynb
@@ -57,6 +58,7 @@ website:
               - api/control/stop.ipynb
               - api/control/terminate_on_nan.ipynb
               - api/checkpoint/checkpoint.ipynb
+              - api/checkpoint/using.ipynb
               - api/control/rank_zero.ipynb
               - api/launch/launch.ipynb
               - api/control/lr_find.ipynb
@@ -65,6 +67,8 @@ website:
               - api/recording/logger.ipynb
               - api/recording/history.ipynb
               - api/recording/plots.ipynb
+              - api/recording/named_run.ipynb
+              - api/recording/runs.ipynb
               - api/recording/validate_every.ipynb
               - api/recording/validate_on.ipynb
               - api/recording/log_rows.ipynb

@@ -16,6 +16,7 @@ import released
 import torch
 from accelerate.state import AcceleratorState
 from fastai.callback.core import Callback
+from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner, load_learner
 from learners import classifier, scripted, weights
 from sklearn import metrics as skm
@@ -117,7 +118,8 @@ def test_the_private_parts_that_we_rely_on():
     learn.validate()
     fit = ["fit", "before_fit", "epoch", "train", "batch", "backward", "step", "validate", "batch", "after_fit"]
     assert kinds == [*fit, "before_fit", "validate", "batch", "after_fit"]
-    assert callable(Learner._end_cleanup)
+    assert callable(Learner._end_cleanup) and callable(ProgressCallback._write_stats) and "_metrics" in vars(learn)
+    assert torch.ones(1).add_(1)._version == 1
     assert learn.dls.valid.fake_l.d is learn.dls.valid
     assert all(hasattr(DistributedDataParallel, name) for name in ("will_sync_module_buffers", "_sync_buffers"))
     assert "reset_partial_state" in inspect.signature(AcceleratorState._reset_state).parameters
