@@ -81,6 +81,6 @@ class DistReduceLROnPlateau(Tracker):
             return
         self.reduced_lrs = [max(lr / self.factor, min(lr, self.min_lr)) for lr in lrs]
         self.learn.opt.set_hyper("lr", self.reduced_lrs)
-        lowered = [new for new, old in zip(self.reduced_lrs, lrs, strict=True) if new < old]
-        if lowered:
-            self.say(f"{plateau}, reducing lr to {lowered[-1]:g}.")
+        changed = [new for new, old in zip(self.reduced_lrs, lrs, strict=True) if new != old]
+        if changed:
+            self.say(f"{plateau}, {'raising' if self.factor < 1 else 'reducing'} lr to {changed[-1]:g}.")

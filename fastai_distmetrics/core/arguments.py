@@ -43,15 +43,18 @@ def number(
     at_least: float = -math.inf,
     at_most: float = math.inf,
     above: float | None = None,  # A bound that the value may not equal
+    is_finite: bool = False,  # Refuse infinity
     unit: str = "",  # Such as "seconds"
 ) -> float:
-    "A real number within the bounds. An `int` stays one, and infinity is allowed if the bounds allow it."
+    "A real number within the bounds. An `int` stays one."
     plain = _as_python(value)
     if isinstance(plain, Real):
         as_float = float(plain)
-        if at_least <= as_float <= at_most and (above is None or as_float > above):  # false for NaN
+        is_in_bounds = at_least <= as_float <= at_most and (above is None or as_float > above)  # false for NaN
+        if is_in_bounds and not (is_finite and math.isinf(as_float)):
             return plain if isinstance(plain, int) else as_float
-    wanted = [f"a number of {unit}" if unit else "a number"]
+    kind = "a finite number" if is_finite else "a number"
+    wanted = [f"{kind} of {unit}" if unit else kind]
     if above is not None:
         wanted.append(f"above {above:g}")
     if at_least > -math.inf:

@@ -213,8 +213,9 @@ class Run:
 
     def _members(self) -> list[Hooks]:
         callbacks = [cb for cb in callbacks_of(self.learn, Hooks) if cb.run]
-        kinds = dict.fromkeys([StepCount, *(kind for cb in callbacks for kind in type(cb).shares)])
-        shared = [self.shared(kind) for kind in kinds]
+        kinds: list[type[Hooks]] = [StepCount]  # every run counts its steps
+        kinds += [kind for cb in callbacks for kind in type(cb).shares]
+        shared = [self.shared(kind) for kind in dict.fromkeys(kinds)]
         return sorted([*shared, *callbacks], key=attrgetter("order"))
 
     def _hooks(self, name: str) -> list[Callable[[Any], Any]]:

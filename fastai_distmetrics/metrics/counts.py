@@ -9,7 +9,6 @@ __all__ = ['CountMetric', 'StreamPrecision', 'StreamRecall', 'StreamF1', 'Stream
 
 # %% ../../nbs/api/metrics/counts.ipynb #328858e8
 import math
-import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -288,7 +287,7 @@ class StreamFBeta(CountMetric):
         *args: Any,  # As for `CountMetric`
         **kwargs: Any,  # As for `CountMetric`
     ) -> None:
-        self.beta = float(arguments.number("beta", beta, at_least=0, at_most=sys.float_info.max))
+        self.beta = float(arguments.number("beta", beta, at_least=0, is_finite=True))
         super().__init__(*args, **kwargs)
 
     def _idle_arguments(self, task: Task) -> dict[str, str]:

@@ -9,7 +9,6 @@ __all__ = ['CurveMetric', 'StreamRocAuc', 'StreamAveragePrecision']
 
 # %% ../../nbs/api/metrics/curves.ipynb #e5de83f6
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +34,6 @@ class _Default(str):
 
 
 _NOT_GIVEN = _Default("macro")
-_LARGEST = sys.float_info.max
 
 
 class _Areas(NamedTuple):
@@ -82,7 +80,7 @@ class CurveMetric(CurveState):
     ) -> None:
         self.tolerance = arguments.number("tolerance", tolerance, at_least=0)
         self.max_mib = arguments.number("max_mib", max_mib, above=0, unit="MiB")
-        self.center = float(arguments.number("center", center, at_least=-_LARGEST, at_most=_LARGEST))
+        self.center = float(arguments.number("center", center, is_finite=True))
         self._average_was_given = average is not _NOT_GIVEN
         average = average if self._average_was_given else "macro"
         super().__init__(average, axis, ignore_index, logits, device, name, task=task, inputs=inputs)

@@ -41,6 +41,8 @@ class LogRows(RowCallback):
     ) -> None:
         self._func = function("func", func)
         self._passes_step = flag("step", step)
+        if step not in (0, 1, None):
+            raise ArgumentError(f"step must be True or False. For a row every {step} steps, add ValidateEvery({step})")
         if self._passes_step and not _takes_a_step(func):
             raise ArgumentError.about(
                 "With step=True, func", "a function that can be called as func(row, step=n)", func
