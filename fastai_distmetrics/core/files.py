@@ -8,12 +8,10 @@ Checkpoints and histories are written to a hidden *draft* beside the file, which
 __all__ = []
 
 # %% ../../nbs/api/core/files.ipynb #b09bf529
-import hashlib
 import io
 import os
 import re
 import shutil
-import socket
 import time
 import uuid
 from collections.abc import Iterator
@@ -21,7 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
+from fastai_distmetrics.core.processes import has_gone, machine, start_time
 
 # %% ../../nbs/api/core/files.ipynb #c2bbbb0b
 @contextmanager
@@ -31,7 +29,7 @@ def replacing(
     "A file to write to, which takes the place of `path` only once it is whole and on disk."
     path = path.resolve()
     clear_drafts(path)  # first, since they may be what fills the disk
-    writer = f"{_machine()}-{os.getpid()}-{_start_time(psutil.Process())}"
+    writer = f"{machine()}-{os.getpid()}-{start_time()}"
     draft = path.with_name(f".{path.name}.{writer}-{uuid.uuid4().hex[:8]}.tmp")
     try:
         with _Draft(draft, "wb") as raw, io.BufferedWriter(raw) as file:
@@ -93,26 +91,8 @@ _SIGNED = re.compile(r"\..+\.(?P<machine>[0-9a-f]{12})-(?P<pid>[0-9]{1,9})-(?P<s
 _DAY = 24 * 3600
 
 
-def _machine() -> str:
-    "The same for two processes only if each can see the other by its id."
-    parts: list[Any] = [socket.gethostname()]
-    with suppress(OSError):  # on Linux, hosts and containers may share a name, and users may be hidden from each other
-        parts += [Path("/proc/sys/kernel/random/boot_id").read_text()]
-        parts += [os.readlink("/proc/self/ns/pid"), os.stat("/proc/self").st_uid]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
-
-
-def _start_time(process: psutil.Process) -> int:
-    "In seconds after boot. It tells a process from a later one with the same id."
-    return round(abs(psutil.boot_time() - process.create_time()))
-
-
 def _is_abandoned(draft: Path, writer: re.Match[str] | None) -> bool:
     "Whether its process has gone or, where that cannot be seen, has not written for a day."
-    if writer is None or writer["machine"] != _machine():
+    if writer is None or writer["machine"] != machine():
         return time.time() - draft.stat().st_mtime > _DAY
-    try:
-        process = psutil.Process(int(writer["pid"]))
-        return process.status() == psutil.STATUS_ZOMBIE or abs(_start_time(process) - int(writer["start"])) > 2
-    except psutil.Error as error:
-        return isinstance(error, psutil.NoSuchProcess)
+    return has_gone(int(writer["pid"]), int(writer["start"]))

@@ -21,11 +21,11 @@ from typing import Any, TypeVar, get_origin, get_type_hints
 
 import accelerate
 import fastai
-import psutil
 import torch
 
 import fastai_distmetrics
-from fastai_distmetrics.core.files import _machine, _start_time, replacing
+from fastai_distmetrics.core.files import replacing
+from fastai_distmetrics.core.processes import has_gone, machine, start_time
 from fastai_distmetrics.recording.run_params import Params
 
 RECORD_NAME = "run.json"
@@ -64,17 +64,11 @@ class Writer:
 
     @classmethod
     def this_process(cls) -> "Writer":
-        return cls(socket.gethostname(), _machine(), os.getpid(), _start_time(psutil.Process()))
+        return cls(socket.gethostname(), machine(), os.getpid(), start_time())
 
     def has_gone(self) -> bool:
         "`False` if it lives, and if that cannot be seen from here."
-        if self.machine != _machine():
-            return False
-        try:
-            process = psutil.Process(self.pid)
-            return process.status() == psutil.STATUS_ZOMBIE or abs(_start_time(process) - self.start) > 2
-        except psutil.Error as error:
-            return isinstance(error, psutil.NoSuchProcess)
+        return self.machine == machine() and has_gone(self.pid, self.start)
 
 # %% ../../nbs/api/recording/run_record.ipynb #d3193986
 class RecordError(ValueError):
