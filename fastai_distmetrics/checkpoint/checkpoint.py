@@ -32,7 +32,7 @@ from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.loop.activity import Kind
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Step, callbacks_of, outermost
-from fastai_distmetrics.loop.outcome import FitOutcome, FitState
+from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
 from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.ranks.ranks import require_same
 
@@ -87,11 +87,6 @@ class DistCheckpoint(LoopCallback):
         "Where rank 0 keeps the checkpoint."
         return Path(Path(self.learn.path) / self.learn.model_dir / f"{self.fname}.pth")
 
-    @property
-    def _outcome(self) -> FitOutcome:
-        outcome: FitOutcome = self.learn._run.shared(FitOutcome)
-        return outcome
-
     def _fit_in(self, phase: Kind) -> SavedFit | None:
         "The fit, if this is that phase of its epoch. A callback's own evaluation calls the same hooks."
         return self._fit if self.phase == phase else None
@@ -108,7 +103,9 @@ class DistCheckpoint(LoopCallback):
             return
         script = script_of(self.learn, self.file)
         self._claim_file(script)
-        if self._outcome.state is FitState.STOPPED:  # `DistStop` is about to cancel this fit, before its first step
+        if (
+            outcome_of(self.learn).state is FitState.STOPPED
+        ):  # `DistStop` is about to cancel this fit, before its first step
             if not script.is_interrupted:  # the stop came between two fits, so this is the one that it interrupts
                 script.count_fit(self.learn)
             return
@@ -119,7 +116,7 @@ class DistCheckpoint(LoopCallback):
             fit.at = Position(fit.at.epoch)
         # fastai finds `n_inp` by transforming an item. In the first step, that would use up seeded random numbers.
         getattr(self.learn.dls, "n_inp", None)
-        self._outcome.before_stop.append(self._save_for_stop)
+        outcome_of(self.learn).before_stop.append(self._save_for_stop)
         if fit.plan.news:
             self.say(fit.plan.news)
         if fit.plan.action is Action.TRAIN:
@@ -231,7 +228,7 @@ class DistCheckpoint(LoopCallback):
         except CancelTrainException:
             is_cancelled = True
         fit.at = Position(fit.at.epoch, Stage.CANCELLED if is_cancelled else Stage.TRAINED)
-        if self._outcome.may_stop:
+        if outcome_of(self.learn).may_stop:
             fit.take_snapshot()  # for a stop during the validation
         if is_cancelled:
             raise CancelTrainException
@@ -267,7 +264,9 @@ class DistCheckpoint(LoopCallback):
 
     def after_training(self) -> None:
         fit = self._fit
-        if fit is None or self._outcome.state is FitState.STOPPED:  # a stop has saved already, in `save_for_stop`
+        if (
+            fit is None or outcome_of(self.learn).state is FitState.STOPPED
+        ):  # a stop has saved already, in `save_for_stop`
             return
         if fit.plan.action in (Action.SKIP_LAST, Action.SKIP_EARLIER):
             self._load(fit)  # only now, since other callbacks' `after_fit` may have changed the learner
@@ -275,7 +274,7 @@ class DistCheckpoint(LoopCallback):
         self._seed(fit, "end")
         for index, dl in enumerate(self.learn.dls.loaders):
             seed_loader(fit.seed_key("end", index), dl)
-        if not fit.plan.action.skips and self._outcome.state is FitState.NORMAL:
+        if not fit.plan.action.skips and outcome_of(self.learn).state is FitState.NORMAL:
             fit.at = Position(self.learn.epoch + 1, Stage.FINISHED, ended_early=fit.at.epoch < self.learn.n_epoch)
             with patched(self.learn, scaler=self._scaler):  # in case the fit is given more epochs
                 fit.save()

@@ -340,7 +340,7 @@ class Script:
         if at.stage is Stage.FINISHED:
             return (
                 f"The run in {self.file.path} was already complete up to fit {checkpoint.last_fit}. What it has "
-                'trained is skipped, and anything further trains. For a new run, add NamedRun("a name").'
+                "trained is skipped, and anything further trains. For a new run, give it a NamedRun of its own."
             )
         steps = at.step + sum(steps for _, steps in at.earlier)
         place = f"step {steps}" if at.stage.has_batches_left else "validation"

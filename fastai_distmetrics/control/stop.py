@@ -26,7 +26,7 @@ from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.loop.activity import Kind, Scope
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Step, outermost
-from fastai_distmetrics.loop.outcome import FitOutcome, FitState
+from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
 from fastai_distmetrics.ranks.ranks import require_same
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
@@ -135,9 +135,11 @@ class DistStop(LoopCallback):
         run.shared(Exit).signal = self._signal
         if self.exit:
             run.shared(Exit).arm()
-        self._outcome.may_stop = True
+        outcome_of(self.learn).may_stop = True
         if any(request for _, _, request in by_rank):
-            self._outcome.stop()  # already now, so that `DistCheckpoint` does not take this for a fit that has begun
+            outcome_of(
+                self.learn
+            ).stop()  # already now, so that `DistCheckpoint` does not take this for a fit that has begun
 
     def _on_signal(self, name: str) -> None:
         self.request(f"{name} was received")
@@ -224,15 +226,10 @@ class DistStop(LoopCallback):
                 self._remember(request.signal)  # rank 0 gives the warnings, and may have had no signal itself
         who = f" (rank {rank})" if len(asking) < len(requests) else ""
         self.say(f"{headline}: {self.reason}{who}.{advice}")
-        self._outcome.stop()
+        outcome_of(self.learn).stop()
         switch_off_empty_savers(self.learn)
         raise CancelFitException(self.reason)
 
     def after_cancel_fit(self) -> None:
-        if self._outcome.state is FitState.STOPPED:
+        if outcome_of(self.learn).state is FitState.STOPPED:
             self.learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
-
-    @property
-    def _outcome(self) -> FitOutcome:
-        outcome: FitOutcome = self.learn._run.shared(FitOutcome)
-        return outcome

@@ -23,7 +23,7 @@ from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.loop.activity import Kind
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Step
-from fastai_distmetrics.loop.outcome import FitOutcome, FitState
+from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
 
 # %% ../../nbs/api/control/terminate_on_nan.ipynb #09f5d0e6
 class _NormStatistics:
@@ -125,6 +125,6 @@ class DistTerminateOnNaN(LoopCallback):
         culprits = " and ".join(f"rank {rank}" for rank, finite in enumerate(are_finite) if not finite)
         self.reason = f"the loss is NaN or infinite on {culprits} at epoch {self.learn.epoch}, {where}"
         self.say(f"Stopping: {self.reason}.")
-        self.learn._run.shared(FitOutcome).state = FitState.LOSS_NOT_FINITE
+        outcome_of(self.learn).state = FitState.LOSS_NOT_FINITE
         switch_off_empty_savers(self.learn)
         return True

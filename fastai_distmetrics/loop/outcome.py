@@ -11,6 +11,8 @@ __all__ = []
 from collections.abc import Callable
 from enum import Enum, auto
 
+from fastai.learner import Learner
+
 from fastai_distmetrics.loop.hooks import Hooks
 from fastai_distmetrics.loop.run import Run
 
@@ -45,3 +47,9 @@ class FitOutcome(Hooks):
         self.state = FitState.STOPPED
         while self.before_stop:
             self.before_stop.pop()()
+
+
+def outcome_of(learn: Learner) -> FitOutcome:
+    "That of the run which is under way."
+    outcome: FitOutcome = learn._run.shared(FitOutcome)
+    return outcome

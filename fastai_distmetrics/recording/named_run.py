@@ -24,7 +24,7 @@ from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.loop.activity import Call
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Step, callbacks_of
-from fastai_distmetrics.loop.outcome import FitOutcome, FitState
+from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
 from fastai_distmetrics.ranks.ranks import require_same
 from fastai_distmetrics.recording.rows import RowBuilder
 from fastai_distmetrics.recording.run_fits import RecordedFit
@@ -144,18 +144,15 @@ class NamedRun(LoopCallback):
         record.name = self.run_name  # the folder may have been renamed
         fit = RecordedFit(self.learn, record)
         self.until_run_ends(patched(self, _fit=fit))
-        self.until_run_ends(ExitStack()).callback(_end, fit, self._outcome, sys.exception())
+        self.until_run_ends(ExitStack()).callback(_end, fit, outcome_of(self.learn), sys.exception())
 
     # The fit
 
-    @property
-    def _outcome(self) -> FitOutcome:
-        outcome: FitOutcome = self.learn._run.shared(FitOutcome)
-        return outcome
-
     def around_phases(self, work: Step) -> None:
         fit = self._fit
-        if fit is None or self._outcome.state is FitState.STOPPED:  # `DistStop` is about to cancel it, untrained
+        if (
+            fit is None or outcome_of(self.learn).state is FitState.STOPPED
+        ):  # `DistStop` is about to cancel it, untrained
             work()
             return
         if not fit.is_training:
