@@ -47,14 +47,21 @@ def _aligned(series: "pd.Series[Any]", argument: str, contents: Contents) -> "pd
             "Pass one value for each item, in the dataset's order"
         )
     rows = labels.get_indexer(names)
-    if (rows >= 0).all():
-        return series.iloc[rows]
-    if labels.equals(pd.Index(contents.positions)):  # as after `reset_index`
-        return series
-    raise ValueError(
-        f"The index of {argument}= lacks {(rows < 0).sum()} of the {n_items} items, such as "
-        f"{names[rows < 0].tolist()[0]!r}; it starts with {labels[:3].tolist()}. {fix}"
-    )
+    if (rows < 0).any():
+        raise ValueError(
+            f"The index of {argument}= lacks {(rows < 0).sum()} of the {n_items} items, such as "
+            f"{names[rows < 0].tolist()[0]!r}; it starts with {labels[:3].tolist()}. {fix}. "
+            "Otherwise give it an index that has the values of report.items['item']"
+        )
+    found = series.iloc[rows]
+    may_be_reset = not is_by_position and labels.equals(pd.RangeIndex(n_items))
+    if may_be_reset and not found.array.equals(series.array):
+        raise ValueError(
+            f"The index of {argument}= runs from 0 to {n_items - 1}, and the items have those names in another order, "
+            f"so it can be read in two ways. {fix}. If it is a column of the DataFrame that the items came from, "
+            f"pass {argument}=report.items['item'].map(series)"
+        )
+    return found
 
 
 def labels_of(

@@ -238,3 +238,20 @@ def test_the_plot_has_the_summary_s_points_and_its_text_as_it_is():
     assert_close(points.get_offsets()[:, 0], rows.value)
     assert_close(lines.get_segments()[0][:, 0], [rows.low.iloc[0], rows.high.iloc[0]])
     assert [ax.get_title() for ax in report.plot(n_resamples=50)] == ["loss", "accuracy"]
+
+
+def test_a_series_that_may_have_been_reset_is_refused():
+    pred, y = classes(20)
+    order = np.random.default_rng(0).permutation(20)
+    report = dist_report(given(pred, y), data.DataLoader(data.Subset(data.TensorDataset(pred, y), order), 20))
+    whole, reset = pd.Series(y.numpy()), pd.Series(y.numpy()[order])
+    for series in (whole, reset):
+        with pytest.raises(ValueError, match=r"two ways.*by=series.to_numpy\(\).*by=report.items\['item'\].map"):
+            report.summary(by=series)
+    want = [-pred[y == label].log_softmax(1)[:, label].mean() for label in range(3)]
+    for by in (reset.to_numpy(), report.items["item"].map(whole)):
+        assert_close(quick(report, by).value, want)
+    with pytest.raises(
+        ValueError, match=r"lacks 8 of the 8 items.*to_numpy"
+    ):  # a table need not be in the files' order
+        dist_report(files_learner("here", range(12))).summary(by=pd.Series(range(8)))
