@@ -81,6 +81,7 @@ def fix_order(
 class Names(NamedTuple):
     values: list[int | str]
     are_files: bool = False
+    are_positions: bool = False  # in the dataset before a split
 
 
 def as_name(label: Any) -> int | str:
@@ -100,7 +101,7 @@ def names_of(
     "Their files or texts, their labels in the DataFrame that they came from, or their indices before a split."
     if isinstance(dataset, data.Subset):
         before_split = [int(dataset.indices[i]) for i in indices]
-        return names_of(dataset.dataset, before_split) or Names(list(before_split))
+        return names_of(dataset.dataset, before_split) or Names(list(before_split), are_positions=True)
     items: Any = getattr(dataset, "items", None)
     if isinstance(items, pd.DataFrame | pd.Series):
         items = items.index

@@ -53,6 +53,13 @@ def _aligned(series: "pd.Series[Any]", argument: str, contents: Contents) -> "pd
             f"{names[rows < 0].tolist()[0]!r}; it starts with {labels[:3].tolist()}. {fix}. "
             "Otherwise give it an index that has the values of report.items['item']"
         )
+    has_only_positions = contents.names is None or contents.names.are_positions
+    if has_only_positions and not is_by_position and not labels.equals(pd.RangeIndex(len(labels))):
+        raise ValueError(
+            f"The index of {argument}= starts with {labels[:3].tolist()}, as after a shuffle or a filter, but the "
+            "dataset knows its items only by position. If the dataset was built from the rows in this order, "
+            f"pass {argument}=series.reset_index(drop=True). If the index holds the positions, pass series.sort_index()"
+        )
     found = series.iloc[rows]
     may_be_reset = not is_by_position and labels.equals(pd.RangeIndex(n_items))
     if may_be_reset and not found.array.equals(series.array):

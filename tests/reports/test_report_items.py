@@ -255,3 +255,14 @@ def test_a_series_that_may_have_been_reset_is_refused():
         ValueError, match=r"lacks 8 of the 8 items.*to_numpy"
     ):  # a table need not be in the files' order
         dist_report(files_learner("here", range(12))).summary(by=pd.Series(range(8)))
+
+
+@pytest.mark.parametrize("subset", [None, [9, 2, 17, 5, 11, 0]])
+def test_a_shuffled_frame_s_index_is_not_taken_for_positions(subset):
+    pred, y = classes(20)
+    column = pd.Series(y.numpy(), np.random.default_rng(0).permutation(20))
+    dataset = data.TensorDataset(pred, y)
+    report = dist_report(given(pred, y), data.DataLoader(data.Subset(dataset, subset) if subset else dataset, 20))
+    with pytest.raises(ValueError, match=r"only by position.*by=series.reset_index\(drop=True\)"):
+        report.summary(by=column)
+    assert quick(report, column.reset_index(drop=True)).value.tolist() == quick(report, "target").value.tolist()
