@@ -101,7 +101,8 @@ def _draw(ax: Axes, rows: pd.DataFrame) -> None:
 class ItemReport:
     """What `dist_report` and `read_report` return.
 
-    `items` has one row for each item, in the dataset's order. You may add columns to it, such as the site.
+    `items` has one row for each item, in the dataset's order. Its index is the position in the dataset, and not the
+    label in your DataFrame, so add columns with `add`.
     """
 
     def __init__(self, contents: Contents) -> None:
@@ -112,6 +113,16 @@ class ItemReport:
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={statistic.value:.4g}" for name, statistic in self._contents.statistics.items())
         return f"ItemReport({len(self._contents.positions)} items: {values})"
+
+    def add(
+        self,
+        **columns: Labels,  # Each as `by` takes one, such as `site=df.site`
+    ) -> None:
+        "Add columns to `items`, with each value at its own item. They are saved with the report."
+        items = self._items_in_order()
+        found = {name: labels_of(given, name, self._contents, items) for name, given in columns.items()}
+        for name, labels in found.items():
+            self.items[name] = labels.set_axis(items.index)
 
     def worst(
         self,

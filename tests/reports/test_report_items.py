@@ -109,6 +109,10 @@ def test_a_column_of_the_whole_data_frame_is_aligned_by_index():
         got = quick(report, by=by).value.xs("loss", level="metric")
         assert got.index[:2].tolist() == ["a", "b"] and pd.isna(got.index[2])
         assert_close(got, want)
+    report.items.sort_values("loss", inplace=True)
+    report.add(truth=df.y, x=rows.x.to_numpy())
+    assert report.items.truth.tolist() == report.items.target.tolist()
+    assert report.items.x.tolist() == df.x[report.items.item].tolist()
     assert quick(report, by=df.site).index.names == ["site", "metric"]
     assert quick(report, by=report.items.target.iloc[::-1]).equals(quick(report, by="target"))
     with pytest.raises(ValueError, match="lacks 1 of the 35 items"):
