@@ -64,6 +64,12 @@ class Goal:
         counts = (rates[self.limited] >= self.floor) & (rates["recall"] > 0)
         return np.where(counts, rates[self.maximize], math.nan)
 
+    def mistakes_allowed(self, n_positives: int, n_negatives: int) -> float:
+        "The most missed positives, or else false alarms, that the floor leaves room for."
+        if self.limited == "precision":
+            return n_positives * (1 - self.floor) / self.floor if self.floor else math.inf
+        return (n_positives if self.limited == "recall" else n_negatives) * (1 - self.floor)
+
     def best(self, rates: dict[str, Array]) -> Array:
         "The highest score along the last axis; NaN if there is none."
         highest: Array = np.fmax.reduce(self.scores(rates), axis=-1, initial=math.nan)

@@ -31,6 +31,7 @@ CURVES: dict[type[Metric], str] = {
     StreamAveragePrecision: "average_precision",
     StreamOperatingPoint: "operating_point",
 }
+_FEW_MISTAKES = 5  # a floor that allows fewer rests on the most extreme scores, and no resample has any beyond those
 
 # %% ../../nbs/api/reports/ranked.ipynb #1a2bc01c
 class _Sorted(NamedTuple):
@@ -80,6 +81,19 @@ class Ranked(Statistic):
     @cached_property
     def _has_nan(self) -> bool:
         return bool((np.isnan(self.columns["scores"]) & (self.columns["marks"] >= 0)).any())
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        if "goal" not in self.settings:
+            return ()
+        goal = Goal(**self.settings["goal"])
+        scored = [label for label in self._labels if len(label.positives)]
+        allowed = [goal.mistakes_allowed(len(label.positives), len(label.negatives)) for label in scored]
+        fewest = round(min(allowed, default=math.inf), 6)
+        if fewest >= _FEW_MISTAKES:
+            return ()
+        mistakes = "missed positive(s)" if goal.limited == "recall" else "false alarm(s)"
+        return (f"rough: {goal.limited}={goal.floor:g} allows only {int(fewest)} {mistakes} among these items",)
 
     def values(self, weights: Array) -> Array:
         if self._has_nan:

@@ -54,7 +54,13 @@ def _with_metric(statistic: Statistic, metric: Metric | None) -> Statistic:
     return statistic
 
 
-def _estimates(statistics: Sequence[Statistic], group: _Group, bootstrap: Bootstrap) -> list[tuple[float, Array]]:
+class _Estimate(NamedTuple):
+    value: float
+    resampled: Array
+    cautions: tuple[str, ...]
+
+
+def _estimates(statistics: Sequence[Statistic], group: _Group, bootstrap: Bootstrap) -> list[_Estimate]:
     "The value of each on the group's items, and on the same resamples of those."
     parts = {i: s.take(group.rows) for i, s in enumerate(statistics) if not s.why_not_resampled}
     resampled = dict(zip(parts, bootstrap.resample(list(parts.values()), group.units), strict=True))
@@ -64,13 +70,15 @@ def _estimates(statistics: Sequence[Statistic], group: _Group, bootstrap: Bootst
             value = statistic.value
         else:
             value = parts[i].on_all_items() if i in parts else math.nan
-        estimates.append((value, resampled.get(i, np.empty(0))))
+        estimates.append(_Estimate(value, resampled.get(i, np.empty(0)), parts[i].cautions if i in parts else ()))
     return estimates
 
 
-def _cells(interval: Interval, group: _Group, *statistics: Statistic) -> dict[str, Any]:
+def _cells(interval: Interval, group: _Group, estimate: _Estimate, *statistics: Statistic) -> dict[str, Any]:
     "The last four columns of a summary or a comparison."
     notes = list(interval.notes)
+    if not math.isnan(interval.low):
+        notes += estimate.cautions
     if not any(isinstance(statistic, Means) or statistic.why_not_resampled for statistic in statistics):
         notes += group.rare_class
     if any(statistic.depends_on_batches for statistic in statistics):
@@ -156,10 +164,11 @@ class ItemReport:
         rows = []
         for group in self._groups(by, clusters):
             estimates = _estimates(list(statistics.values()), group, bootstrap)
-            for (name, statistic), (value, resampled) in zip(statistics.items(), estimates, strict=True):
+            for (name, statistic), estimate in zip(statistics.items(), estimates, strict=True):
+                value, resampled, _ = estimate
                 reason = statistic.why_not_resampled
                 interval = no_interval(reason) if reason else bootstrap.interval(value, resampled, group.units)
-                rows.append((group.label, name, {"value": value} | _cells(interval, group, statistic)))
+                rows.append((group.label, name, {"value": value} | _cells(interval, group, estimate, statistic)))
         return _table(rows, by)
 
     def compare(
@@ -180,7 +189,7 @@ class ItemReport:
         for group in self._groups(by, clusters):
             estimates = _estimates([*own.values(), *theirs.values()], group, bootstrap)
             for i, name in enumerate(own):
-                (value, resampled), (other_value, others) = estimates[i], estimates[len(own) + i]
+                (value, resampled, _), (other_value, others, _) = estimates[i], estimates[len(own) + i]
                 difference = value - other_value
                 reason = own[name].why_not_resampled or theirs[name].why_not_resampled
                 if reason:
@@ -189,7 +198,7 @@ class ItemReport:
                     with np.errstate(invalid="ignore"):
                         interval = bootstrap.interval(difference, resampled - others, group.units)
                 cells = {"value": value, "other": other_value, "difference": difference}
-                rows.append((group.label, name, cells | _cells(interval, group, own[name], theirs[name])))
+                rows.append((group.label, name, cells | _cells(interval, group, estimates[i], own[name], theirs[name])))
         return _table(rows, by)
 
     def plot(

@@ -134,6 +134,11 @@ class Statistic:
         return False
 
     @property
+    def cautions(self) -> tuple[str, ...]:
+        "Why an interval on these items may be too narrow."
+        return ()
+
+    @property
     def why_not_resampled(self) -> str:
         if self.calls_metric and self.metric is None:
             return "a report's file holds no code; pass this metric in read_report(path, metrics=)"
