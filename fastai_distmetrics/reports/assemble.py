@@ -29,7 +29,7 @@ from fastai_distmetrics.metrics.curves import CurveMetric
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.ranks.ranks import ranks_of
 from fastai_distmetrics.reports.collect import Collector, Record, Share, reader_for, reading_more_than_the_batch
-from fastai_distmetrics.reports.items import Names, fix_order, names_of
+from fastai_distmetrics.reports.items import Names, fix_order, names_of, warn_of_missed_items
 from fastai_distmetrics.reports.means import MeansReader
 from fastai_distmetrics.reports.replayed import Block, joined, replaying
 from fastai_distmetrics.reports.statistic import Columns, Reader, Statistic, as_number, copy_without, quietly
@@ -94,7 +94,10 @@ class Assembly:
 
     def __init__(self, learn: Learner, loader: Any, max_mib: float) -> None:
         self.learn, self.ranks, self.max_mib = learn, ranks_of(learn), max_mib
-        self.loader, self.batches = fix_order(loader)
+        fixed = fix_order(loader)
+        self.loader, self.batches = fixed.loader, fixed.batches
+        if self.ranks.rank == 0:
+            warn_of_missed_items(fixed)
         names = unique(["loss", *learn.metrics.attrgot("name")], taken=_TABLE_COLUMNS)
         self.metrics = dict(zip(names, [AvgMetric(learn.loss_func), *learn.metrics], strict=True))
         self.reasons: dict[str, str] = {}  # why a metric has its value only

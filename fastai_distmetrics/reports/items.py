@@ -9,8 +9,9 @@ __all__ = []
 
 # %% ../../nbs/api/reports/items.ipynb #4e3ce1c1
 import operator
+import warnings
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -36,6 +37,16 @@ from fastai_distmetrics.reports.statistic import Batch, Columns
 class FixedOrder(NamedTuple):
     loader: Any
     batches: list[list[int]] | None  # the indices of each; `None` if the loader does not let us know them
+    n_drawn: int = 0  # with the repeats
+
+
+def _without_repeats(batches: Iterable[Iterable[Any]]) -> list[list[int]]:
+    seen: set[int] = set()
+    kept = []
+    for batch in batches:
+        kept.append([index for index in dict.fromkeys(map(operator.index, batch)) if index not in seen])
+        seen.update(kept[-1])
+    return [batch for batch in kept if batch]
 
 
 def _in_batches(indices: Iterable[Any], size: int) -> list[list[int]]:
@@ -43,18 +54,30 @@ def _in_batches(indices: Iterable[Any], size: int) -> list[list[int]]:
     return [once[start : start + size] for start in range(0, len(once), size)]
 
 
-def _torch_batches(loader: Any) -> list[list[int]]:
+def _torch_batches(loader: Any) -> tuple[list[list[int]], int]:
+    "With the number of indices that the loader has drawn."
     batch_sampler = loader.batch_sampler
     if isinstance(getattr(batch_sampler, "sampler", None), data.DistributedSampler):  # it hides the others' items
-        return _in_batches(range(len(loader.dataset)), batch_sampler.batch_size)
+        return _in_batches(range(len(loader.dataset)), batch_sampler.batch_size), len(loader.dataset)
     if type(batch_sampler) is data.BatchSampler:
-        return _in_batches(batch_sampler.sampler, batch_sampler.batch_size)
-    seen: set[int] = set()
-    batches = []
-    for batch in batch_sampler:
-        batches.append([index for index in dict.fromkeys(map(operator.index, batch)) if index not in seen])
-        seen.update(batches[-1])
-    return [batch for batch in batches if batch]
+        drawn = list(batch_sampler.sampler)
+        return _in_batches(drawn, batch_sampler.batch_size), len(drawn)
+    batches = [list(batch) for batch in batch_sampler]
+    return _without_repeats(batches), sum(map(len, batches))
+
+
+def warn_of_missed_items(order: FixedOrder) -> None:
+    "Repeats alone are padding, and missing items alone are a chosen subset. Both together are a random draw."
+    dataset = getattr(order.loader, "dataset", None)
+    if order.batches is None or not isinstance(dataset, Sized):
+        return
+    n_items = sum(map(len, order.batches))
+    if n_items < min(order.n_drawn, len(dataset)):
+        warnings.warn(
+            f"This loader draws items with replacement, so the report has only {n_items} of the dataset's "
+            f"{len(dataset)}. To report on all, pass dl= a loader of the same dataset with no sampler or weights.",
+            stacklevel=2,
+        )
 
 
 def fix_order(
@@ -62,19 +85,20 @@ def fix_order(
 ) -> FixedOrder:
     loader = loader.dl if isinstance(loader, DistributedDL) else loader
     if isinstance(loader, DataLoader) and can_shard(loader) and loader.bs:
-        batches = _in_batches(start_pass(loader), loader.bs)
+        drawn = start_pass(loader)
+        batches = _in_batches(drawn, loader.bs)
         indices = [index for batch in batches for index in batch]
         copy = copy_fastai_loader(loader, indices)
         set_own(copy, n=len(indices), drop_last=False)
-        return FixedOrder(copy, batches)
+        return FixedOrder(copy, batches, len(drawn))
     if isinstance(loader, data.DataLoader) and can_shard(loader) and loader.batch_sampler is not None:
         try:
-            batches = _torch_batches(loader)
+            batches, n_drawn = _torch_batches(loader)
         except TypeError:  # its dataset goes by keys that are no positions
             return FixedOrder(loader, None)
         copy = copy_torch_loader(loader, batches, "report")
         set_own(copy, sampler=None)  # or a `DistributedSampler` would have the batches made anew
-        return FixedOrder(copy, batches)
+        return FixedOrder(copy, batches, n_drawn)
     return FixedOrder(loader, None)
 
 # %% ../../nbs/api/reports/items.ipynb #adfcb0ee

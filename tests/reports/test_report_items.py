@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import warnings
 import weakref
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 from applications import LEARNERS, seeded
 from fastai.callback.core import CancelBatchException, CancelValidException
+from fastai.callback.data import WeightedDL
 from fastai.callback.tracker import EarlyStoppingCallback
 from fastai.data.block import CategoryBlock, DataBlock, TransformBlock
 from fastai.data.core import TfmdDL
@@ -270,3 +272,16 @@ def test_a_shuffled_frame_s_index_is_not_taken_for_positions(subset):
     with pytest.raises(ValueError, match=r"only by position.*by=series.reset_index\(drop=True\)"):
         report.summary(by=column)
     assert quick(report, column.reset_index(drop=True)).value.tolist() == quick(report, "target").value.tolist()
+
+
+def test_a_draw_with_replacement_says_how_many_items_it_has_missed():
+    pred, y = classes(30)
+    items, wgts = list(zip(pred, y, strict=True)), [1.0] * 3 + [0.0] * 27
+    drawing = data.DataLoader(items, 8, sampler=data.WeightedRandomSampler(wgts, 300))
+    for loader in (drawing, WeightedDL(items, 8, wgts=[1.0] + [0.0] * 29, shuffle=True, num_workers=0)):
+        n_items = 3 if loader is drawing else 1
+        with pytest.warns(UserWarning, match=f"only {n_items} of the dataset's 30"):
+            assert dist_report(given(pred, y), loader).items.index.tolist() == list(range(n_items))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        for sampler in ([4, 2, 9], [*range(30), 0]):
+            dist_report(given(pred, y), data.DataLoader(items, 8, sampler=sampler))
