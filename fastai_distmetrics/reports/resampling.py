@@ -35,13 +35,29 @@ class Units(NamedTuple):
     of_item: Array  # each item's unit, numbered from 0
     n: int
     word: str  # "items" or "clusters"
+    n_effective: float  # the number of equally large ones that would say as much
+    n_unlabelled: int = 0  # items that have no cluster
 
     @classmethod
     def of(cls, n_items: int, clusters: Array | None) -> "Units":
+        "An item whose cluster is -1 has none, and is drawn by itself."
         if clusters is None:
-            return cls(np.arange(n_items), n_items, "items")
+            return cls(np.arange(n_items), n_items, "items", n_items)
+        is_unlabelled = clusters < 0
+        clusters = np.where(is_unlabelled, -1 - np.arange(n_items), clusters)
         codes, distinct = pd.factorize(clusters)  # in the items' order, so that the clusters' names do not matter
-        return cls(codes, len(distinct), "clusters")
+        n_effective = n_items**2 / float((np.bincount(codes) ** 2).sum())
+        return cls(codes, len(distinct), "clusters", n_effective, int(is_unlabelled.sum()))
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.n < _FEW:
+            notes.append(f"rough: only {self.n} {self.word}")
+        elif round(self.n_effective) < _FEW:
+            notes.append(f"rough: the {self.n} clusters are so unequal that they count as {self.n_effective:.0f}")
+        if self.n_unlabelled:
+            notes.append(f"{self.n_unlabelled} item(s) have no cluster, and are taken to be independent")
+        return notes
 
 
 class Interval(NamedTuple):
@@ -118,9 +134,7 @@ class Bootstrap:
         if high - low <= 1e-12 * abs(value):
             unseen = 1 - tail ** (1 / units.n)  # the Clopper-Pearson bound for none in so many
             return no_interval(f"the resamples agree, yet up to {100 * unseen:.2g}% of new {units.word} may differ")
-        notes = []
-        if units.n < _FEW:
-            notes.append(f"rough: only {units.n} {units.word}")
+        notes = units.notes()
         if undefined:
             notes.append(f"{len(resampled) - len(defined)} resamples without a value are left out")
         if not low - 1e-12 <= value <= high + 1e-12:

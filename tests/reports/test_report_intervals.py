@@ -63,6 +63,17 @@ def test_copies_of_an_item_in_one_cluster_add_nothing():
     assert naive.equals(thrice.summary(n_resamples=200)) and not naive.equals(thrice.summary(n_resamples=200, seed=1))
 
 
+def test_items_with_no_cluster_are_independent_and_one_huge_cluster_is_rough():
+    report = report_on(*classes(100, 2), accuracy)
+    missing, own, huge = (
+        report.summary(clusters=[*first, *np.arange(40) // 2], n_resamples=39)
+        for first in ([None] * 60, range(100, 160), [99] * 60)
+    )
+    assert missing[["low", "high"]].equals(own[["low", "high"]]) and not any(own.note)
+    assert missing.note["accuracy"].startswith("60 item(s) have no cluster")
+    assert huge.note["accuracy"] == f"rough: the 21 clusters are so unequal that they count as {100**2 / 3680:.0f}"
+
+
 def test_a_replayed_metric_has_the_interval_of_its_streaming_twin():
     summary = report_on(*classes(80, 2), [*three_metrics()[1:], F1Score(), RocAucBinary()]).summary(n_resamples=60)
     assert_close(summary[["low", "high"]].iloc[3:], summary[["low", "high"]].iloc[1:3])
