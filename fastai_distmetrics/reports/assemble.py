@@ -29,6 +29,7 @@ from fastai_distmetrics.metrics.curves import CurveMetric
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.ranks.ranks import ranks_of
 from fastai_distmetrics.reports.collect import Collector, Record, Share, reader_for, reading_more_than_the_batch
+from fastai_distmetrics.reports.definition import Definition, definition_of
 from fastai_distmetrics.reports.items import Names, fix_order, names_of, warn_of_missed_items
 from fastai_distmetrics.reports.means import MeansReader
 from fastai_distmetrics.reports.replayed import Block, joined, replaying
@@ -87,6 +88,7 @@ class Assembly:
 
     values: dict[str, Any]  # the validation's own
     error_bounds: dict[str, float]  # on those
+    definitions: dict[str, Definition]
     shares: list[Share]
     records: list[Record]  # of all batches, in the loader's order
     batch_numbers: list[int]  # their positions in the loader
@@ -137,7 +139,9 @@ class Assembly:
             raise RuntimeError("A callback has cancelled dist_report's validation. Remove it for this call")
         values = dict(zip(self.metrics, values.values(), strict=True))
         self.error_bounds = {name: self._error_bound(name, value) for name, value in values.items()}
-        self.values, self.batches = self.ranks.from_first("starting a report", lambda: (values, self.batches))
+        definitions = {name: definition_of(metric) for name, metric in self.metrics.items()}
+        own = values, self.batches, definitions
+        self.values, self.batches, self.definitions = self.ranks.from_first("starting a report", lambda: own)
 
         def own_share() -> tuple[Share | None, set[str]]:
             metrics = {name: self.metrics[name] for name in self.readers}
@@ -191,6 +195,7 @@ class Assembly:
         settings = {
             "batch_size": max(record.n_items for record in self.records),
             "higher_is_better": higher_by_name(name) if higher is None else higher,
+            "definition": self.definitions[name],
         }
         return Statistic(
             {"place": self.order}, settings, value=_numbers_in(name, self.values[name]).get(name, math.nan)

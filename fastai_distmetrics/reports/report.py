@@ -29,6 +29,7 @@ from fastai_distmetrics.loop.run import evaluation
 from fastai_distmetrics.loop.snapshot import Snapshot
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.reports.assemble import Assembly, Contents
+from fastai_distmetrics.reports.definition import difference_note
 from fastai_distmetrics.reports.file import read_contents, write_contents
 from fastai_distmetrics.reports.labels import POSITION, groups_of, item_names, labels_of, rows_in
 from fastai_distmetrics.reports.means import Means
@@ -197,6 +198,8 @@ class ItemReport:
                 else:
                     with np.errstate(invalid="ignore"):
                         interval = bootstrap.interval(difference, resampled - others, group.units)
+                definitions = (statistic.settings.get("definition", {}) for statistic in (own[name], theirs[name]))
+                interval = interval._replace(notes=difference_note(*definitions) + interval.notes)
                 cells = {"value": value, "other": other_value, "difference": difference}
                 rows.append((group.label, name, cells | _cells(interval, group, estimates[i], own[name], theirs[name])))
         return _table(rows, by)

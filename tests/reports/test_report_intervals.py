@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import F1Score, RocAucBinary, accuracy
 from reporting import assert_close, classes, no_loss, report_on
 from scipy import stats
@@ -126,6 +127,21 @@ def test_few_items_get_an_interval_as_wide_as_student_s():
     errors = torch.tensor(stats.norm.ppf((np.arange(12) + 0.5) / 12))
     row = report_on(errors, errors, loss=lambda pred, y: pred.mean()).summary(n_resamples=9999).loc["loss"]
     assert_close([row.low, row.high], stats.ttest_1samp(errors, 0).confidence_interval(), 0.07)
+
+
+def test_metrics_of_one_name_that_are_not_the_same(tmp_path):
+    pred, y = classes(30, 2)
+    top, bottom = (lambda pred, y: pred.amax(1).mean()), (lambda pred, y: pred.amin(1).mean())
+    same = [accuracy, dm.StreamRocAuc()]
+    report_on(pred, y, [dm.StreamF1(), top, F1Score(average="macro"), *same]).save(tmp_path / "a.report")
+    other = dm.read_report(tmp_path / "a.report")
+    metrics = [dm.StreamF1(thresh=0.8), bottom, F1Score(average="micro"), *same]
+    report = report_on(pred, y, metrics, CrossEntropyLossFlat(label_smoothing=0.1))
+    notes = report.compare(other, level=0.5, n_resamples=3).note
+    assert notes.str.startswith("not the same metric").tolist() == [True] * 4 + [False] * 2
+    assert "thresh is 0.8 here, and 0.5 in the other" in notes["f1"] and "label_smoothing is 0.1" in notes["loss"]
+    again = report_on(classes(30, 2, seed=1)[0], y, metrics, CrossEntropyLossFlat(label_smoothing=0.1))
+    assert not report.compare(again, level=0.5, n_resamples=3).note.str.contains("not the same").any()
 
 
 def test_other_items_and_other_targets_are_refused():
