@@ -12,6 +12,7 @@ import operator
 import warnings
 import zlib
 from collections.abc import Iterable, Sequence, Sized
+from numbers import Real
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -150,6 +151,8 @@ class Describer:
         self._has_softmax = "crossentropy" in name and not has_bce
         self._says_yes_or_no = has_bce or bool(classifying)
         self._has_logits = not (has_bce and "logits" not in name) and all(metric.logits for metric in classifying)
+        thresh = getattr(learn.loss_func, "thresh", None)  # by which `learn.predict` decides
+        self._thresh = float(thresh) if isinstance(thresh, Real) else 0.5
         self._padding = getattr(loss, "ignore_index", -100)
         self._vocabs: dict[Task, list[Any]] = {}
 
@@ -183,7 +186,8 @@ class Describer:
             target = target[:, 0]
         elif target.shape == pred.shape and self._says_yes_or_no:
             chance = pred.sigmoid() if self._has_logits else pred
-            confidence, guess = chance.maximum(1 - chance).amin(1), (chance >= 0.5).squeeze(1)
+            is_yes = chance >= self._thresh
+            confidence, guess = chance.where(is_yes, 1 - chance).amin(1), is_yes.squeeze(1)
             task = Task(TaskKind.BINARY if size == 1 else TaskKind.MULTI_LABEL, size)
             target = target.squeeze(1)
         elif size == target.shape[1] == 1:

@@ -285,3 +285,10 @@ def test_a_draw_with_replacement_says_how_many_items_it_has_missed():
     with warnings.catch_warnings(action="error", category=UserWarning):
         for sampler in ([4, 2, 9], [*range(30), 0]):
             dist_report(given(pred, y), data.DataLoader(items, 8, sampler=sampler))
+
+
+def test_the_prediction_goes_by_the_loss_s_threshold():
+    pred, y = torch.tensor([[0.95], [0.7], [0.2]]).logit(), torch.ones(3, 1)
+    items = dist_report(given(pred, y, loss=BCEWithLogitsLossFlat(thresh=0.9), vocab=["no", "yes"])).items
+    assert items.prediction.tolist() == ["yes", "no", "no"]
+    assert_close(items.confidence, [0.95, 0.3, 0.8])
