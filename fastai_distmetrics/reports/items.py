@@ -12,17 +12,20 @@ import operator
 import warnings
 import zlib
 from collections.abc import Iterable, Sequence, Sized
+from contextlib import suppress
 from numbers import Real
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from fastai.data.load import DataLoader
 from fastai.distributed import DistributedDL
-from fastai.learner import Learner
+from fastai.learner import Learner, Metric
+from fastai.metrics import AccumMetric, accuracy_multi
 from fastcore.foundation import L
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import data
 
 from fastai_distmetrics.core.attributes import set_own
@@ -138,6 +141,20 @@ def names_of(
     return Names([as_name(listed[i]) for i in indices], isinstance(listed[0], PurePath))
 
 # %% ../../nbs/api/reports/items.ipynb #bf29cc17
+def _activation_of(loss_func: Any) -> str | None:
+    "Which of the two a loss's `activation` is, by what it makes of four equal logits."
+    with suppress(Exception):  # it has none, or one for other shapes
+        return {0.5: "sigmoid", 0.25: "softmax"}[loss_func.activation(torch.zeros(1, 4))[0, 0].item()]
+    return None
+
+
+def _is_multi_label(metric: Metric) -> bool:
+    "Whether it is one of fastai's metrics for a yes or no."
+    func = getattr(metric, "func", None)
+    is_accuracy = getattr(func, "func", func) is accuracy_multi
+    return is_accuracy or (isinstance(metric, AccumMetric) and metric.thresh is not None)
+
+
 class Describer:
     "Makes the columns `target`, `prediction` and `confidence`, and the digests by which reports compare targets."
 
@@ -148,13 +165,16 @@ class Describer:
         has_bce = "bce" in name or "binarycrossentropy" in name
         streaming = [metric for metric in learn.metrics if isinstance(metric, StreamMetric) and metric.inputs is None]
         classifying = [metric for metric in streaming if not isinstance(metric, RegressionMetric)]
-        self._has_softmax = "crossentropy" in name and not has_bce
-        self._says_yes_or_no = has_bce or bool(classifying)
+        activation = _activation_of(learn.loss_func)
+        self._has_softmax = activation == "softmax" or ("crossentropy" in name and not has_bce)
+        has_sigmoid = has_bce or activation == "sigmoid" or any(map(_is_multi_label, learn.metrics))
+        self._says_yes_or_no = has_sigmoid or bool(classifying)
+        self._has_regression_loss = isinstance(loss, nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss)
         self._has_logits = not (has_bce and "logits" not in name) and all(metric.logits for metric in classifying)
         thresh = getattr(learn.loss_func, "thresh", None)  # by which `learn.predict` decides
         self._thresh = float(thresh) if isinstance(thresh, Real) else 0.5
         self._padding = getattr(loss, "ignore_index", -100)
-        self._vocabs: dict[Task, list[Any]] = {}
+        self._vocabs: dict[Task, list[Any] | None] = {}
 
     def columns(self, batch: Batch) -> Columns:
         pred, target = batch.pred, batch.yb[0]
@@ -178,17 +198,19 @@ class Describer:
 
     def _described(self, pred: Tensor, target: Tensor) -> Columns:
         size = pred.shape[1]
+        yes_or_no = Task(TaskKind.BINARY if size == 1 else TaskKind.MULTI_LABEL, size)
+        has_classes = self._vocab(yes_or_no) is not None and not self._has_regression_loss
         if size > 1 and target.shape == pred.shape and self._has_softmax:
             target = target.argmax(1, keepdim=True)
         if size > 1 and target.shape[1] == 1 and (self._says_yes_or_no or not target.is_floating_point()):
             confidence, guess = (pred.softmax(1) if self._has_logits else pred).max(1)
             task = Task(TaskKind.MULTI_CLASS, size)
             target = target[:, 0]
-        elif target.shape == pred.shape and self._says_yes_or_no:
+        elif target.shape == pred.shape and (self._says_yes_or_no or has_classes):
             chance = pred.sigmoid() if self._has_logits else pred
             is_yes = chance >= self._thresh
             confidence, guess = chance.where(is_yes, 1 - chance).amin(1), is_yes.squeeze(1)
-            task = Task(TaskKind.BINARY if size == 1 else TaskKind.MULTI_LABEL, size)
+            task = yes_or_no
             target = target.squeeze(1)
         elif size == target.shape[1] == 1:
             return {"target": target[:, 0].double().numpy().copy(), "prediction": pred[:, 0].numpy().copy()}
@@ -199,12 +221,15 @@ class Describer:
             named["is_multi_label"] = np.ones(len(pred), bool)
         return named | {"confidence": confidence.numpy()}
 
+    def _vocab(self, task: Task) -> list[Any] | None:
+        if task not in self._vocabs:
+            vocab = _vocab_of(self._learn, task, has_heads=False)
+            self._vocabs[task] = vocab and [name.item() if isinstance(name, np.generic) else name for name in vocab]
+        return self._vocabs[task]
+
     def _named(self, task: Task, labels: Tensor) -> Array:
         "An ignored label has no name. Several are joined as in fastai's tables."
-        if task not in self._vocabs:
-            vocab = _vocab_of(self._learn, task, has_heads=False) or range(task.n_classes)
-            self._vocabs[task] = [name.item() if isinstance(name, np.generic) else name for name in vocab]
-        vocab = self._vocabs[task]
+        vocab = self._vocab(task) or range(task.n_classes)
         names = np.empty(len(labels), object)
         for i, label in enumerate(labels.tolist()):
             if task.kind == TaskKind.MULTI_LABEL:

@@ -20,7 +20,7 @@ from fastai.data.load import SkipItemException
 from fastai.data.transforms import IndexSplitter, parent_label
 from fastai.learner import Learner
 from fastai.losses import BCEWithLogitsLossFlat, MSELossFlat
-from fastai.metrics import F1Score, accuracy, error_rate
+from fastai.metrics import F1Score, accuracy, accuracy_multi, error_rate
 from fastai.tabular.all import TabularDataLoaders, tabular_learner
 from feeding import PassOn
 from learners import On, classifier, raising, weights
@@ -292,3 +292,18 @@ def test_the_prediction_goes_by_the_loss_s_threshold():
     items = dist_report(given(pred, y, loss=BCEWithLogitsLossFlat(thresh=0.9), vocab=["no", "yes"])).items
     assert items.prediction.tolist() == ["yes", "no", "no"]
     assert_close(items.confidence, [0.95, 0.3, 0.8])
+
+
+@pytest.mark.parametrize("sign", ["metric", "vocab", "activation"])
+def test_a_yes_or_no_is_known_without_the_loss_s_name(sign):
+    def own(pred, y):
+        return torch.nn.functional.binary_cross_entropy_with_logits(pred, y)
+
+    if sign == "activation":
+        own.activation = torch.sigmoid
+    options = {"metric": {"metrics": accuracy_multi}, "vocab": {"vocab": ["0", "1"]}}.get(sign, {})
+    pred, y = torch.tensor([[2.0, -1.0], [-3.0, 0.5]]), torch.tensor([[1.0, 1.0], [0.0, 0.0]])
+    items = dist_report(given(pred, y, loss=own, **options)).items
+    assert items.target.tolist() == ["0;1", ""] and items.prediction.tolist() == ["0", "1"]
+    items = dist_report(given(pred[:, :1], y[:, :1], loss=own, **options)).items
+    assert items.prediction.astype(str).tolist() == ["1", "0"]
