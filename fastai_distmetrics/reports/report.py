@@ -33,7 +33,15 @@ from fastai_distmetrics.reports.definition import difference_note
 from fastai_distmetrics.reports.file import read_contents, write_contents
 from fastai_distmetrics.reports.labels import POSITION, groups_of, item_names, labels_of, rows_in
 from fastai_distmetrics.reports.means import Means
-from fastai_distmetrics.reports.resampling import Bootstrap, Interval, Units, no_interval, rare_class_note
+from fastai_distmetrics.reports.resampling import (
+    NOT_FINITE,
+    Bootstrap,
+    Interval,
+    Units,
+    no_interval,
+    only_class_note,
+    rare_class_note,
+)
 from fastai_distmetrics.reports.statistic import Statistic, copy_without
 
 Labels = str | Callable[[Any], Any] | Sequence[Any] | pd.Series | Array | None  # the arguments `by` and `clusters`
@@ -45,6 +53,7 @@ class _Group(NamedTuple):
     rows: Array
     units: Units
     rare_class: tuple[str, ...]  # a note, or none
+    only_class: tuple[str, ...]  # likewise
 
 
 def _with_metric(statistic: Statistic, metric: Metric | None) -> Statistic:
@@ -81,7 +90,9 @@ def _cells(interval: Interval, group: _Group, estimate: _Estimate, *statistics: 
     if not math.isnan(interval.low):
         notes += estimate.cautions
     if not any(isinstance(statistic, Means) or statistic.why_not_resampled for statistic in statistics):
-        notes += group.rare_class
+        if group.only_class and not math.isfinite(estimate.value):
+            notes = [note for note in notes if note not in NOT_FINITE.notes]
+        notes += group.rare_class + group.only_class
     if any(statistic.depends_on_batches for statistic in statistics):
         notes.append("depends on which items share a batch")
     return {"low": interval.low, "high": interval.high, "n": len(group.rows), "note": "; ".join(notes)}
@@ -258,7 +269,11 @@ class ItemReport:
         has_classes = "confidence" in items and "target" in items and not self._contents.is_multi_label
         for label, rows in groups:
             units = Units.of(len(rows), None if codes is None else codes[rows])
-            yield _Group(label, rows, units, rare_class_note(items.target.iloc[rows], units) if has_classes else ())
+            if has_classes:
+                targets = items.target.iloc[rows]
+                yield _Group(label, rows, units, rare_class_note(targets, units), only_class_note(targets))
+            else:
+                yield _Group(label, rows, units, (), ())
 
     def _statistics_beside(self, report: "ItemReport") -> dict[str, Statistic]:
         "Ours for each of `report`'s metrics, in its order of items."

@@ -69,6 +69,9 @@ class Interval(NamedTuple):
 def no_interval(reason: str) -> Interval:
     return Interval(notes=(f"no interval: {reason}",))
 
+
+NOT_FINITE = no_interval("it has no finite value on these items")
+
 # %% ../../nbs/api/reports/resampling.ipynb #bf78f671
 @dataclass(frozen=True)
 class Bootstrap:
@@ -121,7 +124,7 @@ class Bootstrap:
         Plain percentiles are too narrow for few units. With hundreds, the two are the same.
         """
         if not math.isfinite(value):
-            return no_interval("it has no finite value on these items")
+            return NOT_FINITE
         if units.n < _FEWEST:
             return no_interval(f"fewer than {_FEWEST} {units.word}")
         defined = resampled[np.isfinite(resampled)]
@@ -142,6 +145,12 @@ class Bootstrap:
         return Interval(float(low), float(high), tuple(notes))
 
 # %% ../../nbs/api/reports/resampling.ipynb #80a2d810
+def only_class_note(targets: "pd.Series[str]") -> tuple[str, ...]:
+    "AUC then has no value, and a macro average counts each other class that is predicted as a 0."
+    classes = targets.dropna().unique()
+    return (f"these items have only the class {classes[0]}",) if len(classes) == 1 else ()
+
+
 def rare_class_note(targets: "pd.Series[str]", units: Units) -> tuple[str, ...]:
     "A resample that misses a class is scored as the metric scores such data. Say so if that is common."
     n_units = pd.Series(units.of_item).groupby(targets.to_numpy(), sort=False).nunique()

@@ -108,6 +108,14 @@ def test_groups_that_are_small_or_short_of_a_class():
     assert np.isnan(few.value["one class"]) and "fewer than 5 clusters" in few.note["three cases"]
 
 
+def test_a_group_of_one_class_says_so():
+    pred, y = classes(60, 2, skill=1)
+    rows = report_on(pred, y, [accuracy, dm.StreamRecall(), dm.StreamRocAuc()]).summary("target", n_resamples=39).loc[1]
+    hits = (pred[y == 1].argmax(1) == 1).double().mean()
+    assert_close(rows.value.iloc[1:], [hits, hits / 2, np.nan])
+    assert rows.note.tolist()[1:] == ["", *["these items have only the class 1"] * 2]
+
+
 def test_an_operating_point_that_rests_on_few_items_is_called_rough():
     y = (torch.arange(200) < 30).long()
     pred = torch.randn(200, 2, generator=torch.Generator().manual_seed(0)) + 2 * torch.eye(2)[y]
