@@ -46,8 +46,9 @@ class StreamOperatingPoint(CurveMetric):
         super().__init__(average, name=name or f"{goal.maximize}_at_{goal.limited}_{percent}{suffix}", **kwargs)
 
     def threshold(self) -> pd.DataFrame:
-        "For each label, this metric's own point, as `threshold_for` gives it."
-        return self._thresholds(self._goal)
+        "This metric's own point, as `threshold_for` gives it, for each label that it scores."
+        points = self._thresholds(self._goal)
+        return points.iloc[-1:] if self._average_for(self._checked_task()) == "binary" else points
 
     @property
     def _goal(self) -> Goal:

@@ -85,6 +85,14 @@ def test_the_threshold_is_a_softmax_probability(n_classes):
     assert [skm.precision_score(truth, guess), skm.recall_score(truth, guess)] == [point.precision, point.recall]
 
 
+def test_a_binary_point_has_only_the_row_of_the_class_that_it_scores():
+    pred, y = classes(300, 2)
+    (point,) = fed(dm.StreamOperatingPoint("precision", recall=0.9), pred, y).threshold().itertuples()
+    guess = pred.softmax(1)[:, 1] >= point.threshold
+    assert [skm.precision_score(y, guess), skm.recall_score(y, guess)] == [point.precision, point.recall]
+    assert len(fed(dm.StreamOperatingPoint("precision", recall=0.9, average="macro"), pred, y).threshold()) == 2
+
+
 def test_binned_scores_stay_within_the_error_bound():
     pred, y = classes(3000, 2)
     score = pred[:, 1] - pred[:, 0]
