@@ -48,7 +48,8 @@ class Goal:
         "From a user's arguments. By default it is the best precision at some recall, and otherwise the best recall."
         given = {rate: floor for rate, floor in floors.items() if floor is not None}
         if len(given) != 1:
-            raise ValueError(f"Pass one of precision=, recall= and specificity=, as in recall=0.95, not {len(given)}")
+            problem = f"You passed {' and '.join(given)}" if given else "None was given. Sensitivity is recall="
+            raise ValueError(f"Pass one of precision=, recall= and specificity=, as in recall=0.95. {problem}")
         ((limited, floor),) = given.items()
         if not (isinstance(floor, Real) and 0 <= float(floor) <= 1):
             raise ValueError(f"{limited}= is a share from 0 to 1, not {floor!r}")
@@ -61,8 +62,8 @@ class Goal:
 
     def scores(self, rates: dict[str, Array]) -> Array:
         "The rate to maximize at each threshold; NaN where the floor is not met."
-        counts = (rates[self.limited] >= self.floor) & (rates["recall"] > 0)
-        return np.where(counts, rates[self.maximize], math.nan)
+        is_met = (rates[self.limited] >= self.floor) & (rates["recall"] > 0)
+        return np.where(is_met, rates[self.maximize], math.nan)
 
     def mistakes_allowed(self, n_positives: int, n_negatives: int) -> float:
         "The most missed positives, or else false alarms, that the floor leaves room for."

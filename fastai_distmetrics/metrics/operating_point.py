@@ -30,7 +30,7 @@ class StreamOperatingPoint(CurveMetric):
 
     def __init__(
         self,
-        maximize: str,  # "precision", "recall" or "specificity"
+        maximize: str | None = None,  # "precision", "recall" or "specificity"; by default, as in `threshold_for`
         *,
         precision: float | None = None,  # The floor: pass one of these three
         recall: float | None = None,

@@ -129,8 +129,8 @@ def test_a_tracker_monitors_it_and_it_draws():
 @pytest.mark.parametrize(
     ("maximize", "floors", "message"),
     [
-        ("precision", {}, "Pass one of"),
-        ("precision", {"recall": 0.9, "specificity": 0.9}, "not 2"),
+        ("precision", {}, "Pass one of.*Sensitivity is recall="),
+        ("precision", {"recall": 0.9, "specificity": 0.9}, "You passed recall and specificity"),
         ("precision", {"recall": 95}, "from 0 to 1, not 95"),
         ("recall", {"recall": 0.9}, "maximize 'precision' or 'specificity'"),
     ],

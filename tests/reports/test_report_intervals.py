@@ -120,7 +120,7 @@ def test_an_operating_point_that_rests_on_few_items_is_called_rough():
     y = (torch.arange(200) < 30).long()
     pred = torch.randn(200, 2, generator=torch.Generator().manual_seed(0)) + 2 * torch.eye(2)[y]
     floors = [("recall", 0.95), ("recall", 0.8), ("specificity", 0.98), ("specificity", 0.9), ("precision", 0.88)]
-    points = [dm.StreamOperatingPoint(None, **{rate: floor}) for rate, floor in floors]
+    points = [dm.StreamOperatingPoint(**{rate: floor}) for rate, floor in floors]
     notes = report_on(pred, y, points, no_loss).summary(n_resamples=39).note.tolist()[1:]
     assert notes[0] == "rough: recall=0.95 allows only 1 missed positive(s) among these items"
     assert notes[1] == notes[3] == "" and "only 3 false" in notes[2] and "only 4 false" in notes[4]
