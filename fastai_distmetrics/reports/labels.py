@@ -8,7 +8,7 @@ A label that lands on the wrong item gives a plausible, wrong table. The rule: a
 __all__ = []
 
 # %% ../../nbs/api/reports/labels.ipynb #ac899552
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from fastai_distmetrics.reports.assemble import Contents
 from fastai_distmetrics.reports.items import as_name
 
 POSITION = "position"  # the name of the items' index, by which a Series that was made from them is known
+_MOST_KEYS = 4  # a list of so few strings is meant as columns, even if the report lacks them
 
 # %% ../../nbs/api/reports/labels.ipynb #91e66e24
 def item_names(contents: Contents) -> list[int | str]:
@@ -99,12 +100,40 @@ def labels_of(
     return labels
 
 
-def groups_of(labels: "pd.Series[Any]") -> list[tuple[Any, Array]]:
-    "Each label with the rows that have it, in sorted order. A missing label is a group too, the last."
-    codes, distinct = pd.factorize(labels, sort=True)
-    codes = np.where(codes < 0, len(distinct), codes)
-    rows = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
-    return list(zip([*distinct, np.nan], rows, strict=False))
+def keys_in(given: Any, items: pd.DataFrame) -> list[Any]:
+    "As in pandas' `groupby`, a list of columns is several keys, and any other list has a label for each item."
+    if isinstance(given, pd.DataFrame) and len(given.columns):
+        return [column for _, column in given.items()]
+    if not isinstance(given, list) or not given:
+        return [given]
+    if any(isinstance(key, pd.Series | list) or callable(key) or getattr(key, "ndim", 0) for key in given):
+        return given if len(given) != len(items) else [given]
+    are_names = all(isinstance(key, str) for key in given)
+    if are_names and (set(given) <= set(items.columns) or len(given) <= min(_MOST_KEYS, len(items) - 1)):
+        return given
+    return [given]
+
+
+def groups_of(columns: Sequence["pd.Series[Any]"]) -> list[tuple[tuple[Any, ...], Array]]:
+    "Each combination of labels with the rows that have it, in sorted order. A missing label is one too, the last."
+    codes, labels = [], []
+    for column in columns:
+        numbers, distinct = pd.factorize(column, sort=True)
+        codes.append(np.where(numbers < 0, len(distinct), numbers))
+        labels.append([*distinct, np.nan])
+    order = np.lexsort(codes[::-1])
+    starts = 1 + np.flatnonzero(np.diff(np.stack(codes)[:, order]).any(0))
+    return [
+        (tuple(names[numbers[rows[0]]] for names, numbers in zip(labels, codes, strict=True)), rows)
+        for rows in np.split(order, starts)
+    ]
+
+
+def cluster_numbers(columns: Sequence["pd.Series[Any]"]) -> Array:
+    "One for each combination of labels; -1 for an item that lacks any of them."
+    codes = np.stack([pd.factorize(column)[0] for column in columns])
+    numbers = codes[0] if len(codes) == 1 else np.unique(codes, axis=1, return_inverse=True)[1].ravel()
+    return np.where((codes < 0).any(0), -1, numbers)
 
 # %% ../../nbs/api/reports/labels.ipynb #e228a33d
 def _portable_names(contents: Contents) -> "pd.Index[Any]":

@@ -31,7 +31,15 @@ from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.reports.assemble import Assembly, Contents
 from fastai_distmetrics.reports.definition import difference_note
 from fastai_distmetrics.reports.file import read_contents, write_contents
-from fastai_distmetrics.reports.labels import POSITION, groups_of, item_names, labels_of, rows_in
+from fastai_distmetrics.reports.labels import (
+    POSITION,
+    cluster_numbers,
+    groups_of,
+    item_names,
+    keys_in,
+    labels_of,
+    rows_in,
+)
 from fastai_distmetrics.reports.means import Means
 from fastai_distmetrics.reports.resampling import (
     NOT_FINITE,
@@ -44,12 +52,12 @@ from fastai_distmetrics.reports.resampling import (
 )
 from fastai_distmetrics.reports.statistic import Statistic, copy_without
 
-Labels = str | Callable[[Any], Any] | Sequence[Any] | pd.Series | Array | None  # the arguments `by` and `clusters`
+Labels = str | Callable[[Any], Any] | Sequence[Any] | pd.Series | pd.DataFrame | Array | None
 Metrics: TypeAlias = Metric | Callable[..., Any] | Sequence[Metric | Callable[..., Any]] | None
 
 # %% ../../nbs/api/reports/report.ipynb #f89b2c97
 class _Group(NamedTuple):
-    label: Any
+    labels: tuple[Any, ...]  # one for each key of `by`
     rows: Array
     units: Units
     rare_class: tuple[str, ...]  # a note, or none
@@ -98,14 +106,15 @@ def _cells(interval: Interval, group: _Group, estimate: _Estimate, *statistics: 
     return {"low": interval.low, "high": interval.high, "n": len(group.rows), "note": "; ".join(notes)}
 
 
-def _table(rows: list[tuple[Any, str, dict[str, Any]]], by: Labels) -> pd.DataFrame:
-    "From each row's group, metric and cells."
+def _table(rows: list[tuple[tuple[Any, ...], str, dict[str, Any]]], keys: list[Any]) -> pd.DataFrame:
+    "From each row's group, metric and cells, and the keys of `by`."
     groups, metrics, cells = map(list, zip(*rows, strict=True))
-    if by is None:
+    if not keys:
         return pd.DataFrame(cells, pd.Index(metrics, name="metric"))
-    title = by if isinstance(by, str) else getattr(by, "name", None)
-    names = [title if isinstance(title, str) else "group", "metric"]
-    return pd.DataFrame(cells, pd.MultiIndex.from_arrays([pd.Series(groups), metrics], names=names))
+    titles = [key if isinstance(key, str) else getattr(key, "name", None) for key in keys]
+    names = unique([title if isinstance(title, str) else "group" for title in titles], taken=["metric"])
+    levels = [pd.Series(list(level)) for level in zip(*groups, strict=True)]
+    return pd.DataFrame(cells, pd.MultiIndex.from_arrays([*levels, metrics], names=[*names, "metric"]))
 
 
 def _draw(ax: Axes, rows: pd.DataFrame) -> None:
@@ -180,8 +189,8 @@ class ItemReport:
                 value, resampled, _ = estimate
                 reason = statistic.why_not_resampled
                 interval = no_interval(reason) if reason else bootstrap.interval(value, resampled, group.units)
-                rows.append((group.label, name, {"value": value} | _cells(interval, group, estimate, statistic)))
-        return _table(rows, by)
+                rows.append((group.labels, name, {"value": value} | _cells(interval, group, estimate, statistic)))
+        return _table(rows, self._keys(by))
 
     def compare(
         self,
@@ -212,8 +221,10 @@ class ItemReport:
                 definitions = (statistic.settings.get("definition", {}) for statistic in (own[name], theirs[name]))
                 interval = interval._replace(notes=difference_note(*definitions) + interval.notes)
                 cells = {"value": value, "other": other_value, "difference": difference}
-                rows.append((group.label, name, cells | _cells(interval, group, estimates[i], own[name], theirs[name])))
-        return _table(rows, by)
+                rows.append(
+                    (group.labels, name, cells | _cells(interval, group, estimates[i], own[name], theirs[name]))
+                )
+        return _table(rows, self._keys(by))
 
     def plot(
         self,
@@ -227,8 +238,9 @@ class ItemReport:
         summary = self.summary(by, clusters, level, n_resamples, seed)
         names = list(self._contents.statistics)
         first = summary.iloc[:: len(names)]
-        groups = ["all"] if by is None else first.index.get_level_values(0)
-        ticks = [f"{'missing' if pd.isna(group) else group} (n={n})" for group, n in zip(groups, first.n, strict=True)]
+        groups = [("all",)] if by is None else [index[:-1] for index in first.index]
+        titles = [", ".join("missing" if pd.isna(label) else str(label) for label in group) for group in groups]
+        ticks = [f"{title} (n={n})" for title, n in zip(titles, first.n, strict=True)]
         n_columns = min(len(names), 4)
         n_rows = math.ceil(len(names) / n_columns)
         size = 1.5 + 2.3 * n_columns, n_rows * (0.9 + 0.28 * len(ticks))
@@ -262,10 +274,17 @@ class ItemReport:
             raise ValueError("The rows or the index of report.items have been changed. Filter a copy, or use by=")
         return self.items.loc[self._contents.positions]
 
+    def _keys(self, given: Labels) -> list[Any]:
+        return [] if given is None else keys_in(given, self.items)
+
     def _groups(self, by: Labels, clusters: Labels) -> Iterator[_Group]:
-        contents, items = self._contents, self._items_in_order()
-        groups = [(None, np.arange(len(items)))] if by is None else groups_of(labels_of(by, "by", contents, items))
-        codes = None if clusters is None else pd.factorize(labels_of(clusters, "clusters", contents, items))[0]
+        items = self._items_in_order()
+
+        def columns(given: Labels, argument: str) -> list["pd.Series[Any]"]:
+            return [labels_of(key, argument, self._contents, items) for key in self._keys(given)]
+
+        groups = [((), np.arange(len(items)))] if by is None else groups_of(columns(by, "by"))
+        codes = None if clusters is None else cluster_numbers(columns(clusters, "clusters"))
         has_classes = "confidence" in items and "target" in items and not self._contents.is_multi_label
         for label, rows in groups:
             units = Units.of(len(rows), None if codes is None else codes[rows])

@@ -307,3 +307,18 @@ def test_a_yes_or_no_is_known_without_the_loss_s_name(sign):
     assert items.target.tolist() == ["0;1", ""] and items.prediction.tolist() == ["0", "1"]
     items = dist_report(given(pred[:, :1], y[:, :1], loss=own, **options)).items
     assert items.prediction.astype(str).tolist() == ["1", "0"]
+
+
+def test_several_keys_group_as_in_pandas():
+    report = dist_report(given(*classes(40)))
+    rng = np.random.default_rng(0)
+    df = pd.DataFrame({"site": rng.choice(["b", "a", None], 40), "sex": rng.choice(["m", "f"], 40)})
+    report.add(**df)
+    want = report.items.groupby(["site", "sex"], dropna=False).loss.mean()
+    for by in (["site", "sex"], [df.site, "sex"], df):
+        got = quick(report, by).value.xs("loss", level="metric")
+        assert got.index.to_frame(index=False).equals(want.index.to_frame(index=False))
+        assert_close(got, want)
+    assert quick(report, clusters=["site", "sex"]).equals(quick(report, clusters=df.site + df.sex))
+    with pytest.raises(ValueError, match="by='age' is not a column"):
+        report.summary(["site", "age"])
