@@ -22,6 +22,7 @@ import pandas as pd
 from fastai.learner import Learner, Metric, mk_metric
 from fastcore.foundation import L
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from fastai_distmetrics.core.names import unique
 from fastai_distmetrics.core.patching import patched
@@ -125,6 +126,9 @@ def _draw(ax: Axes, rows: pd.DataFrame) -> None:
     ax.set_ylim(len(rows) - 0.5, -0.5)
     ax.grid(axis="x", alpha=0.3)
     ax.locator_params(axis="x", nbins=4)
+    if rows.value.isna().all():
+        ax.set_xticks([])
+        ax.text(0.5, 0.5, "no value", ha="center", va="center", color="grey", transform=ax.transAxes)
 
 # %% ../../nbs/api/reports/report.ipynb #afa6a119
 class ItemReport:
@@ -233,7 +237,7 @@ class ItemReport:
         level: float = 0.95,
         n_resamples: int = 2000,
         seed: int = 0,
-    ) -> list[Axes]:
+    ) -> Figure:
         "Draw the summary, with a panel for each metric. A point that has no interval is hollow."
         summary = self.summary(by, clusters, level, n_resamples, seed)
         names = list(self._contents.statistics)
@@ -251,7 +255,7 @@ class ItemReport:
             ax.set_title(name, parse_math=False, fontsize="medium")
             ax.set_yticks(range(len(ticks)), ticks, parse_math=False)
             ax.tick_params(labelleft=i % n_columns == 0)
-        return axes
+        return figure
 
     def save(
         self,

@@ -237,13 +237,17 @@ def test_a_report_in_the_middle_of_a_fit_changes_nothing(gathering):
 def test_the_plot_has_the_summary_s_points_and_its_text_as_it_is():
     report = dist_report(given(*classes(40), [accuracy]))
     by = ["$a_$"] * 20 + [None] * 17 + ["007"] * 3
-    summary, (loss, _) = report.summary(by, n_resamples=50), report.plot(by, n_resamples=50)
+    summary, (loss, _) = report.summary(by, n_resamples=50), report.plot(by, n_resamples=50).axes
     loss.figure.canvas.draw()  # which fails on "$a_$" as mathematics
     assert [tick.get_text() for tick in loss.get_yticklabels()] == ["$a_$ (n=20)", "007 (n=3)", "missing (n=17)"]
     rows, (lines, points) = summary.xs("loss", level="metric"), loss.collections
     assert_close(points.get_offsets()[:, 0], rows.value)
     assert_close(lines.get_segments()[0][:, 0], [rows.low.iloc[0], rows.high.iloc[0]])
-    assert [ax.get_title() for ax in report.plot(n_resamples=50)] == ["loss", "accuracy"]
+    assert [ax.get_title() for ax in report.plot(n_resamples=50).axes] == ["loss", "accuracy"]
+    report = dist_report(given(*classes(12, 2), dm.StreamRocAuc()))
+    loss, auc = report.plot(["target", np.zeros(12, int)], level=0.5, n_resamples=3).axes
+    assert [text.get_text() for text in (*loss.texts, *auc.texts)] == ["no value"]
+    assert loss.get_yticklabels()[1].get_text().startswith("1, 0 (n=")
 
 
 def test_a_series_that_may_have_been_reset_is_refused():
