@@ -24,6 +24,7 @@ from fastcore.foundation import L
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.names import unique
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.loop.run import evaluation
@@ -163,9 +164,14 @@ class ItemReport:
         by: str = "loss",  # A column of `items`
         largest: bool | None = None,  # Whether large values are bad; by default, as the column's metric says
     ) -> pd.DataFrame:
-        "The worst rows of `items`, the very worst first. Their index is the position in the dataset."
-        if by not in self.items:
-            raise ValueError(f"by={by!r} is not a column of the report's items: {list(self.items.columns)}")
+        "The worst rows of `items`, the very worst first, with ties by loss. Their index is the position in the dataset."
+        if isinstance(n, str):
+            raise arguments.ArgumentError(f"n is the number of items. For a column, pass by={n!r}")
+        n = arguments.whole_number("n", n, at_least=0)
+        largest = arguments.optional(arguments.flag, "largest", largest)
+        if arguments.text("by", by) not in self.items:
+            problem = "has no value for a single item" if by in self._contents.statistics else "is not a column"
+            raise ValueError(f"by={by!r} {problem}. The report's items have {list(self.items.columns)}")
         if self.items[by].isna().all():
             raise ValueError(f"No item has a value for {by!r}. The note in summary() says why")
         statistic = self._contents.statistics.get(by)
@@ -174,7 +180,8 @@ class ItemReport:
         # A NaN that has made the whole metric NaN is the worst there is. Any other means "nothing to score".
         has_diverged = statistic is not None and math.isnan(statistic.value)
         place: Any = "first" if has_diverged else "last"
-        return self.items.sort_values(by, ascending=not largest, kind="stable", na_position=place).head(n)
+        items = self.items.sort_values("loss", ascending=False, kind="stable") if "loss" in self.items else self.items
+        return items.sort_values(by, ascending=not largest, kind="stable", na_position=place).head(n)
 
     def summary(
         self,

@@ -44,6 +44,10 @@ def test_a_classifier():
     assert_close(items.confidence, pred.softmax(1).amax(1))
     assert_close(items.loss, losses)
     assert report.worst(4).index.tolist() == losses.topk(4).indices.tolist()
+    assert report.worst(3, "accuracy").index.tolist() == (losses * (pred.argmax(1) != y)).topk(3).indices.tolist()
+    for wrong, message in [(["loss"], "pass by='loss'"), ([-1], "at least 0"), ([1, "f1"], "no value for a single")]:
+        with pytest.raises(ValueError, match=message):
+            report.worst(*wrong)
     assert report.worst(1, "confidence").index[0] == pred.softmax(1).amax(1).argmin()
     assert report.worst(1, "accuracy").accuracy.item() == 0 and report.worst(1, "accuracy", True).accuracy.item() == 1
 
