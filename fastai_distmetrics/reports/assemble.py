@@ -36,6 +36,8 @@ from fastai_distmetrics.reports.replayed import Block, joined, replaying
 from fastai_distmetrics.reports.statistic import Columns, Reader, Statistic, as_number, copy_without, quietly
 
 _READS_MORE = "it reads more than the predictions and targets, such as the inputs or a hook"
+_IS_LOCAL = "it is a ValueMetric, or each rank keeps its own value; pass a metric of the predictions and targets"
+_SEVERAL_VALUES = "it has several values; pass one metric for each, such as StreamF1(classes=[1])"
 _TABLE_COLUMNS = ("item", "target", "prediction", "confidence")
 
 # %% ../../nbs/api/reports/assemble.ipynb #6480df4f
@@ -107,7 +109,7 @@ class Assembly:
         n_items = sum(map(len, self.batches)) if self.batches else 1
         for name, metric in list(self.metrics.items())[1:]:
             if _is_local(learn, metric):
-                self.reasons[name] = "it is a ValueMetric, or marked local, so it does not come from the items"
+                self.reasons[name] = _IS_LOCAL
             else:
                 self.readers[name] = reader_for(metric, learn, max_mib * 2**20 / n_items)
 
@@ -156,7 +158,7 @@ class Assembly:
         self.reasons |= dict.fromkeys(set().union(*reading_more), _READS_MORE)
         for name in self.readers:
             if list(_numbers_in(name, self.values[name])) != [name]:
-                self.reasons[name] = "its value is not one number; pass a metric for each, as classes=[1] makes one"
+                self.reasons[name] = _SEVERAL_VALUES
         return collector
 
     def _error_bound(self, name: str, value: Any) -> float:

@@ -144,6 +144,8 @@ def read_contents(path: Path) -> Contents:
                 return _read_archive(archive, header["n_arrays"], header["report"])
     except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a file from a report's save(), or it is damaged: {error!r}") from error
+    if not isinstance(header["format"], int) or header["format"] < _FORMAT:
+        raise ValueError(f"{path} is not a file from a report's save(): no release has the format {header['format']!r}")
     raise ValueError(
         f"{path} is a report of format {header['format']!r}, and this release reads format {_FORMAT}. "
         "Upgrade fastai_distmetrics."

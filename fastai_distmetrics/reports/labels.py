@@ -81,7 +81,10 @@ def labels_of(
     "One label for each item."
     if isinstance(given, str):
         if given not in items:
-            raise ValueError(f"{argument}={given!r} is not a column of the report's items: {list(items.columns)}")
+            raise ValueError(
+                f"{argument}={given!r} is not a column of the report's items: {list(items.columns)}. "
+                f"For a column of your DataFrame, pass the column itself: {argument}=df[{given!r}]"
+            )
         return items[given]
     if isinstance(given, pd.Series):
         return _aligned(given, argument, contents)
@@ -96,7 +99,10 @@ def labels_of(
         )
     labels = pd.Series(list(values) if isinstance(values, L) else values)
     if len(labels) != len(items):
-        raise ValueError(f"{argument}= has {len(labels)} values, and the report has {len(items)} items")
+        raise ValueError(
+            f"{argument}= has {len(labels)} values, and the report has {len(items)} items. For a column of the whole "
+            f"DataFrame, pass the Series, as in {argument}=df.site, which is matched by its index"
+        )
     return labels
 
 

@@ -9,16 +9,17 @@ __all__ = ['ItemReport', 'dist_report', 'read_report']
 
 # %% ../../nbs/api/reports/report.ipynb #3172ce8e
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from fastai.data.core import DataLoaders
 from fastai.learner import Learner, Metric, mk_metric
 from fastcore.foundation import L
 from matplotlib.axes import Axes
@@ -55,6 +56,7 @@ from fastai_distmetrics.reports.resampling import (
 from fastai_distmetrics.reports.statistic import Statistic, copy_without
 
 Labels = str | Callable[[Any], Any] | Sequence[Any] | pd.Series | pd.DataFrame | Array | None
+_MANY_GROUPS = 20
 Metrics: TypeAlias = Metric | Callable[..., Any] | Sequence[Metric | Callable[..., Any]] | None
 
 # %% ../../nbs/api/reports/report.ipynb #f89b2c97
@@ -214,7 +216,8 @@ class ItemReport:
     ) -> pd.DataFrame:
         "`value`, `other`, their `difference`, and its interval from the same resamples of both."
         if not isinstance(other, ItemReport):
-            raise TypeError(f"compare takes a report, not a {type(other).__name__}. Read a file with read_report(path)")
+            fix = "Pass dist_report(learn)" if isinstance(other, Learner) else "Read a file with read_report(path)"
+            raise TypeError(f"compare takes a report, not a {type(other).__name__}. {fix}")
         bootstrap, own = Bootstrap(level, n_resamples, seed), self._contents.statistics
         theirs = other._statistics_beside(self)
         rows = []
@@ -228,7 +231,7 @@ class ItemReport:
                     interval = no_interval(reason)
                 else:
                     with np.errstate(invalid="ignore"):
-                        interval = bootstrap.interval(difference, resampled - others, group.units)
+                        interval = bootstrap.interval(difference, resampled - others, group.units, is_difference=True)
                 definitions = (statistic.settings.get("definition", {}) for statistic in (own[name], theirs[name]))
                 interval = interval._replace(notes=difference_note(*definitions) + interval.notes)
                 cells = {"value": value, "other": other_value, "difference": difference}
@@ -295,6 +298,11 @@ class ItemReport:
             return [labels_of(key, argument, self._contents, items) for key in self._keys(given)]
 
         groups = [((), np.arange(len(items)))] if by is None else groups_of(columns(by, "by"))
+        if len(groups) > max(_MANY_GROUPS, len(items) / 2):
+            warnings.warn(
+                f"by= makes {len(groups)} groups of {len(items)} items. If it is a measurement, bin it with pd.cut.",
+                stacklevel=3,
+            )
         codes = None if clusters is None else cluster_numbers(columns(clusters, "clusters"))
         has_classes = "confidence" in items and "target" in items and not self._contents.is_multi_label
         for label, rows in groups:
@@ -322,8 +330,12 @@ def dist_report(
     max_mib: float = 256,  # The most that predictions may take, where a metric needs them kept
 ) -> ItemReport:
     "Validate once, and keep what each item adds to the loss and to each metric. All ranks get the same report."
-    if not (isinstance(max_mib, Real) and max_mib >= 0):
-        raise ValueError(f"max_mib is a number of MiB, at least 0, not {max_mib!r}")
+    max_mib = arguments.number("max_mib", max_mib, at_least=0, unit="MiB")
+    if not isinstance(learn, Learner):
+        raise arguments.ArgumentError(f"learn must be a Learner, not a {type(learn).__name__}")
+    if isinstance(dl, DataLoaders | pd.DataFrame | str | Path):
+        fix = "dls.valid" if isinstance(dl, DataLoaders) else "learn.dls.test_dl(items, with_labels=True)"
+        raise arguments.ArgumentError(f"dl must be one loader, such as {fix}, not a {type(dl).__name__}")
     with ExitStack() as stack:
         stack.enter_context(evaluation(learn))
         if metrics is not None:

@@ -118,7 +118,7 @@ class Bootstrap:
                 row[:] = np.bincount(generator.integers(units.n, size=units.n), minlength=units.n)
             yield counts if units.n == len(units.of_item) else counts.take(units.of_item, 1)
 
-    def interval(self, value: float, resampled: Array, units: Units) -> Interval:
+    def interval(self, value: float, resampled: Array, units: Units, is_difference: bool = False) -> Interval:
         """The percentiles of `resampled`, moved outwards as far as Student's t lies beyond the normal.
 
         Plain percentiles are too narrow for few units. With hundreds, the two are the same.
@@ -135,8 +135,11 @@ class Bootstrap:
         widened = ndtr(stdtrit(units.n - 1, tail) * math.sqrt(units.n / (units.n - 1)))
         low, high = np.quantile(defined, [widened, 1 - widened], method="weibull")
         if high - low <= 1e-12 * abs(value):
+            if is_difference and not defined.any():
+                return no_interval("the two score the same on every resample")
             unseen = 1 - tail ** (1 / units.n)  # the Clopper-Pearson bound for none in so many
-            return no_interval(f"the resamples agree, yet up to {100 * unseen:.2g}% of new {units.word} may differ")
+            limit = f"{units.n} {units.word} can miss a kind of case as common as {100 * unseen:.2g}%"
+            return no_interval(f"the resamples all give the same value, but {limit}")
         notes = units.notes()
         if undefined:
             notes.append(f"{len(resampled) - len(defined)} resamples without a value are left out")

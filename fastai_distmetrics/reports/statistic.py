@@ -141,7 +141,7 @@ class Statistic:
     @property
     def why_not_resampled(self) -> str:
         if self.calls_metric and self.metric is None:
-            return "a report's file holds no code; pass this metric in read_report(path, metrics=)"
+            return "this metric cannot be built again from the file; pass it in read_report(path, metrics=)"
         return str(self.settings.get("reason", ""))
 
     def take(self, rows: Array) -> Self:

@@ -83,13 +83,13 @@ def test_a_replayed_metric_has_the_interval_of_its_streaming_twin():
 def test_a_perfect_score_gets_no_interval_and_says_so():
     row = report_on(*classes(20, skill=50), accuracy).summary().loc["accuracy"]
     worst = stats.binomtest(20, 20).proportion_ci().low
-    assert row.value == 1 and np.isnan([row.low, row.high]).all() and f"{1 - worst:.0%} of new items" in row.note
+    assert row.value == 1 and np.isnan([row.low, row.high]).all() and f"as common as {1 - worst:.0%}" in row.note
 
 
 def test_nor_does_a_perfect_recall_that_a_few_resamples_have_no_case_for():
     y = (torch.arange(100) < 5).long()
     row = report_on(torch.eye(2)[y], y, dm.StreamRecall("binary")).summary().loc["recall_binary"]
-    assert row.value == 1 and np.isnan([row.low, row.high]).all() and "the resamples agree" in row.note
+    assert row.value == 1 and np.isnan([row.low, row.high]).all() and "all give the same value" in row.note
 
 
 def test_groups_that_are_small_or_short_of_a_class():
@@ -161,6 +161,7 @@ def test_other_items_and_other_targets_are_refused():
         report.compare(report_on(pred, torch.where(torch.arange(30) == 7, (y + 1) % 3, y)))
     with pytest.raises(TypeError, match="read_report"):
         report.compare("baseline.report")
+    assert set(report.compare(report, n_resamples=39).note) == {"no interval: the two score the same on every resample"}
     row = report.compare(report_on(pred, y.int(), bs=7)).loc["accuracy"]
     assert np.isnan(row.other) and "no metric of this name" in row.note
 

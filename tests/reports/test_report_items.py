@@ -330,3 +330,21 @@ def test_several_keys_group_as_in_pandas():
     assert quick(report, clusters=["site", "sex"]).equals(quick(report, clusters=df.site + df.sex))
     with pytest.raises(ValueError, match="by='age' is not a column"):
         report.summary(["site", "age"])
+
+
+def test_a_mistaken_argument_is_answered_with_what_to_write():
+    learn = given(*classes(24))
+    report = dist_report(learn)
+    for call, message in [
+        (lambda: dist_report(learn.model), "must be a Learner, not a PassOn"),
+        (lambda: dist_report(learn, learn.dls), r"dls\.valid"),
+        (lambda: dist_report(learn, pd.DataFrame()), "test_dl"),
+        (lambda: dist_report(learn, max_mib="1"), "a number of MiB"),
+        (lambda: report.compare(learn), r"Pass dist_report\(learn\)"),
+        (lambda: report.summary(clusters="patient"), r"clusters=df\['patient'\]"),
+        (lambda: report.summary(np.zeros(99)), "pass the Series"),
+    ]:
+        with pytest.raises(TypeError if "learn" in message else ValueError, match=message):
+            call()
+    with pytest.warns(UserWarning, match=r"24 groups of 24 items.*pd\.cut"):
+        quick(report, "loss")
