@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from fastai.learner import Metric
 from fastai.metrics import Dice, DiceMulti, JaccardCoeff, JaccardCoeffMulti
@@ -36,12 +37,24 @@ from fastai_distmetrics.reports.statistic import Statistic, copy_without
 from fastai_distmetrics.reports.sums import Moments, Sums
 
 _FORMAT = 1
+_Nullable = pd.arrays.IntegerArray | pd.arrays.FloatingArray | pd.arrays.BooleanArray
 _KINDS = {kind.kind: kind for kind in (Statistic, Means, Sums, Moments, Ranked, Replayed)}
 _METRICS: dict[str, type[Metric]] = {kind.__name__: kind for kind in (Dice, DiceMulti, JaccardCoeff, JaccardCoeffMulti)}
 for _module in (calibration, confusion, counts, overlap, regression, table):
     _METRICS |= {name: getattr(_module, name) for name in _module.__all__ if name.startswith("Stream")}
 
 # %% ../../nbs/api/reports/file.ipynb #b3fb1d88
+def as_stored(column: "pd.Series[Any]") -> Any:
+    "A column of `items` as an array. Categories and nullable numbers keep their type."
+    if isinstance(column.array, pd.Categorical | _Nullable):
+        return column.array
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
+        return column.to_numpy()
+    cells = column.to_numpy(object, copy=True)
+    cells[column.isna().to_numpy()] = None
+    return cells
+
+
 def _encoded(value: Any, arrays: dict[int, Array]) -> Any:
     "As JSON, in which each object is a tag and its content. Arrays are added to `arrays`, each of them once."
     if isinstance(value, np.generic):
@@ -52,6 +65,10 @@ def _encoded(value: Any, arrays: dict[int, Array]) -> Any:
         return value
     if isinstance(value, Tensor):
         return {"tensor": _encoded(value.numpy(), arrays)}
+    if isinstance(value, pd.Categorical):
+        return {"categorical": _encoded([value.codes, list(value.categories), value.ordered], arrays)}
+    if isinstance(value, _Nullable):
+        return {"nullable": _encoded([value.to_numpy(value.dtype.type, na_value=0), value.isna()], arrays)}
     if sparse.issparse(value):
         return {"sparse": _encoded([value.data, value.indices, value.indptr, value.shape], arrays)}
     if isinstance(value, np.ndarray) and value.dtype == object:
@@ -78,6 +95,12 @@ def _decoded(value: Any, arrays: list[Array]) -> Any:
         return arrays[content]
     if tag == "objects":
         return np.fromiter(content, object, len(content))
+    if tag == "categorical":
+        return pd.Categorical.from_codes(*content)
+    if tag == "nullable":
+        cells = pd.array(content[0])
+        cells[content[1]] = pd.NA
+        return cells
     if tag == "sparse":
         rows = sparse.csr_array(tuple(content[:3]), shape=content[3])
         rows.check_format()  # scipy follows the indices without looking

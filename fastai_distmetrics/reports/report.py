@@ -33,7 +33,7 @@ from fastai_distmetrics.loop.snapshot import Snapshot
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.reports.assemble import Assembly, Contents
 from fastai_distmetrics.reports.definition import difference_note
-from fastai_distmetrics.reports.file import read_contents, write_contents
+from fastai_distmetrics.reports.file import as_stored, read_contents, write_contents
 from fastai_distmetrics.reports.labels import (
     POSITION,
     cluster_numbers,
@@ -272,14 +272,7 @@ class ItemReport:
         path: str | Path,  # Such as "baseline.report"
     ) -> None:
         "Write the report to a file, which takes the place of an old one only once it is whole. Any rank may call it."
-        table = {}
-        for name, column in self._items_in_order().items():
-            if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
-                cells = column.to_numpy()
-            else:
-                cells = column.to_numpy(object, copy=True)
-                cells[column.isna().to_numpy()] = None
-            table[str(name)] = cells
+        table = {str(name): as_stored(column) for name, column in self._items_in_order().items()}
         write_contents(Path(path), self._contents._replace(table=table))
 
     def _items_in_order(self) -> pd.DataFrame:

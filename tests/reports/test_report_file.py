@@ -75,10 +75,15 @@ def test_a_metric_whose_code_is_not_in_the_file(tmp_path):
 def test_added_columns_come_back_and_text_stays_text(tmp_path):
     report = dist_report(given(*classes(4)))
     added = {"site": ["1", "nan", None, "1e3"], "age": [1.5, np.inf, np.nan, 2], "ward": pd.Categorical(list("abab"))}
-    report.items = report.items.assign(**added)
+    added["size"] = pd.Categorical(["small", None, "large", "small"], ["small", "medium", "large"], ordered=True)
+    added |= {"id": pd.array([2**60 + 1, None, 3, 4], "Int64"), "smokes": pd.array([True, None, False, True])}
+    report.add(**added, band=pd.cut([1, 20, 5, 7], [0, 2, 10, 30]))
     report.save(tmp_path / "a.report")
-    items = read_report(tmp_path / "a.report").items
-    assert items.drop(columns="ward").equals(report.items.drop(columns="ward")) and items.ward.tolist() == list("abab")
+    loaded = read_report(tmp_path / "a.report")
+    pd.testing.assert_frame_equal(
+        loaded.items.drop(columns="band"), report.items.drop(columns="band"), check_exact=True
+    )
+    assert quick(loaded, "band").index.get_level_values(0).tolist() == ["(0, 2]", "(2, 10]", "(10, 30]"]
 
 
 def rewritten(path, member, content):
