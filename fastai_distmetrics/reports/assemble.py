@@ -98,7 +98,11 @@ class Assembly:
 
     def __init__(self, learn: Learner, loader: Any, max_mib: float) -> None:
         self.learn, self.ranks, self.max_mib = learn, ranks_of(learn), max_mib
-        fixed = fix_order(loader)
+        self.ranks.together("preparing a report", lambda: self._prepare(loader))
+
+    def _prepare(self, loader: Any) -> None:
+        "A sampler or a metric may raise on one rank alone."
+        learn, fixed = self.learn, fix_order(loader)
         self.loader, self.batches = fixed.loader, fixed.batches
         if self.ranks.rank == 0:
             warn_of_missed_items(fixed)
@@ -111,7 +115,7 @@ class Assembly:
             if _is_local(learn, metric):
                 self.reasons[name] = _IS_LOCAL
             else:
-                self.readers[name] = reader_for(metric, learn, max_mib * 2**20 / n_items)
+                self.readers[name] = reader_for(metric, learn, self.max_mib * 2**20 / n_items)
 
     def contents(self) -> Contents:
         collector = self._validate()

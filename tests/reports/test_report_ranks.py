@@ -24,6 +24,19 @@ def late_non_mean(pred, y):
     return (pred.amax() > 8).float()
 
 
+class FailsOnLastRank:
+    def __init__(self, fails):
+        self.fails = fails
+
+    def __len__(self):
+        return 23
+
+    def __iter__(self):
+        if self.fails:
+            raise OSError("no order here")
+        return iter(range(23))
+
+
 def learner(**options):
     pred, y = classes(23)
     pred[22, 0] = 9
@@ -62,6 +75,9 @@ def files(rank, size):
         dataset, metrics = learn.dls.valid.dataset, [accuracy, dm.StreamRocAuc(), F1Score(average="macro")]
         shuffled = learn.dls.valid.new(shuffle=True, drop_last=True), data.DataLoader(dataset, 4, shuffle=True)
         reports = [dist_report(learn, loader, metrics) for loader in (None, *shuffled)]
+        failing = data.DataLoader(dataset, 4, sampler=FailsOnLastRank(rank == size - 1))
+        with pytest.raises(Exception, match="no order here"):
+            dist_report(learn, failing)
     return found, [(report.items, quick(report, "target").drop("loss", level="metric")) for report in reports]
 
 
