@@ -38,6 +38,7 @@ from fastai_distmetrics.reports.statistic import Columns, Reader, Statistic, as_
 _READS_MORE = "it reads more than the predictions and targets, such as the inputs or a hook"
 _IS_LOCAL = "it is a ValueMetric, or each rank keeps its own value; pass a metric of the predictions and targets"
 _SEVERAL_VALUES = "it has several values; pass one metric for each, such as StreamF1(classes=[1])"
+_RANKS_DIFFER = "it gives other values on some ranks; make it use neither random numbers nor the rank"
 _TABLE_COLUMNS = ("item", "target", "prediction", "confidence")
 
 # %% ../../nbs/api/reports/assemble.ipynb #6480df4f
@@ -126,7 +127,9 @@ class Assembly:
         statistics = {name: self._from_reader(name) for name in self.metrics if name not in self.reasons}
         left = self.ranks.from_first("checking the metrics", lambda: [k for k, v in statistics.items() if v is None])
         blocks = self._predictions(collector, left) if left else []
-        statistics |= {name: self._from_replay(name, blocks) for name in left if name not in self.reasons}
+        for name in left:
+            if name not in self.reasons:
+                statistics[name] = self._if_ranks_agree(name, self._from_replay(name, blocks))
 
         rows: dict[str, Statistic] = {}
         for name in self.metrics:
@@ -265,9 +268,17 @@ class Assembly:
             self.reasons[name] = f"replaying it on the predictions and targets alone raises {error!r:.200}"
         return statistic
 
+    def _if_ranks_agree(self, name: str, replayed: Statistic | None) -> Statistic | None:
+        "Each rank has replayed the metric by itself, and one that uses random numbers may pass on some only."
+        ways = self.ranks.gather("replaying a metric", None if replayed is None else replayed.depends_on_batches)
+        if len(set(ways)) == 1:
+            return replayed
+        self.reasons[name] = _RANKS_DIFFER
+        return None
+
     def _value_only(self, name: str) -> dict[str, Statistic]:
         base = self._base(name)
-        settings = base.settings | {"reason": self.reasons.get(name, "the ranks do not agree on it")}
+        settings = base.settings | {"reason": self.reasons.get(name, _RANKS_DIFFER)}
         numbers = _numbers_in(name, self.values[name])
         return {row: replace(base, settings=settings, value=number) for row, number in numbers.items()}
 

@@ -1,5 +1,6 @@
 """The file of a report is the same, byte for byte, on any number of ranks."""
 
+import math
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from fastai.callback.hook import hook_output
 from fastai.losses import CrossEntropyLossFlat
-from fastai.metrics import F1Score, accuracy
+from fastai.metrics import AccumMetric, F1Score, accuracy
 from gpus import GPU
 from harness import distributed, run_ranks
 from learners import classifier
@@ -78,6 +79,9 @@ def files(rank, size):
         failing = data.DataLoader(dataset, 4, sampler=FailsOnLastRank(rank == size - 1))
         with pytest.raises(Exception, match="no order here"):
             dist_report(learn, failing)
+        uneven = AccumMetric(lambda pred, y: pred.mean() + rank, flatten=False, name="uneven")
+        row = quick(dist_report(learn, metrics=uneven)).loc["uneven"]
+        assert ("on some ranks" in row.note) == math.isnan(row.low) == (size > 1)
     return found, [(report.items, quick(report, "target").drop("loss", level="metric")) for report in reports]
 
 
