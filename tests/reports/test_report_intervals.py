@@ -9,7 +9,8 @@ from reporting import assert_close, classes, no_loss, report_on
 from scipy import stats
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.reports.resampling import Bootstrap, Units
+from fastai_distmetrics.reports.assemble import Contents
+from fastai_distmetrics.reports.report import ItemReport
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -167,8 +168,9 @@ def test_other_items_and_other_targets_are_refused():
 
 
 # The simulation draws validation sets from a population of patients, on which the true values are known.
-N_PATIENTS, EACH, N_TRIALS = 1000, 4, 400
-SCORES = ["accuracy", "roc_auc_binary", "f1_binary", "dice_binary"]  # the models are compared on the first two
+N_PATIENTS, EACH, N_TRIALS = 500, 4, 400
+QUICK, SLOW = ["accuracy", "roc_auc_binary"], ["f1_binary", "dice_binary"]  # to resample
+POINT = "specificity_at_recall_80"
 
 
 @pytest.fixture(scope="module")
@@ -186,29 +188,37 @@ def population():
     scores = torch.cat([2 * y - 1 + shared * 0.6 + of_each_patient() * 0.6 + 0.8 * torch.randn(n) for _ in range(2)])
     skills = [1 + 0.6 * (shared + of_each_patient())[:, None, None] for _ in range(2)]
     pixels = torch.cat([(2 * masks - 1) * skill + torch.randn(masks.shape) for skill in skills])
-    rows = report_on(torch.stack([0 * scores, scores], 1), y.long().repeat(2), three_metrics(), no_loss)
+    point = dm.StreamOperatingPoint("specificity", recall=0.8)
+    rows = report_on(torch.stack([0 * scores, scores], 1), y.long().repeat(2), [*three_metrics(), point], no_loss)
     images = report_on(pixels, masks.repeat(2, 1, 1), dm.StreamDice("binary"), no_loss)
-    return [(rows._contents.statistics | images._contents.statistics)[name] for name in SCORES]
+    return rows._contents.statistics | images._contents.statistics
+
+
+def drawn(population, names, rows):
+    """The report that a validation of those items would give, without the time that it takes."""
+    statistics = {name: population[name].take(rows) for name in names}
+    return ItemReport(Contents(np.arange(len(rows)), None, np.zeros(len(rows)), False, {}, statistics))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("clustered", [False, True])
 def test_coverage_and_false_differences_on_200_items(population, clustered):
-    rng, n, covered, differ = np.random.default_rng(0), N_PATIENTS * EACH, [], []
-    units = Units.of(200, np.arange(200) // EACH if clustered else None)
-    for trial in range(N_TRIALS):
-        patients = EACH * rng.integers(N_PATIENTS, size=200 // EACH)
-        rows = (patients[:, None] + np.arange(EACH)).ravel() if clustered else rng.integers(n, size=200)
-        bootstrap = Bootstrap(0.95, 99, trial)
-        samples = [statistic.take(rows) for statistic in population]
-        twins = [statistic.take((rows + n // 2) % n) for statistic in population[:2]]
-        own, other = np.split(bootstrap.resample(samples + twins, units), [len(samples)])
-        for truth, resampled in zip(population, own, strict=True):
-            low, high, _ = bootstrap.interval(truth.value, resampled, units)
-            covered.append(low <= truth.value <= high)
-        for differences in own[:2] - other:
-            low, high, _ = bootstrap.interval(0.0, differences, units)
-            differ.append(not low <= 0 <= high)
-    coverage, false_alarms = (np.reshape(hits, (N_TRIALS, -1)).mean(0) for hits in (covered, differ))
-    assert ((coverage >= 0.92) & (coverage <= 0.98)).all(), coverage
-    assert ((false_alarms >= 0.025) & (false_alarms <= 0.075)).all(), false_alarms
+    """Each validation set is one group of a large report."""
+    rng, n, size = np.random.default_rng(0), N_PATIENTS * EACH, 200 * N_TRIALS
+    patients = EACH * rng.integers(N_PATIENTS, size=size // EACH)
+    rows = (patients[:, None] + np.arange(EACH)).ravel() if clustered else rng.integers(n, size=size)
+
+    def labels(size):
+        return {"by": np.arange(size) // 200, "clusters": np.arange(size) // EACH if clustered else None}
+
+    summary = drawn(population, [*QUICK, *SLOW, POINT], rows).summary(**labels(size), n_resamples=59)
+    truth = [population[name].value for name in summary.index.get_level_values("metric")]
+    coverage = ((summary.low <= truth) & (truth <= summary.high)).groupby("metric").mean()
+    assert coverage.between(0.92, 0.98).all(), coverage
+
+    for names, n_trials, bounds in (QUICK, N_TRIALS, (0.025, 0.075)), (SLOW, 80, (0.01, 0.11)):
+        own = rows[: 200 * n_trials]
+        report, twins = drawn(population, names, own), drawn(population, names, (own + n // 2) % n)
+        comparison = report.compare(twins, **labels(len(own)), n_resamples=59 if names is QUICK else 39)
+        false_alarms = (~((comparison.low <= 0) & (comparison.high >= 0))).groupby("metric").mean()
+        assert false_alarms.between(*bounds).all(), false_alarms
