@@ -191,9 +191,9 @@ class Describer:
         for target in leaves(batch.yb):
             if isinstance(target, Tensor) and target.shape[:1] == (len(batch),):
                 rows = target.reshape(len(batch), -1).cpu()
-                values, counts = rows.float().numpy(), ~equal_to(rows, self._padding).numpy()
+                values, is_scored = rows.float().numpy(), ~equal_to(rows, self._padding).numpy()
                 for i in range(len(batch)):
-                    digests[i] = zlib.crc32(values[i][counts[i]].tobytes(), int(digests[i]))
+                    digests[i] = zlib.crc32(values[i][is_scored[i]].tobytes(), int(digests[i]))
         return digests
 
     def _described(self, pred: Tensor, target: Tensor) -> Columns:

@@ -103,10 +103,10 @@ class Ranked(Statistic):
         values, support = (np.stack(part, 1) for part in zip(*each_label, strict=True))
         # As in the metrics, an undefined area is left out of the mean, and an unreachable point is not.
         is_point = self.settings["curve"] == "operating_point"
-        counts = support > 0 if is_point else ~np.isnan(values)
-        shares = counts * support if self.settings["average"] == "weighted" else counts
-        means = ratio((np.where(counts, values, 0) * shares).sum(1), shares.sum(1))
-        return np.where(counts.any(1), means, math.nan)
+        is_scored = support > 0 if is_point else ~np.isnan(values)
+        shares = is_scored * support if self.settings["average"] == "weighted" else is_scored
+        means = ratio((np.where(is_scored, values, 0) * shares).sum(1), shares.sum(1))
+        return np.where(is_scored.any(1), means, math.nan)
 
     def _of_label(self, label: _Sorted, weights: Array) -> tuple[Array, Array]:
         "For each row of weights, the label's value and its number of positives."
@@ -157,8 +157,8 @@ class RankedReader(Reader):
         is_multi_class = task.kind == TaskKind.MULTI_CLASS
         scores = _scores(pred.cpu().double(), _scale_of(task, metric.logits))
         target = metric._relabelled(task, target)[..., 0].cpu()
-        labels, counts, _ = valid_labels(target, task.size if is_multi_class else 2, metric.ignore_index)
+        labels, is_scored, _ = valid_labels(target, task.size if is_multi_class else 2, metric.ignore_index)
         is_positive = labels.numpy() == (np.arange(task.size) if is_multi_class else 1)
-        marks = np.where(counts.numpy(), is_positive, -1).astype(np.int8)
+        marks = np.where(is_scored.numpy(), is_positive, -1).astype(np.int8)
         scored = slice(-1, None) if self.settings["average"] == "binary" else slice(None)
         return {"scores": scores[:, scored].copy(), "marks": marks[:, scored]}

@@ -166,7 +166,7 @@ class ItemReport:
         by: str = "loss",  # A column of `items`
         largest: bool | None = None,  # Whether large values are bad; by default, as the column's metric says
     ) -> pd.DataFrame:
-        "The worst rows of `items`, the very worst first, with ties by loss. Their index is the position in the dataset."
+        "The worst rows of `items`, worst first, with ties by loss. Their index is the position in the dataset."
         if isinstance(n, str):
             raise arguments.ArgumentError(f"n is the number of items. For a column, pass by={n!r}")
         n = arguments.whole_number("n", n, at_least=0)

@@ -261,9 +261,9 @@ class MomentsReader(SumsReader):
         left_out = equal_to(self.metric._relabelled(task, truth), self.metric.ignore_index)
         pred, target, ignored = (_as_array(part).reshape(len(batch), -1) for part in (outputs, truth, left_out))
         self.settings = {"task": [str(task.kind), task.size], "vocab": None, "has_many_targets": pred.shape[1] > 1}
-        counts = ignored[:, None] == 0
-        count = counts.sum(2)
-        values = np.where(counts, np.stack([target, pred, target - pred], 1), 0)
+        is_scored = ignored[:, None] == 0
+        count = is_scored.sum(2)
+        values = np.where(is_scored, np.stack([target, pred, target - pred], 1), 0)
         means = ratio(values.sum(2), count)
-        values = np.where(counts, values - means[..., None], 0)
+        values = np.where(is_scored, values - means[..., None], 0)
         return {"count": count[:, 0], "means": means, "products": np.einsum("iaj,ibj->iab", values, values)}
