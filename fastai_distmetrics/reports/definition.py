@@ -51,7 +51,7 @@ def _code_of(obj: Any) -> str:
         return _code_of(obj.func)
     if not inspect.isroutine(obj):
         return type(obj).__name__
-    if obj.__name__ != "<lambda>":
+    if not inspect.isfunction(obj) or obj.__name__ != "<lambda>":
         return obj.__name__
     code = obj.__code__
     used = f"{code.co_names}{_as_text(code.co_consts)}".encode()
