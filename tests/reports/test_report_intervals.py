@@ -98,13 +98,14 @@ def test_groups_that_are_small_or_short_of_a_class():
     y = torch.tensor([label for counts in groups.values() for label in [0] * counts[0] + [1] * counts[1]])
     by = [name for name, counts in groups.items() for _ in range(sum(counts))]
     pred = torch.randn(len(y), 2, generator=torch.Generator().manual_seed(0))
-    report = report_on(pred, y, [dm.StreamRocAuc("binary", name="auc"), RocAucBinary()], no_loss)
+    report = report_on(pred, y, dm.StreamRocAuc("binary", name="auc"), no_loss)
     auc = report.summary(by, n_resamples=99).xs("auc", level="metric")
     assert auc.index[auc.value.isna()].tolist() == ["one class"]
     assert auc.index[auc.low.notna()].tolist() == ["small", "three cases"]
     assert "fewer than 5 items" in auc.note["tiny"] and "rough: only 12 items" in auc.note["small"]
     assert "resamples have no value" in auc.note["one case"] and "left out" in auc.note["three cases"]
     assert f"about {(37 / 40) ** 40:.0%} of the resamples miss the class 1" in auc.note["three cases"]
+    report = report_on(pred, y, RocAucBinary(), no_loss)
     few = report.summary(by, clusters=np.arange(len(y)) % 4).xs("roc_auc_score", level="metric")
     assert np.isnan(few.value["one class"]) and "fewer than 5 clusters" in few.note["three cases"]
 
