@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 from fastai.callback.mixup import MixHandler
+from fastai.callback.rnn import RNNRegularizer
+from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.distributed import DistributedDL
 from fastai.learner import Learner
 from torch import nn
@@ -71,6 +73,13 @@ def _data(learn: Learner) -> Iterator[tuple[str, object]]:
         if callable(in_dataset):
             for number, transform in enumerate(getattr(in_dataset, "transforms", None) or [in_dataset]):
                 yield f"transform {number} in the dataset of loader {index}", transform
+
+
+def _callbacks(learn: Learner) -> Iterator[tuple[str, object]]:
+    "Those of fastai whose settings change a step. Any other callback says what to save in its `state_dict`."
+    for kind in (GradientClip, GradientAccumulation, RNNRegularizer):
+        for number, cb in enumerate(cb for cb in learn.cbs if isinstance(cb, kind)):
+            yield f"{kind.__name__} {number}", cb
 
 
 def _make_up(learn: Learner) -> dict[str, str]:
@@ -136,7 +145,7 @@ class Switches:
         self._not_restored: dict[str, str] = {}  # as the checkpoint has them, until `warn_of_lost`
 
     def _owners(self) -> dict[str, object]:
-        return dict([*_losses(self.learn), *_data(self.learn)]) | _layers(self.learn)
+        return dict([*_losses(self.learn), *_data(self.learn), *_callbacks(self.learn)]) | _layers(self.learn)
 
     def state_dict(self) -> StateDict:
         make_up = _make_up(self.learn)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
-from fastai.callback.training import GradientAccumulation
+from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.data.core import TfmdDL
 from fastai.losses import LabelSmoothingCrossEntropy
 from fastai.optimizer import Adam, OptimWrapper, ranger
@@ -142,6 +142,13 @@ def test_a_one_off_dropout_rate_is_restored_and_a_caches_size_is_not(tmp_path):
     with caught_warnings() as texts:
         resumed = assert_resumes_exactly(tmp_path, fits, Break(7), Break(1), n=12, opt_func=ranger)[1]
     assert resumed.model[2].p == 0.6 and not [text for text in texts if "DistCheckpoint" in text]
+
+
+def test_a_one_off_switch_of_the_gradient_clip_is_restored(tmp_path):
+    def cbs():
+        return [GradientClip(), in_epoch_1(lambda learn: setattr(learn.gradient_clip, "max_norm", 1e-3))]
+
+    assert_resumes_exactly(tmp_path, three_epochs, Break(7), cbs=cbs, n=12)
 
 
 @pytest.mark.parametrize("again", [False, True])
