@@ -265,7 +265,7 @@ def test_every_streaming_metric_and_columns_in_mid_epoch(tmp_path):
 
     def fits(learn):
         kinds = [getattr(library, name) for name in library.__all__ if name.startswith("Stream")]
-        options = {library.StreamFBeta: {"beta": 2}}
+        options = {library.StreamFBeta: {"beta": 2}, library.StreamOperatingPoint: {"recall": 0.5}}
         options |= {kind: {"inputs": regression} for kind in kinds if issubclass(kind, RegressionMetric)}
         learn.metrics = [
             *(kind(**options.get(kind, {})) for kind in kinds),
