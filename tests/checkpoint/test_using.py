@@ -59,11 +59,17 @@ def test_a_file_of_release_0_2_and_files_that_do_not_fit():
 
 @pytest.mark.parametrize(
     ("func", "options"),
-    [(load_checkpoint, {"fname": 3}), (load_checkpoint, {"with_opt": "no"}), (export_plain, {"fname": ""})],
+    [
+        (load_checkpoint, {"fname": 3}),
+        (load_checkpoint, {"with_opt": "no"}),
+        (export_plain, {"fname": ""}),
+        (export_plain, {"learn": "a"}),
+        (load_checkpoint, {"learn": None}),
+    ],
 )
 def test_bad_arguments(func, options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
-        func(noisy_learner("."), **options)
+        func(**{"learn": noisy_learner(".")} | options)
 
 
 def test_an_export_leaves_the_learner_as_it_is():
@@ -118,6 +124,7 @@ def test_on_two_ranks_with_all_our_callbacks_and_loaded_without_the_package(tmp_
             dm.ValidateEvery: (1,),
             dm.ValidateOn: ("other", learn.dls.valid),
             dm.LogRows: (id,),
+            dm.NamedRun: ("all",),
             dm.RankZero: (Callback(),),
         }
         kinds = [
