@@ -17,7 +17,7 @@ from fastai_distmetrics.core.attributes import get_own
 ABSENT: Any = object()  # as a value for `patched`, it takes the attribute away
 
 # %% ../../nbs/api/core/patching.ipynb #514e2ba2
-def assign(state: dict[str, Any], attrs: dict[str, Any]) -> None:
+def _assign(state: dict[str, Any], attrs: dict[str, Any]) -> None:
     "Like `state.update(attrs)`, but a value of `ABSENT` takes its name away."
     for name, value in attrs.items():
         if value is ABSENT:
@@ -39,7 +39,7 @@ class _Patch:
         self.replaced = {name: get_own(obj, name, ABSENT) for name in (*attrs, "__getstate__")}
 
     def undo(self, state: dict[str, Any], names: Iterable[str]) -> None:
-        assign(state, {name: self.replaced[name] for name in names})
+        _assign(state, {name: self.replaced[name] for name in names})
 
     def __call__(self) -> dict[str, Any]:
         "The object's state without any patch. An attribute that someone has set since is theirs, and stays."
@@ -60,7 +60,7 @@ def patched(
 ) -> Iterator[None]:
     "Set attributes on `obj` for this block, hidden from pickle."
     patch = _Patch(obj, attrs)
-    assign(vars(obj), attrs | {"__getstate__": patch})
+    _assign(vars(obj), attrs | {"__getstate__": patch})
     try:
         yield
     finally:

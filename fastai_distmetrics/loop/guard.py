@@ -29,7 +29,7 @@ from fastai_distmetrics.loop.activity import Caller, Kind
 from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.loop.proxies import MetricProxy
 from fastai_distmetrics.loop.snapshot import Snapshot
-from fastai_distmetrics.loop.switches import setting_switches_back
+from fastai_distmetrics.loop.switches import watching_switches
 from fastai_distmetrics.ranks.ranks import trainer_of
 
 _POSITION = "dl xb yb pred loss loss_grad iter n_iter epoch train_iter pct_train training smooth_loss final_record"
@@ -180,7 +180,7 @@ def keeping_position(
             stack.enter_context(patched(learn, gather_preds=get_own(learn, "gather_preds")))
         else:
             if running == Kind.TRAIN or (running is None and learn.training):
-                stack.enter_context(setting_switches_back(learn))
+                stack.enter_context(watching_switches(learn))
             _keep_callbacks(stack, learn, callers, is_dist_evaluate)
             _keep_progress_bar(stack, learn)
             if recorder is not None and records:

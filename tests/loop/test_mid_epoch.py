@@ -28,10 +28,9 @@ class Doubling(Callback):
 
 HOLDERS = {
     "itself": vars,
+    "a dict of its own": lambda cb: vars(cb).setdefault("options", {}),
     "the learner": lambda cb: vars(cb.learn),
-    "the loss": lambda cb: vars(cb.learn.loss_func),
-    "a layer": lambda cb: vars(cb.learn.model[0]),
-    "the optimiser": lambda cb: cb.learn.opt.hypers[0],
+    "a global": lambda cb: GLOBAL,
 }
 
 
@@ -42,21 +41,25 @@ def trained(*cbs):
     return weights(learn).tolist(), said
 
 
-@pytest.mark.parametrize("holder", HOLDERS)
-def test_a_switch_that_waits_for_before_train_is_set_back(holder):
-    plain = trained(Doubling(HOLDERS[holder]))
-    assert plain != trained()
-    assert trained(Doubling(HOLDERS[holder]), ValidateEvery(2)) == plain
-    assert trained(Doubling(HOLDERS[holder]), On(after_step=dist_evaluate)) == plain
-
-
-def test_a_switch_that_cannot_be_seen_gets_a_warning_whose_cure_works():
+@pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
+def test_a_switch_that_waits_for_before_train_gets_a_warning_whose_cure_works(holder):
     class Cured(Doubling):
         after_validate = Doubling.before_train
 
-    _, (said,) = trained(Doubling(lambda cb: GLOBAL), ValidateEvery(2))
-    assert said.startswith("Doubling has before_validate") and "after_validate" in said
-    assert trained(Cured(lambda cb: GLOBAL), ValidateEvery(2)) == trained(Doubling(lambda cb: GLOBAL))
+    plain, _ = trained(Doubling(holder))
+    for evaluating in (ValidateEvery(2), On(after_step=dist_evaluate)):
+        changed, (said,) = trained(Doubling(holder), evaluating)
+        assert changed != plain and said.startswith("Doubling has before_validate") and "after_validate" in said
+    assert trained(Cured(holder), ValidateEvery(2)) == (plain, [])
+
+
+def test_an_after_validate_that_leaves_the_switch_and_a_switch_that_waits_for_before_epoch():
+    class Logging(Doubling):
+        def after_validate(self):
+            pass
+
+    assert "It has left options changed" in trained(Logging(HOLDERS["a dict of its own"]), ValidateEvery(2))[1][0]
+    assert "no before_epoch follows" in trained(On(before_epoch=id, before_validate=id), ValidateEvery(2))[1][0]
 
 
 @pytest.mark.parametrize("size", [1, 2])
