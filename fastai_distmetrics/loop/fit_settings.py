@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 from fastai.callback.schedule import ParamScheduler
+from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.learner import Learner
 
 from fastai_distmetrics.core.combining import outline
 from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.ranks.failures import mark_as_shared
 
+_OF_CALLBACKS = {GradientClip: ("max_norm", "norm_type"), GradientAccumulation: ("n_acc",)}  # they change a step
 _POINTS = [i / 20 for i in range(20)]  # of a schedule; they include the peaks of `fit_one_cycle` and `fine_tune`
 
 # %% ../../nbs/api/loop/fit_settings.ipynb #462582b0
@@ -49,11 +51,18 @@ def settings_of_fit(learn: Learner) -> FitSettings:
     for name in groups[0] if groups else ():
         numbers = _numbers([group.get(name) for group in groups])
         settings[name] = Setting(repr(numbers), _listed(numbers))
+    for kind, names in _OF_CALLBACKS.items():
+        for name in names:
+            numbers = _numbers([getattr(cb, name) for cb in callbacks_of(learn, kind)])
+            if numbers:
+                settings[f"{kind.__name__}'s {name}"] = Setting(repr(numbers), _listed(numbers))
     for scheduler in callbacks_of(learn, ParamScheduler):
         for name, schedule in scheduler.scheds.items():
             points = [_numbers(schedule(point)) for point in _POINTS]
             highest = [max(numbers, default=np.nan) for numbers in points]  # of the parameter groups
-            turn = int(np.argmax(highest) or np.argmin(highest))  # its peak or, for a momentum, its trough
+            turn = int(np.argmax(highest))
+            if turn == 0:  # a momentum falls first
+                turn = int(np.argmin(highest))
             shown = f"a schedule that starts at {highest[0]:.6g}"
             if turn > 0:
                 shown += f" and reaches {_listed(points[turn], 6)} after {_POINTS[turn]:.0%}"

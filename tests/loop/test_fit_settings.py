@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from fastai.callback.training import GradientClip
 from fastai.optimizer import Adam, OptimWrapper
 from harness import distributed, run_ranks
 from learners import classifier, weights
@@ -12,6 +13,7 @@ from fastai_distmetrics import all as dm
 
 FITS = {  # what the message says, and a fit that depends on the rank
     "lr is 0.01 on rank 0, 0.02 on rank 1": lambda learn, rank: learn.fit(1, [0.01, 0.02][rank]),
+    "GradientClip's max_norm is 1 on rank 0, 2 on": lambda learn, rank: learn.fit(1, cbs=GradientClip(1 + rank)),
     "wd is 0 on rank 0, 0.1 on rank 1": lambda learn, rank: learn.fit(1, wd=[0, 0.1][rank]),
     "the number of epochs is 1 on rank 0, 2 on rank 1": lambda learn, rank: learn.fit(1 + rank),
     "reaches 0.01 after 25% on rank 0, .* reaches 0.03 after 25% on rank 1": lambda learn, rank: learn.fit_one_cycle(

@@ -103,9 +103,9 @@ def test_ranks_combine_in_one_gather():
         with distributed(classifier(cbs=Fixed(["a"], **{"ab"[rank % 2]: 1}))) as bad:
             with pytest.raises(ValueError, match="failed on rank 1"):
                 bad.fit(1)
-        return list(learn.final_record[2:]), counts[1] - counts[0]
+        return list(learn.final_record[2:]), counts[1] - counts[0]  # one an epoch, and one at the start of the fit
 
-    assert run_ranks(3, run) == [([2.0, 6, 1, 3, 1, [1, 2, 3], [3, 2, 1], [1.5, 1.0]], 2)] * 3
+    assert run_ranks(3, run) == [([2.0, 6, 1, 3, 1, [1, 2, 3], [3, 2, 1], [1.5, 1.0]], 3)] * 3
 
 
 def test_other_calls_return_what_they_do_without_it():
