@@ -125,15 +125,20 @@ class RegressionMetric(StreamMetric):
         return {}
 
     def _arranged(self, pred: Tensor, target: Tensor, loss: object) -> tuple[Task, Tensor, Tensor]:
-        "Both in the shape `N,K,M`, with the outputs on axis 1. Pooled, only a target of shape `N,K` keeps its columns."
+        """Both in the shape `N,K,M`, with the outputs on axis 1. Pooled, only columns are kept apart.
+
+        fastai's models give points as `N,K` for a target of `N,K/2,2`, so a flat one of the two decides.
+        """
         if pred.numel() != target.numel():
             shapes = f"{tuple(pred.shape)} and {tuple(target.shape)}"
             raise ValueError(
                 f"{self.name} needs a target for each prediction, but their shapes are {shapes}; "
                 "pick the matching ones with inputs="
             )
-        has_outputs = target.ndim == 2 or (target.ndim > 2 and not self.is_pooled)
-        shape = (*target.shape[:2], target.shape[2:].numel()) if has_outputs else (target.numel(), 1, 1)
+        is_flat = pred.ndim == 2 and target.ndim > 2 and len(pred) == len(target)
+        given = pred.shape if is_flat else target.shape
+        has_outputs = len(given) == 2 or (len(given) > 2 and not self.is_pooled)
+        shape = (*given[:2], given[2:].numel()) if has_outputs else (given.numel(), 1, 1)
         task = Task(TaskKind.REGRESSION, 1 if self.is_pooled else shape[1])
         return task, pred.reshape(shape), target.reshape(shape)
 

@@ -73,3 +73,10 @@ def test_the_default_stays_and_warns_once_where_the_means_make_the_score():
     assert not said_by(dm.StreamR2(multioutput="pooled"), (only_means, y)) + said_by(dm.StreamRMSE(), (only_means, y))
     assert not said_by(dm.StreamR2(), outputs((0, 0)))
     assert not said_by(dm.StreamR2(), outputs((0, 100)), outputs((0, 100, 5)))  # sequences, of any width
+
+
+def test_the_outputs_of_points_are_the_predictions_columns():
+    pred, y = outputs((0, 100, 5, 50))
+    points = y.view(-1, 2, 2)
+    assert fed(dm.StreamR2(multioutput="uniform_average"), pred, points).value == pytest.approx(skm.r2_score(y, pred))
+    assert "4 columns" in said_by(dm.StreamR2(), (pred, points))[0]
