@@ -172,13 +172,9 @@ class CountMetric(StreamMetric):
         "`thresh`, on the scale of the predictions."
         return float(logit(self.thresh)) if self.logits else self.thresh
 
-    def _thresholds_two_classes(self, task: Task) -> bool:
-        "At the default the higher score wins, which is the same but for ties."
-        return task.size == 2 and self.thresh != 0.5
-
     def _with_threshold(self, task: Task, pred: Tensor) -> Tensor:
         "Multi-class scores whose highest is the class that `thresh` picks. A NaN stays one."
-        if not self._thresholds_two_classes(task):
+        if task.size != 2 or self.thresh == 0.5:  # at the default the higher score wins, which differs only in ties
             return pred
         self._note_range(pred)
         pred = pred.to(torch.promote_types(pred.dtype, torch.float32))
@@ -189,12 +185,9 @@ class CountMetric(StreamMetric):
 
     def _idle_arguments(self, task: Task) -> dict[str, str]:
         idle = super()._idle_arguments(task)
-        if task.kind == TaskKind.MULTI_CLASS and not self._thresholds_two_classes(task):
-            reason = f"the highest of the {task.size} classes' scores is the prediction"
-            if self.thresh != 0.5:
-                idle[f"thresh={self.thresh:g}"] = reason
-            if not self.logits:
-                idle["logits=False"] = reason
+        # Not `logits=False`: where it has no effect it is still true, and it counts as soon as `thresh` is added.
+        if task.kind == TaskKind.MULTI_CLASS and task.size > 2 and self.thresh != 0.5:
+            idle[f"thresh={self.thresh:g}"] = f"the highest of the {task.size} classes' scores is the prediction"
         return idle
 
     def _add_item_scores(self, task: Task, masks: Masks) -> None:

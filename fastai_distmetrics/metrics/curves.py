@@ -60,7 +60,7 @@ class CurveMetric(CurveState):
 
     higher_is_better = True
     _area: Callable[..., tuple[Array, Array]]  # from a `Table` to each label's value and error bound
-    _average_was_given = True
+    _may_mean_class_1 = False  # no average was given, and the user has not been told what that means for two classes
     _undefined: str  # ends the warning about labels that have no value
 
     def __init__(
@@ -81,8 +81,9 @@ class CurveMetric(CurveState):
         self.tolerance = arguments.number("tolerance", tolerance, at_least=0)
         self.max_mib = arguments.number("max_mib", max_mib, above=0, unit="MiB")
         self.center = float(arguments.number("center", center, is_finite=True))
-        self._average_was_given = average is not _NOT_GIVEN
-        average = average if self._average_was_given else "macro"
+        if average is _NOT_GIVEN:
+            self._may_mean_class_1 = True
+            average = "macro"
         super().__init__(average, axis, ignore_index, logits, device, name, task=task, inputs=inputs)
 
     def _idle_arguments(self, task: Task) -> dict[str, str]:
@@ -300,8 +301,8 @@ class StreamAveragePrecision(CurveMetric):
 
     def _compute(self, task: Task) -> float | Array:
         value = super()._compute(task)
-        if not self._average_was_given and task.kind == TaskKind.MULTI_CLASS and task.size == 2:
-            self._average_was_given = True  # say it once, and compute the second value once
+        if self._may_mean_class_1 and task.kind == TaskKind.MULTI_CLASS and task.size == 2:
+            self._may_mean_class_1 = False  # so that the second value is computed only once
             warn_once(
                 self,
                 "two classes",

@@ -62,7 +62,6 @@ def test_a_nan_under_a_threshold_is_still_reported():
     [
         (dm.StreamF1(thresh=0.8), classes(3), "thresh=0.8"),
         (dm.StreamMCC(thresh=0.8), classes(3), "thresh=0.8"),
-        (dm.StreamDice(logits=False), classes(3), "logits=False"),
         (dm.StreamFBeta(2, "micro"), classes(3), "beta=2"),
         (dm.StreamKappa(weights="quadratic"), classes(), "weights='quadratic'"),
         (dm.StreamBrier(task="binary", axis=1), (classes()[0], torch.eye(2)[classes()[1]]), "axis=1"),
