@@ -15,7 +15,8 @@ from fastai.callback.schedule import LRFinder, ParamScheduler, SuggestionMethod
 from fastai.learner import Learner
 from fastcore.basics import listify
 
-from fastai_distmetrics.core.arguments import ArgumentError, flag, function, number, whole_number
+from fastai_distmetrics.core import arguments
+from fastai_distmetrics.core.arguments import flag, function, number, whole_number
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.nested import copied
 from fastai_distmetrics.core.patching import patched
@@ -58,8 +59,7 @@ def dist_lr_find(
     suggest_funcs: Any = SuggestionMethod.Valley,  # One or more of fastai's suggestion functions
 ) -> Any:
     "What `learn.lr_find` returns, on every rank."
-    if not isinstance(learn, Learner):
-        raise ArgumentError.about("learn", "a Learner", learn)
+    arguments.learner(learn)
     for name, rates in (("start_lr", start_lr), ("end_lr", end_lr)):
         for rate in listify(rates):
             number(name, rate)

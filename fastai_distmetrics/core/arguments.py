@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from fastai.learner import Learner
 from torch import Tensor
 
 _T = TypeVar("_T")
@@ -117,6 +118,12 @@ def device(name: str, value: Any) -> str | torch.device:
     except (RuntimeError, TypeError):
         raise ArgumentError.about(name, 'a device, such as "cpu" or "cuda:0"', value) from None
     return value  # type: ignore[no-any-return]
+
+
+def learner(value: object) -> None:
+    "The argument `learn`. A wrong one is named by its type, since a model or a table prints at length."
+    if not isinstance(value, Learner):
+        raise ArgumentError(f"learn must be a Learner, not a {type(value).__name__}")
 
 
 def function(name: str, value: Callable[..., _T]) -> Callable[..., _T]:

@@ -27,8 +27,8 @@ def dist_evaluate(
     name: str = "",  # What a `LoopCallback` sees as `now.name` meanwhile
 ) -> dict[str, Any]:
     "`loss` and each metric, by name. It is empty if a callback cancels the validation."
-    if not isinstance(learn, Learner):
-        raise arguments.ArgumentError.about("learn", "a Learner", type(learn))
+    arguments.learner(learn)
+    arguments.optional(arguments.text, "name", name)
     if dl is not None and (isinstance(dl, str) or not hasattr(dl, "__len__")):
         raise arguments.ArgumentError.about("dl", "a loader, such as learn.dls.valid", dl)
     missing = [kind() for kind in (Recorder, GatherMetrics) if not callbacks_of(learn, kind)]

@@ -151,8 +151,7 @@ def memory_holders(
     learn: Learner,  # In any state
 ) -> pd.DataFrame:
     "What holds tensors and arrays, largest first: `holder`, `mib`, `device`, and whether it `has_graph`."
-    if not isinstance(learn, Learner):
-        raise arguments.ArgumentError.about("learn", "a Learner", type(learn))
+    arguments.learner(learn)
     parts = list(_parts(learn))
     with taking_census() as census:
         # No walk passes through another part, nor through the run's own bookkeeping.

@@ -324,8 +324,7 @@ def dist_report(
 ) -> ItemReport:
     "Validate once, and keep what each item adds to the loss and to each metric. All ranks get the same report."
     max_mib = arguments.number("max_mib", max_mib, at_least=0, unit="MiB")
-    if not isinstance(learn, Learner):
-        raise arguments.ArgumentError(f"learn must be a Learner, not a {type(learn).__name__}")
+    arguments.learner(learn)
     if isinstance(dl, DataLoaders | pd.DataFrame | str | Path):
         fix = "dls.valid" if isinstance(dl, DataLoaders) else "learn.dls.test_dl(items, with_labels=True)"
         raise arguments.ArgumentError(f"dl must be one loader, such as {fix}, not a {type(dl).__name__}")
