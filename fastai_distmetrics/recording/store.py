@@ -23,6 +23,7 @@ from fastai_distmetrics.recording.tables import Record, Table, ordered, read_tab
 
 _LOCK_S = 30  # how long to wait for another run's lock
 _BUSY_S = 10  # the same, where the file system has no locks
+_OLD_MARKS = ".fits"  # the suffix up to 0.2, which fastai's `get_image_files` takes for an image's
 
 # %% ../../nbs/api/recording/store.ipynb #878c8a68
 @dataclass
@@ -119,6 +120,9 @@ class HistoryFile:
             open(self.path, "ab").close()
         tempfile.TemporaryFile(dir=self.path.resolve().parent).close()  # a rewrite needs the folder
         clear_drafts(self.path)
+        if self._beside(_OLD_MARKS).exists():
+            with self._locked():
+                self._marks_file()
         with warnings.catch_warnings(action="ignore"):  # the first write gives the warnings
             if self._has_changed():
                 self._refresh()
@@ -155,7 +159,7 @@ class HistoryFile:
         if fit.waiting:
             fit.mark = _mark(fit.waiting[0] | {"fit": fit.number})
             if fit.owner:  # the line break comes first, in case a crash has cut the last line short
-                _append(self._beside(".fits"), f"\n{fit.owner} {fit.mark}".encode())
+                _append(self._marks_file(), f"\n{fit.owner} {fit.mark}".encode())
 
     def rows_of(
         self,
@@ -195,8 +199,16 @@ class HistoryFile:
                 self._rewrite(table, [])
             self._stamp = None
 
+    def _marks_file(self) -> Path:
+        "Call it under the lock, since it first moves the notes that an earlier release has left under the old name."
+        marks, old = self._beside(".marks"), self._beside(_OLD_MARKS)
+        if old.exists():
+            _append(marks, old.read_bytes())  # a crash here only repeats some lines
+            old.unlink()
+        return marks
+
     def _marks_noted_by(self, owner: str) -> list[str]:
-        notes = self._beside(".fits")
+        notes = self._marks_file()
         if not notes.exists():
             return []
         lines = notes.read_text(errors="replace").splitlines()
