@@ -55,8 +55,17 @@ class Exit(Hooks):
             fire(event)
             return self.signal
 
-        by_rank = ranks_of(run.learn).together("ending the fit", end_fit)
+        ranks, outcome = ranks_of(run.learn), run.shared(FitOutcome)
+
+        def record_exit() -> None:
+            for record in outcome.before_late_exit:
+                record()
+
+        by_rank = ranks.together("ending the fit", end_fit)
         signals = [number for number in by_rank if number is not None]
-        if signals or run.shared(FitOutcome).state is FitState.STOPPED:
+        is_stopped = outcome.state is FitState.STOPPED
+        if signals and not is_stopped:  # the fit is whole, but the script may have more of them
+            ranks.together("recording the stop", record_exit)
+        if signals or is_stopped:
             run.learn._end_cleanup()  # all that fastai had left to do
             raise SystemExit(128 + signals[0] if signals else _TRY_AGAIN)

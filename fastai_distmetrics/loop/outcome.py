@@ -41,6 +41,7 @@ class FitOutcome(Hooks):
         self.state = FitState.NORMAL
         self.may_stop = False  # whether the fit has a `DistStop`
         self.before_stop: list[Callable[[], None]] = []  # called by `stop`, while the weights are still the latest
+        self.before_late_exit: list[Callable[[], None]] = []  # called if a signal ends the script after this whole fit
 
     def stop(self) -> None:
         "Record that the fit is to be resumed later. Call it on all ranks, before cancelling the fit."

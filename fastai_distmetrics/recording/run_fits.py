@@ -91,6 +91,8 @@ class RecordedFit:
         self.is_training = False
         self._count = _counts.setdefault(learn, {}).setdefault(self.folder, _Count())
         self._clock = time.perf_counter()
+        self._file_seen = self._file_now()  # as this fit has last read or written it
+        self._finished: FitEntry | None = None  # the entry that this fit has turned to finished
         self._number = min(self._count.n_fits, len(record.fits))
         if self._count.is_interrupted and self._number > 0 and self._is_like(self._number - 1):
             self._number -= 1
@@ -124,6 +126,8 @@ class RecordedFit:
         elif state is FitState.LOSS_NOT_FINITE:
             entry.error = "The loss is NaN or infinite"
 
+        if entry.status == Status.FINISHED:
+            self._finished = entry
         if self.is_training:
             self._write()
         elif self._count.is_interrupted:  # a cell that is run again skips its finished fits, or a stop cancels this one
@@ -146,12 +150,28 @@ class RecordedFit:
             if old.status != Status.FINISHED:
                 old.status = Status.FINISHED
                 old.error = ""
+                self._finished = old
                 self._write()
+
+    def mark_stopped(self) -> None:
+        "After `end`: a signal ends the script, perhaps before a further fit. A restart that skips it undoes this."
+        if self._finished is not None and self.record.fits and self._finished is self.record.fits[-1]:
+            self._finished.status = Status.STOPPED
+            self._write()
+
+    def _file_now(self) -> bytes | None:
+        try:
+            return (self.folder / RECORD_NAME).read_bytes()
+        except OSError:
+            return None
 
     def _write(self) -> None:
         "A full disk must not end the training, nor hide the exception that has ended it."
+        if not self.is_training and self._file_now() != self._file_seen:
+            return  # another job is training this run, as when this one has waited for its checkpoint and been refused
         try:
             self.record.write(self.folder)
+            self._file_seen = self._file_now()
         except OSError as error:
             problem = f"NamedRun could not update {self.folder / RECORD_NAME} ({error})"
             warn_once(self.learn, "run record", f"{problem}, so read_runs may show an old status for this run.")
