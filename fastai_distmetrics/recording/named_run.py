@@ -27,6 +27,7 @@ from fastai_distmetrics.loop.hooks import Step, callbacks_of
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
 from fastai_distmetrics.ranks.ranks import require_same
 from fastai_distmetrics.recording.rows import RowBuilder
+from fastai_distmetrics.recording.run_files import require_files_inside
 from fastai_distmetrics.recording.run_fits import RecordedFit
 from fastai_distmetrics.recording.run_params import canonical, checked_name, differences, name_for, plain_params
 from fastai_distmetrics.recording.run_record import RunRecord, read_record
@@ -101,7 +102,7 @@ class NamedRun(LoopCallback):
         "Refuse another run's folder before any of fastai's callbacks opens a file there."
         if self._acts() and self.learn._run.call == Call.FIT and self.learn.opt is not None:
             self._take_path(self.learn)  # again, since `learn.path` may have been set in the meantime
-            self._on_rank_0(self._existing_record)
+            self._on_rank_0(self._check_folder)
 
     def before_training(self) -> None:
         if self._acts():
@@ -114,6 +115,10 @@ class NamedRun(LoopCallback):
         require_same("NamedRun's params", [params for params, _ in by_rank], advice)
         require_same("NamedRun's name", [name for _, name in by_rank], "Do not make it from a clock or a process id.")
         self.ranks.from_first("NamedRun", lambda: bool(work()))
+
+    def _check_folder(self) -> None:
+        require_files_inside(self.learn, self.run_path)
+        self._existing_record()
 
     def _existing_record(self) -> RunRecord | None:
         record = read_record(self.run_path)
@@ -144,15 +149,15 @@ class NamedRun(LoopCallback):
         record.name = self.run_name  # the folder may have been renamed
         fit = RecordedFit(self.learn, record)
         self.until_run_ends(patched(self, _fit=fit))
+        outcome_of(self.learn).before_late_exit.append(fit.mark_stopped)
         self.until_run_ends(ExitStack()).callback(_end, fit, outcome_of(self.learn), sys.exception())
 
     # The fit
 
     def around_phases(self, work: Step) -> None:
         fit = self._fit
-        if (
-            fit is None or outcome_of(self.learn).state is FitState.STOPPED
-        ):  # `DistStop` is about to cancel it, untrained
+        is_stopped = outcome_of(self.learn).state is FitState.STOPPED  # `DistStop` is about to cancel it, untrained
+        if fit is None or is_stopped:
             work()
             return
         if not fit.is_training:

@@ -5,6 +5,7 @@ import errno
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -29,16 +30,19 @@ from fastai_distmetrics.all import (
     CheckpointError,
     DistCheckpoint,
     DistEarlyStopping,
+    DistSaveModel,
     DistStop,
     DistTerminateOnNaN,
     GatherMetrics,
     HistoryLogger,
     NamedRun,
+    RankZero,
     ValidateEvery,
     plot_history,
     read_history,
     read_runs,
 )
+from fastai_distmetrics.loop.callback import LoopCallback
 
 small = partial(classifier, n_valid=4, n_train=8)
 
@@ -99,6 +103,29 @@ def test_a_path_that_is_set_later_gets_the_runs_folder_too(tmp_path):
     learn.fit(1)
     assert Path("later/runs/a/history.csv").exists()
     assert small(cbs=NamedRun("a", folder=tmp_path / "all")).path == tmp_path / "all/a"
+
+
+@pytest.mark.parametrize(
+    ("setting", "options"),
+    [
+        ("model_dir", lambda shared: {"model_dir": shared}),
+        ("model_dir", lambda shared: {"model_dir": "../../shared"}),
+        ("DistCheckpoint's fname", lambda shared: {"cbs": DistCheckpoint(shared / "last")}),
+        ("DistSaveModel's fname", lambda shared: {"cbs": DistSaveModel(fname=shared / "best")}),
+        ("SaveModelCallback's fname", lambda shared: {"cbs": SaveModelCallback(fname="../../best")}),
+        ("CSVLogger's fname", lambda shared: {"cbs": RankZero(CSVLogger(shared / "log.csv"))}),
+    ],
+)
+def test_a_file_that_all_runs_would_share_is_refused(setting, options, tmp_path):
+    with pytest.raises(ValueError, match=f"{setting} leads to .* outside this run's folder.*folder="):
+        small(**options(tmp_path / "shared")).fit(1, cbs=NamedRun("a"))
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_a_place_that_is_called_after_the_run_and_a_shared_history_are_taken(tmp_path):
+    cbs = [NamedRun(lr=0.5), DistCheckpoint(), CSVLogger(tmp_path / "lr=0.5.csv"), HistoryLogger(tmp_path / "all.csv")]
+    small(model_dir=tmp_path / "big/lr=0.5", cbs=cbs).fit(1)
+    assert statuses("lr=0.5") == ["finished"] and Path("big/lr=0.5/checkpoint.pth").exists()
 
 
 class Exportable(list):
@@ -315,6 +342,34 @@ def test_a_start_that_trains_nothing_leaves_a_finished_record_as_it_is():
     assert Path("runs/a/run.json").read_bytes() == before
     learn.fit(3)
     assert [fit["epochs_done"] for fit in record()["fits"]] == [1, 2, 3]
+
+
+def test_a_signal_between_two_fits_leaves_the_run_stopped_until_it_is_started_again():
+    def signalled():
+        with pytest.raises(SystemExit, match="143"):
+            script(resumable(DistStop(exit=True), On(after_fit=lambda learn: signal.raise_signal(signal.SIGTERM))))
+        return statuses()
+
+    assert signalled() == ["stopped"]
+    assert signalled() == ["stopped"]  # that fit was skipped this time
+    script(resumable())
+    assert statuses() == signalled() == ["finished"] * 2
+
+
+def test_a_refused_job_leaves_the_record_of_the_job_that_started_with_it():
+    theirs = []
+
+    class Refusing(LoopCallback):
+        order = 110
+
+        def around_epoch(self, work):
+            small(cbs=NamedRun("a")).fit(1)
+            theirs.append(record())
+            raise CheckpointError("Another job is training")
+
+    with pytest.raises(CheckpointError):
+        small(cbs=[NamedRun("a"), Refusing()]).fit(1)
+    assert [record()] == theirs and statuses() == ["finished"]
 
 
 def test_a_job_that_was_killed_after_its_last_checkpoint_is_finished_by_the_next():
