@@ -8,6 +8,7 @@ The second half of reading a history: `sheets` gives rows of text, and this modu
 __all__ = []
 
 # %% ../../nbs/api/recording/tables.ipynb #36aa09db
+import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -197,6 +198,14 @@ def _fill_lightning_epochs(rows: list[Record]) -> None:
             next_named[fit] = row["epoch"]
 
 # %% ../../nbs/api/recording/tables.ipynb #38289258
+_WANDB_CHART = re.compile(r".*( - _step|__MIN)")
+_FRACTION = re.compile(r"[0-9]*\.[0-9]*[1-9]0*|[0-9.]+[eE]-[0-9]+")
+_NOT_TO_ADD_TO = (
+    "as a tracker's export does, so it is not a history to add rows to. "
+    "Give HistoryLogger another fname; read_history can read this one"
+)
+
+
 class _TableReader:
     """Goes through a sheet from the top. Each row is a header, a row of values, or a torn last line.
 
@@ -204,9 +213,10 @@ class _TableReader:
     when other loggers repeat their header.
     """
 
-    def __init__(self, sheet: Sheet, counter: Literal["epoch", "step"]) -> None:
+    def __init__(self, sheet: Sheet, counter: Literal["epoch", "step"], whole_epochs: bool = True) -> None:
         self.sheet = sheet
         self.counter = counter  # the column that every header has
+        self.whole_epochs = whole_epochs
         self.table = Table(set_aside=sheet.title)
         self.header: list[str] = []
         self.n_headers = 0
@@ -302,6 +312,8 @@ class _TableReader:
         for name in (self.counter, "fit") if is_ours else (self.counter,):
             value = row.setdefault(name, None)
             is_lightnings = not is_ours and value is None and type(row.get("step")) in (int, float)
+            if name == "epoch" and not self.whole_epochs and type(value) is float and math.isfinite(value):
+                continue
             if type(value) is float and value.is_integer():
                 row[name] = int(value)
             elif type(value) is not int and name in self.header and not is_lightnings:
@@ -325,6 +337,17 @@ class _TableReader:
             yield self.guessed_lines[0], f"{cause}. To settle it, add empty cells for the values that it lacks"
 
 
+def _has_a_trackers_fractional_epochs(sheet: Sheet) -> bool:
+    "fastai's `WandbCallback` logs a fraction of an epoch at each step. In a file of any other kind, that is a mistake."
+    names = _names_in(sheet.rows[0][1])
+    if "started" in names or "epoch" not in names:
+        return False
+    if not any(is_step(name) or _WANDB_CHART.fullmatch(name) for name in names):
+        return False
+    at = names.index("epoch")
+    return any(_FRACTION.fullmatch(cells[at].strip()) for _, cells in sheet.rows if at < len(cells))
+
+
 def read_table(
     path: Path,
     decimal: str | None = None,
@@ -333,14 +356,17 @@ def read_table(
     "The rows of a history as Python values, each with its `fit`, and with `epoch_s` where it has a time."
     sheet = with_plain_numbers(read_sheet(path), decimal)
     line, header = sheet.rows[0] if sheet.rows else (1, ["epoch"])
-    if any(map(is_epoch, header)):
+    if sheet.rows and _has_a_trackers_fractional_epochs(sheet):
+        if needs_epochs:
+            raise sheet.error(line, f"this file has fractions of epochs, {_NOT_TO_ADD_TO}")
+        reader = _TableReader(sheet, "step" if any(map(is_step, header)) else "epoch", whole_epochs=False)
+    elif any(map(is_epoch, header)):
         reader = _TableReader(sheet, "epoch")
     elif not any(map(is_step, header)):
         _add_keras_epochs(sheet)
         reader = _TableReader(sheet, "epoch")
     elif needs_epochs:
-        cause = "this file has steps and no epochs, as a tracker's export does, so it is not a history to add rows to"
-        raise sheet.error(line, f"{cause}. Give HistoryLogger another fname; read_history can read this one")
+        raise sheet.error(line, f"this file has steps and no epochs, {_NOT_TO_ADD_TO}")
     else:
         reader = _TableReader(sheet, "step")
     table = reader.read()
