@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -38,6 +38,7 @@ from fastai_distmetrics.recording.tables import as_frame
 
 # %% ../../nbs/api/recording/plots.ipynb #96f6d5de
 _Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Learner
+_Colour: TypeAlias = str | tuple[float, float, float, float]
 _TRAINING_LOSSES = ("train_loss", "loss")
 _LOSSES = (*_TRAINING_LOSSES, "valid_loss", "val_loss")
 _UNITS = {  # of the profilers' columns
@@ -46,8 +47,13 @@ _UNITS = {  # of the profilers' columns
     "items a second": "items_per_s",
 }
 _MOST_MARKS = 40  # more dots on a line, or more borders between fits, would hide the curve
-_MOST_LABELS = 24  # a longer legend would hide the panel
-_BOOKKEEPING = re.compile(r"step|Wall time|.*(__MIN|__MAX| - _step)")  # ours, TensorBoard's and W&B's
+_MOST_LABELS = 24  # a longer legend would be larger than the panels
+_LEGEND_ROW = 0.22  # in inches, as are the next two
+_LEGEND_LETTER = 0.075
+_LEGEND_HANDLE = 0.65
+_BOOKKEEPING = re.compile(
+    r"step|Wall time|unnamed|_runtime|_timestamp|.*(__MIN|__MAX| - _step)"
+)  # ours, TensorBoard's and W&B's
 
 
 def _frame(run: _Source) -> pd.DataFrame:
@@ -124,6 +130,8 @@ def _first_epoch_length(rows: pd.DataFrame, last_steps: "pd.Series[float]", leng
 def _fit_positions(rows: pd.DataFrame) -> "pd.Series[float]":
     "Where one fit's rows go. The end of an epoch is at its number, and an earlier row a fraction short of it."
     if "step" not in rows or not rows["step"].is_monotonic_increasing:
+        return rows["epoch"]
+    if (rows["epoch"] % 1).any():  # a tracker's fractions are places already
         return rows["epoch"]
     last_steps = rows.groupby("epoch")["step"].max()
     lengths = last_steps.diff() / last_steps.index.to_series().diff()  # some epochs may have no row
@@ -228,7 +236,11 @@ def _grouped(runs: dict[str, _Curves], table: pd.DataFrame, by: list[str]) -> di
             values = [None if row[column] != row[column] else row[column] for column in columns]  # an empty cell is NaN
             label = ", ".join(f"{name}={value}" for name, value in zip(by, values, strict=True))
             groups.setdefault(label, []).append(runs[row["name"]])
-    return {label: _Curves.of_group(members) for label, members in groups.items()}
+    return {f"{label} ({_what_is_drawn(len(members))})": _Curves.of_group(members) for label, members in groups.items()}
+
+
+def _what_is_drawn(n_runs: int) -> str:
+    return "1 run" if n_runs == 1 else f"mean ± sd, {n_runs} runs"
 
 # %% ../../nbs/api/recording/plots.ipynb #c721086a
 class _Panel(NamedTuple):
@@ -256,7 +268,7 @@ def _panels(columns: Sequence[str] | None, runs: dict[str, _Curves]) -> list[_Pa
     panels = [_Panel(str(name), [name]) for name in wanted if name not in _LOSSES]
     losses = [name for name in wanted if name in _LOSSES]
     if losses:
-        panels.insert(0, _Panel("loss", losses))
+        panels.insert(0, _Panel("loss" if len(losses) > 1 else losses[0], losses))
     return panels
 
 
@@ -267,31 +279,39 @@ def _unit_of(column: str) -> str:
     return ""
 
 
-def _draw_lines(ax: Axes, columns: list[str], runs: dict[str, _Curves]) -> dict[Line2D, str]:
-    "Returns each line's label. Colours tell the columns of one run apart, or else the runs, with training dashed."
-    several_runs, several_columns = len(runs) > 1, len(columns) > 1
-    labels = {}
-    for i, (run, curves) in enumerate(runs.items()):
-        present = [name for name in columns if name in curves.numbers]
-        for j, name in enumerate(present):
+def _run_colour(i: int, runs: dict[str, _Curves]) -> _Colour:
+    "matplotlib's own colours repeat after ten."
+    return f"C{i}" if len(runs) <= 10 else plt.get_cmap("turbo")(i / (len(runs) - 1))
+
+
+def _column_colour(j: int, runs: dict[str, _Curves]) -> _Colour:
+    "With several runs, colours stand for those, and a column's key is grey."
+    return f"C{j}" if len(runs) == 1 else "0.3"
+
+
+def _dashes(column: str, panel: _Panel, runs: dict[str, _Curves]) -> Literal["-", "--"]:
+    return "--" if len(runs) > 1 and len(panel.columns) > 1 and column in _TRAINING_LOSSES else "-"
+
+
+def _draw_lines(ax: Axes, panel: _Panel, runs: dict[str, _Curves]) -> None:
+    "Colours tell the columns of one run apart, or else the runs, with training dashed."
+    for i, curves in enumerate(runs.values()):
+        for j, name in enumerate(panel.columns):
+            if name not in curves.numbers:
+                continue
             points = curves.numbers[name].dropna()  # a line joins the rows that have a value
-            style = "--" if several_runs and several_columns and name in _TRAINING_LOSSES else "-"
+            style: str = _dashes(name, panel, runs)
             if len(points) <= _MOST_MARKS:
                 style += "o"
-            colour = f"C{i}" if several_runs else f"C{j}"
-            (line,) = ax.plot(points.index.to_numpy(), points.to_numpy(), style, ms=3, color=colour)
+            colour = _run_colour(i, runs) if len(runs) > 1 else _column_colour(j, runs)
+            ax.plot(points.index.to_numpy(), points.to_numpy(), style, ms=3, color=colour)
             if curves.spread is not None:
                 spread = curves.spread[name].loc[points.index]
                 ax.fill_between(points.index, points - spread, points + spread, color=colour, alpha=0.2, linewidth=0)
-            label = [run] if several_runs else []
-            if several_columns:
-                label.append(name)
-            labels[line] = ", ".join(label)
-    return labels
 
 
 def _draw_panel(ax: Axes, panel: _Panel, runs: dict[str, _Curves]) -> None:
-    labels = _draw_lines(ax, panel.columns, runs)
+    _draw_lines(ax, panel, runs)
     if len(runs) == 1:
         (curves,) = runs.values()
         if len(curves.borders) <= _MOST_MARKS:
@@ -303,11 +323,30 @@ def _draw_panel(ax: Axes, panel: _Panel, runs: dict[str, _Curves]) -> None:
     several_rows = any(len(curves.numbers) > 1 for curves in runs.values())
     least_ticks = 2 if several_rows else 1  # so rows within one epoch get fractions, and a lone row does not
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=least_ticks))
-    if any(labels.values()) and len(labels) <= _MOST_LABELS:
-        # matplotlib would drop a label that starts with an underscore, and typeset one with dollar signs.
-        legend = ax.legend(list(labels), ["-"] * len(labels), fontsize="small", frameon=False)
-        for text, label in zip(legend.get_texts(), labels.values(), strict=True):
-            text.set(text=label, parse_math=False)
+    if len(panel.columns) > 1:
+        keys = {name: _key(_column_colour(j, runs), _dashes(name, panel, runs)) for j, name in enumerate(panel.columns)}
+        _add_legend(ax, keys)
+
+
+def _key(colour: _Colour, dashes: Literal["-", "--"] = "-") -> Line2D:
+    return Line2D([], [], color=colour, linestyle=dashes)
+
+
+def _add_legend(owner: Axes | Figure, keys: dict[str, Line2D], **options: Any) -> None:
+    # matplotlib would drop a label that starts with an underscore, and typeset one with dollar signs.
+    legend = owner.legend(list(keys.values()), ["-"] * len(keys), fontsize="small", frameon=False, **options)
+    for text, label in zip(legend.get_texts(), keys, strict=True):
+        text.set(text=label, parse_math=False)
+
+
+def _name_the_runs(figure: Figure, runs: dict[str, _Curves]) -> None:
+    "One legend below all panels. The figure grows by as much as that needs."
+    width, height = figure.get_size_inches()
+    entry_width = _LEGEND_HANDLE + _LEGEND_LETTER * max(map(len, runs))
+    ncols = min(len(runs), max(1, int(width / entry_width)))
+    figure.set_size_inches(max(width, entry_width), height + _LEGEND_ROW * math.ceil(len(runs) / ncols))
+    keys = {name: _key(_run_colour(i, runs)) for i, name in enumerate(runs)}
+    _add_legend(figure, keys, loc="outside lower center", ncols=ncols)
 
 # %% ../../nbs/api/recording/plots.ipynb #9ecddb77
 def plot_history(
@@ -330,5 +369,7 @@ def plot_history(
     figure = plt.figure(figsize=(4 * ncols, 2.8 * nrows), layout="constrained")
     for i, panel in enumerate(panels):
         _draw_panel(figure.add_subplot(nrows, ncols, i + 1), panel, curves)
+    if (len(curves) > 1 or by is not None) and len(curves) <= _MOST_LABELS:
+        _name_the_runs(figure, curves)
     plt.close(figure)  # a notebook then shows the returned figure once, and a loop does not pile figures up
     return figure

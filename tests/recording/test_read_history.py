@@ -151,7 +151,7 @@ def test_plots_from_every_source():
     figure = plot_history({"_a $b^$": learn, "plain": plain}, columns=["accuracy"])
     figure.savefig("plot.png")
     (ax,) = figure.axes
-    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_a $b^$", "plain"]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_a $b^$", "plain"]
     assert list(ax.lines[1].get_ydata()) == [row["accuracy"] for row in table(plain)]
     with pytest.raises(ValueError, match=r"\['acc'\]; there are.*accuracy"):
         plot_history(df, columns=["acc"])
@@ -220,6 +220,23 @@ def test_a_trackers_export_by_epoch_keeps_its_last_row_and_a_cut_one_warns():
         read(TENSORBOARD.replace("2.5", "about 2.5"))
     with pytest.raises(HistoryError, match="line 3: the step is 'Mean', not a whole number"):
         read("Step,Value\n0,1\nMean,1\n")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '"epoch","run - _step","run - loss"\n"0.25","0","0.9"\n"0.5","1","0.8"\n"1","3","0.7"',
+        ",_step,epoch,loss\n0,0,0.25,0.9\n1,1,0.5,0.8\n2,2,,\n3,3,1.0,0.7\n",
+    ],
+    ids=["a chart", "the api"],
+)
+def test_wandbs_fractional_epochs(content):
+    (ax,) = plot_history(read(content)).axes
+    assert ax.lines[0].get_xydata().tolist() == [[0.25, 0.9], [0.5, 0.8], [1, 0.7]] and ax.get_xlabel() == "epoch"
+    with pytest.raises(HistoryError, match=r"fractions of epochs.*another fname"):
+        classifier(cbs=HistoryLogger("h.csv")).fit(1)
+    with pytest.raises(HistoryError, match=r"the epoch is '0\.25', not a whole number"):
+        read(content.replace("_step", "other"))
 
 
 @pytest.mark.parametrize("append", [True, False])
