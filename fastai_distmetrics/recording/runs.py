@@ -101,7 +101,22 @@ def _runs_in(folder: Path) -> list[SavedRun]:
         folders = [folder]
     else:
         folders = sorted((path for path in folder.iterdir() if path.is_dir()), key=_natural_order)
-    return [run for run in map(SavedRun.read, folders) if run is not None]
+    runs = [run for run in map(SavedRun.read, folders) if run is not None]
+    further_down = None if runs else next(folder.glob(f"*/*/{RECORD_NAME}"), None)
+    if further_down is not None:
+        meant = further_down.parent.parent
+        raise FileNotFoundError(errno.ENOENT, f"There are no runs in {folder}. Did you mean {meant}?")
+    return runs
+
+
+def _lack_a_logger(runs: list[SavedRun]) -> bool:
+    "Whether epochs have ended, and yet no run has a history's file."
+    has_file = any((run.folder / run.record.history).exists() for run in runs)
+    return not has_file and any(fit.epochs_done for run in runs for fit in run.record.fits)
+
+
+def _no_history(folder: object) -> str:
+    return f"No run in {folder} has a history, so there are no scores. Add HistoryLogger() to each learner."
 
 # %% ../../nbs/api/recording/runs.ipynb #d8ea45e1
 def _check_monitor(monitor: str, runs: list[SavedRun]) -> None:
@@ -159,6 +174,8 @@ def read_runs(
     if killed:
         problem = f"The runs {_some(killed)} have the status 'running', but their process was killed"
         warnings.warn(f"{problem}. Start them again to finish them.", stacklevel=2)
+    if _lack_a_logger(runs):
+        warnings.warn(_no_history(path), stacklevel=2)
     table = _table(runs, monitor)
     table.attrs[_FOLDER_KEY] = str(runs[0].folder.parent if runs else path)
     return table
@@ -178,5 +195,9 @@ def histories_of(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
             "This table of runs no longer knows its folder, as after a merge or a trip through a file. Pass what "
             "read_runs returned, filtered or sorted as you like: runs[runs.name.isin(names)]"
         )
-    runs = [SavedRun.read(Path(table.attrs[_FOLDER_KEY], name)) for name in table["name"]]
-    return {run.folder.name: as_frame(run.rows) for run in runs if run is not None and run.rows}
+    folder = Path(table.attrs[_FOLDER_KEY])
+    found = [SavedRun.read(folder / name) for name in table["name"]]
+    runs = [run for run in found if run is not None]
+    if _lack_a_logger(runs):
+        raise ValueError(_no_history(folder))
+    return {run.folder.name: as_frame(run.rows) for run in runs if run.rows}

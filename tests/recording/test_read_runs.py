@@ -84,6 +84,7 @@ def test_a_metric_says_which_way_is_better():
 
 
 @pytest.mark.parametrize("logger", [HistoryLogger, lambda: HistoryLogger(append=False), CSVLogger, lambda: None])
+@pytest.mark.filterwarnings("ignore:No run in")  # one of the cases has no logger
 def test_a_run_that_starts_over_does_not_get_its_earlier_result(logger):
     for series in ([9, 8, 7], [1, 2]):
         cbs = [cb for cb in (NamedRun("a"), logger()) if cb is not None]
@@ -114,14 +115,14 @@ def test_the_record_of_0_3_is_read_and_its_run_goes_on():
     with caught_warnings():
         row = read_runs("runs").iloc[0]
     assert list(row[:5]) == ["dropout=0.1,fold=2", 2, 0.1, "finished", 6] and row.seconds > 0
-    classifier(cbs=NamedRun(fold=2, dropout=0.1)).fit(1)
+    classifier(cbs=[NamedRun(fold=2, dropout=0.1), HistoryLogger()]).fit(1)
     assert json.loads((folder / "run.json").read_text()).keys() >= json.loads(FIXTURE.read_text()).keys()
     assert len(read_runs("runs")) == 1
 
 
 def lines(*args, **kwargs):
     (ax,) = plot_history(*args, columns="valid_loss", **kwargs).axes
-    labels = [text.get_text() for text in ax.get_legend().get_texts()]
+    labels = [text.get_text() for text in ax.figure.legends[0].get_texts()]
     return ax, dict(zip(labels, (line.get_ydata().tolist() for line in ax.lines), strict=True))
 
 
@@ -133,10 +134,14 @@ def test_the_plot_overlays_runs_or_draws_each_groups_mean_and_spread():
     table = read_runs("runs")
     assert lines("runs")[1] == {"a": [1, 2, 9], "b": [3, 6], "c": [7, 8]}
     assert list(lines(table[table.name != "a"].sort_values("valid_loss", ascending=False))[1]) == ["c", "b"]
-    assert list(lines(table, by=["wd", "status"])[1]) == ["wd=None, status=finished", "wd=0.5, status=finished"]
+    assert list(lines(table, by=["wd", "status"])[1]) == [
+        "wd=None, status=finished (mean ± sd, 2 runs)",
+        "wd=0.5, status=finished (1 run)",
+    ]
 
     ax, means = lines("runs", by="epochs")
-    assert means == {"epochs=3": [2, 4, 9], "epochs=2": [7, 8]}
+    assert means == {"epochs=3 (mean ± sd, 2 runs)": [2, 4, 9], "epochs=2 (1 run)": [7, 8]}
+    assert ax.get_title() == "valid_loss"
     x, y = ax.collections[0].get_paths()[0].vertices.T
     spread = np.std([2, 6], ddof=1)
     assert [y[x == 1].min(), y[x == 1].max()] == pytest.approx([4 - spread, 4 + spread])
@@ -154,3 +159,28 @@ def test_a_groups_mean_has_every_run_where_their_rows_are_at_other_places():
     (plant("a", p=1) / "history.csv").write_text("epoch,valid_loss\n0,0\n1,2\n2,4\n")
     (plant("b", p=1) / "history.csv").write_text("epoch,valid_loss\n0,10\n2,14\n")
     assert plot_history("runs", by="p").axes[0].lines[0].get_ydata().tolist() == [5, 7, 9]
+
+
+def test_one_legend_names_each_run_and_covers_no_panel():
+    for fold in range(12):
+        (plant(f"fold={fold}") / "history.csv").write_text(f"epoch,train_loss,valid_loss,dice\n0,{fold},2,3\n")
+    figure = plot_history("runs")
+    figure.draw_without_rendering()
+    (legend,) = figure.legends
+    loss, dice = figure.axes
+    assert [text.get_text() for text in legend.get_texts()] == [f"fold={fold}" for fold in range(12)]
+    colours = [line.get_color() for line in dice.lines]
+    assert [key.get_color() for key in legend.get_lines()] == colours and len(set(colours)) == 12
+    assert [text.get_text() for text in loss.get_legend().get_texts()] == ["train_loss", "valid_loss"]
+    box = legend.get_window_extent()
+    assert box.x0 >= 0 and 0 <= box.y0 < box.y1 <= loss.get_tightbbox().y0 and dice.get_legend() is None
+
+
+def test_the_wrong_folder_and_a_missing_logger_are_named():
+    classifier(cbs=NamedRun("a")).fit(1)
+    with pytest.raises(FileNotFoundError, match=r"There are no runs in .*Did you mean .*/runs\?"):
+        read_runs(".")
+    with pytest.warns(UserWarning, match=r"No run in .*runs has a history.*Add HistoryLogger"):
+        table = read_runs("runs")
+    with pytest.raises(ValueError, match=r"No run in .*runs has a history.*Add HistoryLogger"):
+        plot_history(table)
