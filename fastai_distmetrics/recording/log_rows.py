@@ -17,7 +17,7 @@ from fastai.torch_core import rank_distrib
 
 from fastai_distmetrics.core.arguments import ArgumentError, flag, function
 from fastai_distmetrics.core.names import unique
-from fastai_distmetrics.loop.step_count import StepCount, total_steps
+from fastai_distmetrics.loop.step_count import total_steps
 from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.recording.rows import Row, RowCallback, place
 from fastai_distmetrics.recording.safe_names import SafeNames, safe_name
@@ -26,7 +26,6 @@ from fastai_distmetrics.recording.safe_names import SafeNames, safe_name
 class LogRows(RowCallback):
     "Call `func` on rank 0 with each row, as a flat dict of numbers."
 
-    shares = (*RowCallback.shares, StepCount)
     on_every_rank = False
     _stateattrs = ("_func",)  # it may hold a connection
     _func: Callable[..., Any] | None = None
@@ -43,10 +42,7 @@ class LogRows(RowCallback):
         self._passes_step = flag("step", step)
         if step not in (0, 1, None):
             raise ArgumentError(f"step must be True or False. For a row every {step} steps, add ValidateEvery({step})")
-        if self._passes_step and not _takes_a_step(func):
-            raise ArgumentError.about(
-                "With step=True, func", "a function that can be called as func(row, step=n)", func
-            )
+        _check_signature(func, self._passes_step)
         self._safe_names = SafeNames() if flag("safe_names", safe_names) else None
 
     def after_row(self, row: Row) -> None:
@@ -71,20 +67,33 @@ class LogRows(RowCallback):
         numbers = _flattened(cells)
         if self._safe_names is None:
             return numbers
-        # A column that clashes takes its turn even while it is empty, so that a resumed run gives the same names.
+        # `recall@5` and `recall#5` both want the name `recall_5`. The first column gets it even if it is empty in this
+        # row, or else a run that resumes at such a row would give that name to the other.
         wanted = set(map(safe_name, numbers))
         columns = [name for name in cells if safe_name(name) in wanted]
         self._safe_names.reserve([*columns, *numbers])
         return {self._safe_names[name]: value for name, value in numbers.items()}
 
 # %% ../../nbs/api/recording/log_rows.ipynb #e6110468
-def _takes_a_step(func: Callable[..., Any]) -> bool:
+def _check_signature(func: Callable[..., Any], passes_step: bool) -> None:
+    "Refuse a function that does not agree with `step=`, since it would fail for every row."
     try:
         signature = inspect.signature(func, follow_wrapped=False)
     except (TypeError, ValueError):  # some built-in functions do not say
-        return True
+        return
+    shown = f"{getattr(func, '__name__', 'func')}{signature}"
+    takes_a_step = _accepts(signature, step=0)
+    if passes_step and not takes_a_step:
+        problem = f"With step=True, func must be a function that can be called as func(row, step=n), not {shown}"
+        raise ArgumentError(f"{problem}. Name its second parameter step, or leave out step=True")
+    if not passes_step and takes_a_step and not _accepts(signature):
+        raise ArgumentError(f"{shown} needs a step. Pass step=True to LogRows")
+
+
+def _accepts(signature: inspect.Signature, **keywords: int) -> bool:
+    "Whether the function can be called with a row and these."
     try:
-        signature.bind({}, step=0)
+        signature.bind({}, **keywords)
     except TypeError:
         return False
     return True

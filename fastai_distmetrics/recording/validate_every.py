@@ -29,7 +29,7 @@ class ValidateEvery(ColumnsCallback):
 
     _stateattrs = ("_validated",)
     _validated: Snapshot | None = None  # the metrics, as the validation that is under way has left them
-    _skipped = 0  # the steps of the epochs before `start_epoch`
+    _skipped = 0  # the steps of the epochs before `start_epoch`; the learner's `StepCount` runs on across fits instead
 
     def __init__(
         self,
