@@ -198,7 +198,7 @@ def _fill_lightning_epochs(rows: list[Record]) -> None:
             next_named[fit] = row["epoch"]
 
 # %% ../../nbs/api/recording/tables.ipynb #38289258
-_WANDB_CHART = re.compile(r".*( - _step|__MIN)")
+_WANDB_CHART = re.compile(r".*( - _step|__MIN)", re.I)
 _FRACTION = re.compile(r"[0-9]*\.[0-9]*[1-9]0*|[0-9.]+[eE]-[0-9]+")
 _NOT_TO_ADD_TO = (
     "as a tracker's export does, so it is not a history to add rows to. "

@@ -231,6 +231,7 @@ def test_a_trackers_export_by_epoch_keeps_its_last_row_and_a_cut_one_warns():
     ids=["a chart", "the api"],
 )
 def test_wandbs_fractional_epochs(content):
+    assert list(read(content.upper()).epoch.dropna()) == [0.25, 0.5, 1]
     (ax,) = plot_history(read(content)).axes
     assert ax.lines[0].get_xydata().tolist() == [[0.25, 0.9], [0.5, 0.8], [1, 0.7]] and ax.get_xlabel() == "epoch"
     with pytest.raises(HistoryError, match=r"fractions of epochs.*another fname"):
