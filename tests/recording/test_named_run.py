@@ -453,6 +453,17 @@ def test_every_rank_gets_the_error():
 
 
 @pytest.mark.slow
+def test_a_late_signal_on_another_rank_is_in_the_record_before_any_rank_exits():
+    def run(rank):
+        late = On(after_fit=lambda learn: rank == 1 and signal.raise_signal(signal.SIGTERM))
+        with pytest.raises(SystemExit, match="143"), distributed(learn := resumable(DistStop(exit=True), late)):
+            script(learn)
+        return statuses()
+
+    assert run_ranks(2, run) == [["stopped"]] * 2
+
+
+@pytest.mark.slow
 def test_folds_that_are_killed_and_started_again_give_the_unbroken_table(tmp_path):
     def job(out, *argv):
         import folds
