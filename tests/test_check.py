@@ -35,6 +35,7 @@ def checked(faults=()):
         return check.main(), out.getvalue().splitlines()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_it_passes_and_says_where_it_ran(size):
     (status, lines), *others = run_ranks(size, lambda rank: checked())
@@ -49,6 +50,7 @@ def checked_only(*checks):
         return checked()
 
 
+@pytest.mark.slow
 def test_it_passes_on_the_one_rank_of_a_launcher():
     def run(rank):
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
@@ -58,6 +60,7 @@ def test_it_passes_on_the_one_rank_of_a_launcher():
     assert status == 0 and "1 rank(s), backend none" not in lines[1], lines
 
 
+@pytest.mark.slow
 def test_it_passes_on_four_ranks_whose_sums_change_their_order():
     (status, lines), *_ = run_ranks(4, lambda rank: checked_only(check._mid_epoch, check._resuming))
     assert status == 0, lines
@@ -77,6 +80,7 @@ def test_a_failure_gives_the_largest_difference(wrong, text):
     assert str(failure.value) == text
 
 
+@pytest.mark.slow
 def test_each_line_fails_on_a_planted_fault():
     (status, lines), (other, _) = run_ranks(2, lambda rank: checked(FAULTS.values()))
     assert status == other == 1

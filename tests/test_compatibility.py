@@ -54,6 +54,7 @@ def test_the_pin_tells_an_addition_from_a_break():
         assert not released.still_takes(old, new)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:load_learner")
 def test_a_learner_exported_by_release_0_1_validates_and_trains():
     """It has every callback and metric of that release, and was trained for two epochs."""
@@ -144,6 +145,7 @@ def test_the_source_exports_only_public_names_and_extension_points():
                 assert set(ast.literal_eval(node.value)) <= {*dm.__all__, *EXTENSION_POINTS, "main"}, path
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:load_learner")
 def test_a_learner_exported_by_release_0_2_validates_and_trains():
     """It has every callback of that release and its metrics for classes, and was trained for two epochs."""

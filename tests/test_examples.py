@@ -27,6 +27,7 @@ def assert_last_row_is_that_of_one_process(name, argv, columns):
     assert_same(read_history(f"{argv[1]}/history.csv").iloc[-1][columns].tolist(), run_ranks(1, run)[0], rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "columns"),
     [

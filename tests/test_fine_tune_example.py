@@ -12,6 +12,7 @@ from offline import keep_wandb_offline, tensorboard_events, wandb_history
 from fastai_distmetrics.all import read_history
 
 
+@pytest.mark.slow
 def test_it_stops_in_mid_epoch_and_both_trackers_get_every_column(tmp_path):
     argv = ["--out", str(tmp_path), "--tiny", "--steps", "2", "--min-delta", "0.2"]
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import launched
+import pytest
 from accelerate import notebook_launcher
 from harness import run_ranks
 from learners import assert_same, weights
@@ -27,6 +28,7 @@ def assert_ranks_equal_one_process(folders):
         assert_same(outcome["values"], plain.validate())
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_with_no_shared_folder(tmp_path):
     folders = [tmp_path / "node0", tmp_path / "node1"]
     command = [
@@ -50,6 +52,7 @@ def test_two_torchrun_nodes_with_no_shared_folder(tmp_path):
     assert [path.name for path in folders[1].iterdir()] == ["rank1.json"] and Path("node0/history.csv").exists()
 
 
+@pytest.mark.slow
 def test_notebook_launcher(tmp_path):
     def run(rank):
         os.chdir(tmp_path)

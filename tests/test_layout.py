@@ -4,6 +4,8 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
+
 import fastai_distmetrics
 
 PACKAGE = Path(fastai_distmetrics.__file__).parent
@@ -19,6 +21,7 @@ def imported_folders(path):
             yield node.module.split(".")[1]
 
 
+@pytest.mark.slow
 def test_imports_point_only_up_the_table_of_folders():
     assert {path.parent.name for path in MODULES} == set(FOLDERS)
     for path in MODULES:

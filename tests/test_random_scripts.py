@@ -141,6 +141,7 @@ def broken_promises(scripts, folder, fault=nullcontext):
     return broken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", sorted({script.ranks for script in chosen_scripts()}))
 def test_random_scripts(ranks, tmp_path):
     broken = broken_promises([script for script in chosen_scripts() if script.ranks == ranks], tmp_path)
@@ -181,6 +182,7 @@ FAULTS = {  # the promise that it breaks: which scripts can show it, and the fau
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("promise", FAULTS, ids=lambda promise: promise.__name__)
 def test_a_planted_fault_is_found(promise, tmp_path):
     can_show_it, fault = FAULTS[promise]

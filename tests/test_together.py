@@ -18,6 +18,7 @@ import fastai_distmetrics
 from fastai_distmetrics import all as dm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_shuffled_orders_beside_fastais_callbacks(seed, tmp_path):
     from fastai.callback.tensorboard import TensorBoardCallback
@@ -43,6 +44,7 @@ def test_shuffled_orders_beside_fastais_callbacks(seed, tmp_path):
         assert_same([event.value for event in board.Scalars(name)], ours[name])
 
 
+@pytest.mark.slow
 def test_500_epochs_keep_nothing_but_their_rows():
     def run(rank):
         sizes, package = [], str(Path(fastai_distmetrics.__file__).parent)

@@ -33,6 +33,7 @@ def fitted(series, cbs, name="score", **kwargs):
     return learn, lrs, states
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     series=st.lists(st.sampled_from([0.0, 0.25, 0.5, 0.625, 1.0, NAN]), max_size=7),
@@ -57,6 +58,7 @@ def test_they_decide_as_fastais_do(series, name, comp, min_delta, patience, rese
     assert outcome(DistEarlyStopping, DistSaveModel, DistReduceLROnPlateau) == want
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_ranks_that_disagree_take_one_decision(size, tmp_path):
     mean = np.array([1.0, 2, 5, 4, 3, 4, 9, 9])

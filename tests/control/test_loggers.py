@@ -35,6 +35,7 @@ def fitted(folder, first=(), later=()):
     return {"rows": table(learn), "by_epoch": by_epoch, "final": weights(learn).tolist()}
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_its_trace_its_samples_and_every_column(tmp_path):
     def run(rank):
         from fastai.callback.tensorboard import TensorBoardCallback
@@ -71,6 +72,7 @@ def the_guides_mend():
     return code
 
 
+@pytest.mark.slow
 def test_wandb_logs_rows_and_samples_and_uploads_the_best_model(tmp_path):
     """One test for all ways of adding it, since `wandb` takes seconds to import."""
     mend = the_guides_mend()

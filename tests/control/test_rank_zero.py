@@ -59,6 +59,7 @@ class Nosy(Callback):
         Nosy.is_busy = False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gathers", [True, False])
 def test_it_sees_one_process_and_leaves_the_fit_as_it_was(gathers):
     def run(rank):
@@ -82,6 +83,7 @@ def test_it_sees_one_process_and_leaves_the_fit_as_it_was(gathers):
         assert_same(values, alone.validate())
 
 
+@pytest.mark.slow
 def test_a_sample_batch_reaches_neither_the_metrics_nor_the_next_shuffle():
     def sample(learn):
         learn.dls.one_batch()
@@ -95,6 +97,7 @@ def test_a_sample_batch_reaches_neither_the_metrics_nor_the_next_shuffle():
     run_ranks(2, run)
 
 
+@pytest.mark.slow
 def test_an_exception_in_any_event_is_raised_on_all_ranks_and_the_learner_works_on():
     def run(rank):
         cases = [(event, lambda learn: True) for event in [*OUTER, "before_batch", "after_backward", "after_step"]]
@@ -115,6 +118,7 @@ def test_an_exception_in_any_event_is_raised_on_all_ranks_and_the_learner_works_
     run_ranks(2, run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("event", "cancel", "steps", "validations"),
     [
@@ -147,6 +151,7 @@ def test_a_cancel_is_dropped_if_its_phase_has_ended_meanwhile():
     assert run_ranks(2, run) == [2, 2]
 
 
+@pytest.mark.slow
 def test_steps_make_no_exchange():
     def run(rank):
         counts = []
@@ -165,6 +170,7 @@ def test_steps_make_no_exchange():
     assert short == long > 0
 
 
+@pytest.mark.slow
 def test_fastais_trackers_decide_for_all_ranks():
     def run(rank):
         ends = []
@@ -235,6 +241,7 @@ class Exporting(Callback):
         self.learn.export()
 
 
+@pytest.mark.slow
 def test_what_it_exports_loads_in_one_process(tmp_path, monkeypatch):
     def run(rank):
         learn = synth_learner(cbs=[GatherMetrics(), RankZero(Exporting)], path=tmp_path)
@@ -258,6 +265,7 @@ def test_a_rate_that_it_sets_reaches_all_ranks_with_torchs_optimiser_too():
     run_ranks(2, run)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_keeps_its_state():
     def run(rank):
         for stop_at in (5, None):

@@ -14,6 +14,7 @@ from resumable import sigterm
 from fastai_distmetrics.all import DistStop, GatherMetrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "gathering", "signalled"),
     [(1, None, [0]), (2, None, [1]), (2, {"split": False}, [1]), (3, {}, [0, 1, 2]), (3, {}, [1])],

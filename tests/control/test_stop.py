@@ -30,6 +30,7 @@ def signalled(number):
     return lambda learn: os.kill(os.getpid(), number)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ask", "reason"),
     [
@@ -92,6 +93,7 @@ def test_dist_lr_find_is_lr_find_in_one_process():
     assert dist_lr_find(classifier(), **options) == classifier().lr_find(**options)
 
 
+@pytest.mark.slow
 def test_dist_lr_find_on_ranks(tmp_path):
     def run(rank):
         cbs = [GatherMetrics(), HistoryLogger()]

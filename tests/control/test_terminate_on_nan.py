@@ -49,6 +49,7 @@ def half_precision_with_accumulation():
     return [GradientAccumulation(8), MixedPrecision()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra", [list, half_precision_with_accumulation])
 def test_nan_on_one_rank_stops_all_before_the_step(extra):
     assert run_ranks(3, lambda rank: stopped_by_nan(rank, extra())) == [4] * 3
@@ -150,6 +151,7 @@ def test_the_check_makes_a_collective_only_where_ddp_may_not_carry_the_news():
             assert made == [[] if is_carried else ["all_reduce"]] * 2, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra", [list, half_precision_with_accumulation])
 def test_a_healthy_fit_keeps_every_bit(extra):
     def run(rank):

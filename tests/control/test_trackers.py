@@ -143,6 +143,7 @@ class Swap(Callback):
         self.model.get_parameter(next(iter(self.model.state_dict()))).data *= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_weights_that_did_not_score_are_not_kept_in_silence(size):
     def count_batches(learn):

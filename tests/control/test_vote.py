@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 from harness import counted_collectives, distributed, run_ranks
 from learners import On, classifier
 
@@ -47,6 +48,7 @@ def steps_with_an_exchange(*cbs):
     return steps
 
 
+@pytest.mark.slow
 def test_the_clock_uses_the_votes_of_dist_stop():
     def run(rank):
         return [steps_with_an_exchange(DistStop(), Clocked(600, shared)) for shared in (True, False)]
@@ -54,6 +56,7 @@ def test_the_clock_uses_the_votes_of_dist_stop():
     assert run_ranks(2, run) == [[[1, 10, 20, 30, 40, 50], [1, 10, 20, 26, 30, 40, 50, 51]]] * 2
 
 
+@pytest.mark.slow
 def test_a_shared_vote_moves_neither_the_save_nor_the_stop():
     def run(rank):
         now = [1.0]

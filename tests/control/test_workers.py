@@ -44,6 +44,7 @@ def use_a_fork_server():
     multiprocessing.set_forkserver_preload([])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_workers_survive_a_scheduler_that_signals_every_process(number):
     def run(rank):
@@ -59,6 +60,7 @@ def test_workers_survive_a_scheduler_that_signals_every_process(number):
     assert run_ranks(1, run) == [(20, f"{number.name} was received")]
 
 
+@pytest.mark.slow
 def test_the_copies_that_other_callbacks_make_of_a_loader_are_shielded_too():
     def run(rank):
         outside = []
@@ -77,6 +79,7 @@ def test_the_copies_that_other_callbacks_make_of_a_loader_are_shielded_too():
     assert run_ranks(2, run) == [[True, True]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_new_interpreters_survive_from_their_start(method):
     def run(rank):
@@ -111,6 +114,7 @@ def test_new_interpreters_survive_from_their_start(method):
     assert run_ranks(1, run, timeout=200) == [(20, "SIGTERM was received", -signal.SIGTERM)]
 
 
+@pytest.mark.slow
 def test_a_fork_server_that_is_in_use_is_left_alone_with_a_warning():
     def run(rank):
         use_a_fork_server()
@@ -125,6 +129,7 @@ def test_a_fork_server_that_is_in_use_is_left_alone_with_a_warning():
     assert run_ranks(1, run) == [1]
 
 
+@pytest.mark.slow
 def test_a_workers_children_obey_terminate():
     def start_and_end(worker_id):
         program = subprocess.Popen(["sleep", "5"])
@@ -142,6 +147,7 @@ def test_a_workers_children_obey_terminate():
     assert run_ranks(1, run) == ["-15 -15"]
 
 
+@pytest.mark.slow
 def test_the_users_hook_is_called_and_is_all_that_stays():
     def run(rank):
         learn = classifier(cbs=DistStop())

@@ -69,6 +69,7 @@ def test_a_set_over_the_budget_is_loaded_as_usual():
     assert len(reads) == 36 and "needs 4 MiB" in text
 
 
+@pytest.mark.slow
 def test_a_validation_cut_short_leaves_no_partial_cache():
     def cut():
         return On(
@@ -81,6 +82,7 @@ def test_a_validation_cut_short_leaves_no_partial_cache():
     assert rows(learn) == rows(counted([cut()])[0]) and len(reads) == 8 + 23
 
 
+@pytest.mark.slow
 def test_it_serves_only_its_own_loader():
     def swap():
         def event(learn):
@@ -94,6 +96,7 @@ def test_it_serves_only_its_own_loader():
     assert rows(counted([CacheValidation(), swap()])[0], 4) == rows(counted([swap()])[0], 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fails", [False, True])
 def test_it_is_freed_when_the_fit_ends_and_never_exported(fails):
     refs = []
@@ -113,6 +116,7 @@ def test_it_is_freed_when_the_fit_ends_and_never_exported(fails):
     assert [ref() for ref in refs] == [None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("all_fit", [False, True])
 def test_ranks_keep_their_share_and_equal_one_process(all_fit, shuffle):
@@ -132,6 +136,7 @@ def test_ranks_keep_their_share_and_equal_one_process(all_fit, shuffle):
     assert [n for _, n, _ in ranks] == ([12, 11] if all_fit else [36, 33 if shuffle else 11])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("all_fit", [False, True])
 def test_without_gather_metrics_it_gives_fastais_numbers(all_fit):
     def run(rank):

@@ -88,6 +88,7 @@ def evaluating(call, moments, order):
     return On(order, **{moment: lambda learn, moment=moment: event(learn, moment) for moment in moments})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "call"), [(1, "get_preds"), (1, "validate"), (2, "dist_evaluate"), (2, "validate")])
 def test_training_is_the_same_to_the_bit(size, call):
     def run(rank):
@@ -100,6 +101,7 @@ def test_training_is_the_same_to_the_bit(size, call):
         assert others == [without] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_it_needs_none_of_our_callbacks(size):
     def run(rank):
@@ -110,6 +112,7 @@ def test_it_needs_none_of_our_callbacks(size):
         assert with_it == without
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gathers", [False, True])
 def test_the_values_in_mid_epoch_are_those_of_one_process(gathers):
     def make():
@@ -147,6 +150,7 @@ def test_outside_a_fit_it_leaves_the_records_alone():
     assert list(dist_evaluate(learn.remove_cbs([Recorder, CSVLogger, learn.progress])).values()) == before[0][-1][1:]
 
 
+@pytest.mark.slow
 def test_a_language_model_keeps_its_hidden_state():
     def trained(cbs):
         learn = seeded("language model").add_cbs([GatherMetrics(), *cbs])
@@ -191,6 +195,7 @@ def test_repeated_random_passes_differ_as_in_plain_fastai():
     assert passes[0] != passes[1]
 
 
+@pytest.mark.slow
 def test_test_time_augmentation_from_a_callback():
     def trained(cbs):
         learn = seeded("vision").add_cbs([GatherMetrics(), *cbs])
@@ -204,6 +209,7 @@ def test_test_time_augmentation_from_a_callback():
     assert trained([calls]) == trained([]) and set(rows) == {23}
 
 
+@pytest.mark.slow
 def test_outside_a_fit_on_several_ranks():
     def run(rank):
         with distributed(classifier(norm=True, metrics=[accuracy, Trail()])) as learn:
@@ -216,6 +222,7 @@ def test_outside_a_fit_on_several_ranks():
     assert_same(run_ranks(2, run), [classifier(norm=True, metrics=[accuracy, Trail()]).validate()] * 2)
 
 
+@pytest.mark.slow
 def test_a_callbacks_own_calls_keep_its_events_in_pairs_and_leave_idle_metrics_readable():
     events, busy, values = [], [], []
 

@@ -20,6 +20,7 @@ from fastai_distmetrics.ranks import comm
 from fastai_distmetrics.ranks.ranks import Ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train_metrics", [False, True])
 def test_a_metric_that_raises_on_one_rank_raises_on_all(train_metrics):
     def run(rank):
@@ -67,6 +68,7 @@ def test_ranks_that_differ_are_told_so():
     run_ranks(2, run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
 def test_the_next_run_is_right_after_an_interruption(error):
     def make():
@@ -145,6 +147,7 @@ def test_nothing_refers_to_a_batch_once_its_step_is_over():
     assert min(run_ranks(2, run)) > 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["in every step", "in the last step", "from C++"])
 def test_a_collective_in_a_step_is_an_error_and_not_a_hang(how):
     def reduce(learn):
@@ -164,6 +167,7 @@ def test_a_collective_in_a_step_is_an_error_and_not_a_hang(how):
         assert_same(got, classifier(12).validate())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_metric", [False, True])
 def test_a_collective_is_refused_when_a_rank_has_no_batch(in_metric):
     def run(rank):

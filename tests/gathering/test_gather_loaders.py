@@ -13,6 +13,7 @@ from torch.utils import data as tud
 from fastai_distmetrics.all import GatherMetrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LEARNERS)
 def test_fit_and_validate(name):
     def run(rank):
@@ -46,6 +47,7 @@ def predictions(name, cbs):
     return flat(results), [type(part).__name__ for part in results[0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["vision", "tabular", "sorted text"])
 def test_get_preds_gives_all_rows_in_dataset_order(name):
     def run(rank):

@@ -101,6 +101,7 @@ def validate_all(cases, cbs):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 5])
 def test_every_fastai_metric_equals_one_process(size):
     rng = random.Random(size)
@@ -155,6 +156,7 @@ class Padded(fm.DiceMulti):
         self.inter, self.union = {0: 5.0}, {0: 10.0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "n"), [(2, 23), (3, 17), (4, 5)])
 def test_unknown_metrics_are_replayed_with_one_warning(size, n):
     def make():
@@ -202,6 +204,7 @@ class Everything(MergeableMetric):
         return [self.count, self.by_class, self.low, list(self.rows), self.seen, *[t.tolist() for t in tensors]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "n"), [(3, 23), (4, 6)])
 def test_every_rule_of_a_mergeable_metric(size, n):
     def run(rank):
@@ -255,6 +258,7 @@ def test_local_metrics_see_their_own_rank():
     assert run_ranks(2, run) == [[[6, 10], [6, 10], 0], [[4, 10], [4, 10], 1]]
 
 
+@pytest.mark.slow
 def test_collectives_do_not_grow_with_batches():
     def run(rank):
         counts = []
@@ -272,6 +276,7 @@ def test_collectives_do_not_grow_with_batches():
         assert 0 < few <= many <= few + 1  # a long message takes a second collective
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_valid", [3, 23])
 def test_training_is_untouched_and_the_last_row_is_that_of_one_process(n_valid):
     def make():

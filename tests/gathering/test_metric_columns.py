@@ -53,6 +53,7 @@ def rates(pred, y):
     return {"right": accuracy(pred, y), "zeros": float((y == 0).float().mean())}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 3])
 def test_every_kind_of_metric_gives_the_numbers_of_one_process(size):
     def run(rank):
@@ -92,6 +93,7 @@ def test_the_metric_is_accumulated_merged_and_computed_once():
     assert run_ranks(2, run) == [{"accumulated": 3, "merged": 1, "computed": 1}] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_columns_can_be_left_out_moved_repeated_and_read_early(size):
     def run(rank):

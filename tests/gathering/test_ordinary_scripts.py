@@ -53,6 +53,7 @@ class Opaque(tud.Dataset):
         return self._rows[i]
 
 
+@pytest.mark.slow
 def test_ranks_with_another_order_report_rank_0s_set_and_warn_of_the_leak():
     def run(rank):
         results = []
@@ -217,6 +218,7 @@ SCRIPTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "n_batches"), [(2, 6), (3, 2)])
 def test_what_cannot_be_sharded_is_evaluated_whole_with_one_warning(size, n_batches):
     def make(script):
@@ -293,6 +295,7 @@ def test_predictions_that_are_cut_short():
     assert run_ranks(2, lambda rank: predictions([GatherMetrics()])) == [predictions([])] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"dynamo_backend": "eager"}])
 def test_gradients_in_validation_and_a_compiled_model(options):
     def make():
@@ -313,6 +316,7 @@ def test_gradients_in_validation_and_a_compiled_model(options):
         assert not said and kinds == {"OptimizedModule" if options else "DistributedDataParallel"}
 
 
+@pytest.mark.slow
 def test_the_value_is_that_of_rank_0s_model():
     def stop(learn):
         if learn.training and learn.iter == 1:
@@ -340,6 +344,7 @@ def test_the_value_is_that_of_rank_0s_model():
             assert_same(results[case][0], plain.validate() * 2)
 
 
+@pytest.mark.slow
 def test_a_collate_fn_that_training_would_lose():
     def run(rank):
         counts = []
@@ -357,6 +362,7 @@ def test_a_collate_fn_that_training_would_lose():
     assert run_ranks(2, run)[0] == [(1, {1, 2}), (0, {2})]
 
 
+@pytest.mark.slow
 def test_exports_inside_the_context(tmp_path):
     def run(rank):
         fitted = []
@@ -392,6 +398,7 @@ class Exporting(Callback):
     after_train = after_backward
 
 
+@pytest.mark.slow
 def test_batches_go_straight_to_the_models_device():
     """`cpu:7` stands for the first GPU, where loaders built before `distrib_ctx` are."""
 
@@ -425,6 +432,7 @@ class LateReader(Trail):
         self.total = 0.9 * self.total + float(learn.pred.sum() + (learn.x.sum() if learn.iter == 3 else 0))
 
 
+@pytest.mark.slow
 def test_replay_sends_inputs_only_to_a_metric_that_reads_them():
     def make(metric):
         torch.manual_seed(0)
@@ -467,6 +475,7 @@ def test_the_readmes_lines_on_gpus_need_no_set_device():
         assert_same([*values, rows], [*plain.validate(), plain.get_preds()[0]], rtol=1e-2)
 
 
+@pytest.mark.slow
 def test_starting_again_leaves_a_callbacks_events_in_pairs():
     class Halving(Callback):
         def before_validate(self):
@@ -492,6 +501,7 @@ def test_starting_again_leaves_a_callbacks_events_in_pairs():
         assert_same(got, [*want[:3], rank == 0])
 
 
+@pytest.mark.slow
 def test_a_model_with_hidden_state_and_a_metric_that_needs_the_graph():
     class Running(nn.PReLU):
         def reset(self):
@@ -525,6 +535,7 @@ def test_a_model_with_hidden_state_and_a_metric_that_needs_the_graph():
         assert_same(got, [stateful().validate(), saliency().validate()])
 
 
+@pytest.mark.slow
 def test_what_need_not_be_slow_or_hang():
     class Bootstrap(Trail):
         @property
@@ -557,6 +568,7 @@ class OpensLazily(Opaque):
         return self._rows[i]
 
 
+@pytest.mark.slow
 def test_a_fingerprint_opens_no_file_that_workers_would_share():
     def run(rank):
         rows = [(torch.ones(2) * i, i) for i in range(9)]
@@ -568,6 +580,7 @@ def test_a_fingerprint_opens_no_file_that_workers_would_share():
     assert run_ranks(1, run) == [(True, False, [5, 5])]
 
 
+@pytest.mark.slow
 def test_a_sampler_for_each_rank_and_splits_of_unequal_sizes():
     def run(rank):
         with distributed(passing_on(range(16), cbs=GatherMetrics())) as learn:

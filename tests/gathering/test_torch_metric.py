@@ -57,6 +57,7 @@ def through_fastai(metrics, n, **kwargs):
     return classifier(n, metrics=wrapped, cbs=GatherMetrics(), **kwargs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metrics", [merged, replayed])
 @pytest.mark.parametrize(("size", "n"), [(1, 23), (2, 23), (3, 7)])
 def test_equals_the_metric_fed_by_hand(metrics, size, n):
@@ -88,6 +89,7 @@ class PretendGpu(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 def test_collectives_that_refuse_what_nccl_refuses():
     def run(rank):
         seen = set()
@@ -131,6 +133,7 @@ def test_a_cpu_state_beside_a_gpu_model():
         assert_same(got, by_hand(merged, 23), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_value_that_was_read_during_validation_is_not_kept():
     def run(rank):
         learn = through_fastai(lambda: merged()[:1], 23).add_cb(
@@ -143,6 +146,7 @@ def test_a_value_that_was_read_during_validation_is_not_kept():
         assert_same(got, by_hand(merged, 23)[:1])
 
 
+@pytest.mark.slow
 def test_a_metric_that_is_left_per_rank_warns_once():
     def run(rank):
         counts = []
@@ -177,6 +181,7 @@ class Remembering(tm.Metric):
         return [int(self.n), torch.cat(self.rows).tolist()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restarts", [False, True])
 def test_state_that_survives_reset_counts_once(restarts):
     def values(cbs):
@@ -189,6 +194,7 @@ def test_state_that_survives_reset_counts_once(restarts):
     assert [n for n, _ in values([])[0]] == [8, 16, 24]
 
 
+@pytest.mark.slow
 def test_a_collection_merges():
     def collection():
         kinds = (tm.F1Score, tm.Recall, tm.AUROC, tm.AveragePrecision)

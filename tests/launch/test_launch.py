@@ -32,6 +32,7 @@ def in_a_fresh_process(func):
     return run_ranks(1, lambda rank: func())[0]
 
 
+@pytest.mark.slow
 def test_it_trains_after_the_caller_has_used_torch_and_leaves_the_caller_as_it_was():
     def train(epochs):
         torch.randn(300, 300) @ torch.randn(300, 300)
@@ -57,6 +58,7 @@ def test_it_trains_after_the_caller_has_used_torch_and_leaves_the_caller_as_it_w
     in_a_fresh_process(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nproc", [1, 2])
 def test_ranks_print_whole_lines_and_start_from_the_callers_random_state(nproc):
     def talk():
@@ -90,6 +92,7 @@ def raise_odd():
     raise Odd(size=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "kind", "text", "frame"),
     [
@@ -119,6 +122,7 @@ def test_the_cause_of_a_failure_is_raised_and_not_its_effect_on_rank_0(fault, ki
     assert not frame or (frame in trace and trace.startswith("on rank 1"))
 
 
+@pytest.mark.slow
 def test_a_result_that_cannot_be_sent_is_named():
     def run():
         with pytest.raises(TypeError, match=r"has finished, but its result cannot be sent.*lock"):
@@ -127,6 +131,7 @@ def test_a_result_that_cannot_be_sent_is_named():
     in_a_fresh_process(run)
 
 
+@pytest.mark.slow
 def test_ranks_end_when_their_caller_is_killed(tmp_path):
     def work():
         note_pids(tmp_path)
@@ -142,6 +147,7 @@ def test_ranks_end_when_their_caller_is_killed(tmp_path):
     in_a_fresh_process(run)
 
 
+@pytest.mark.slow
 def test_colab_gets_its_ranks_too():
     def run():
         with mock.patch("IPython.get_ipython", return_value="<google.colab._shell.Shell>"):
@@ -150,6 +156,7 @@ def test_colab_gets_its_ranks_too():
     assert in_a_fresh_process(run) == 2
 
 
+@pytest.mark.slow
 def test_a_launcher_that_asks_for_cuda_before_it_forks_does_not_start_the_driver():
     def launcher_before_accelerate_1_14(*args, **kwargs):
         driver = mock.Mock(side_effect=RuntimeError("the driver was started"))

@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
 from jupyter_client.manager import start_new_kernel
 from processes import has_ended, noted_pids, until
 
@@ -111,6 +112,7 @@ fit(DistStop(), On(after_backward=stall))
     assert Cell(client, "print(len(fit()))").follow().text == "3\n"
 
 
+@pytest.mark.slow
 def test_in_one_kernel():
     """One test, since a kernel takes many seconds to import fastai."""
     manager, client = start_new_kernel(startup_timeout=120)

@@ -24,6 +24,7 @@ FITS = {  # what the message says, and a fit that depends on the rank
 }
 
 
+@pytest.mark.slow
 def test_each_difference_is_named_on_all_ranks_and_nothing_is_trained():
     def run(rank):
         deciders = [dm.GatherMetrics, dm.DistEarlyStopping, dm.DistStop, dm.DistCheckpoint, dm.DistTerminateOnNaN]

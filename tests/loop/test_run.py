@@ -86,6 +86,7 @@ def test_a_metric_runs_few_frames_deep_under_few_patches():
         assert frames <= 40 and 0 < patches <= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_an_exception_in_before_fit_leaves_nothing_behind(size):
     class Bad(LoopCallback):

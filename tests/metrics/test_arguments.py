@@ -25,6 +25,7 @@ def said_by(metrics, pred, y):
     return said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("thresh", [0, 0.2, 0.8, 1])
 @pytest.mark.parametrize("logits", [True, False])
 def test_thresh_applies_to_the_probability_of_class_1(thresh, logits):

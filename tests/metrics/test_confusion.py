@@ -29,6 +29,7 @@ def test_the_matrix(shape, dtype):
         assert metric.value == pytest.approx(want.trace() / want.sum())
 
 
+@pytest.mark.slow
 def test_names_mistakes_and_the_plot():
     torch.manual_seed(0)
     pred, y, vocab = torch.randn(60, 4), torch.randint(3, (60,)), ["cat", "$dog^$", "_fox", "never"]
@@ -59,6 +60,7 @@ def test_what_is_refused():
         StreamConfusion().matrix()
 
 
+@pytest.mark.slow
 def test_a_large_matrix_on_ranks_of_which_one_has_no_batch():
     def padded(pred, y):
         return torch.nn.functional.pad(pred, (0, 297), value=-99), y

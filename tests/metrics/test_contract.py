@@ -135,6 +135,7 @@ def test_every_metric_has_a_case_a_name_and_a_direction():
     assert all(metric.value is None for metric in metrics)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 5])
 def test_the_reference_value_on_any_number_of_ranks(size):
     def run(rank, makers=MAKERS):
@@ -156,6 +157,7 @@ def test_the_reference_value_on_any_number_of_ranks(size):
     assert first[1] == {tuple(VOCAB), ("b",)} and others == [first] * (size - 1)
 
 
+@pytest.mark.slow
 def test_a_merge_of_any_split():
     """Each rank takes some items in batches of odd sizes, and rank 0 or the last may take none."""
     splits = [[[], [1], [22]], [[20, 1, 1], [1], []], [[2, 7], [3], [1, 5, 5]], [[], [23], []]]
@@ -216,6 +218,7 @@ class InDict(PassOn):
         return {"other": -x, "logits": x}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:load_learner")
 @pytest.mark.parametrize("kind", KINDS)
 def test_export_keeps_the_arguments_and_not_the_state(kind):

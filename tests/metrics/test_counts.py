@@ -26,6 +26,7 @@ from fastai_distmetrics import all as dm
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     seed=seeds,
@@ -57,6 +58,7 @@ def test_multi_class_counts(seed, layout, dtype, target_dtype, average, ignore):
     assert_same([metric.value for metric in metrics], want, rtol=1e-12)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     seed=seeds,
@@ -101,6 +103,7 @@ def graded(n=200, classes=5, absent=None):
     return pred, y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("average", ["macro", "micro", "weighted", None, "samples"])
 @pytest.mark.parametrize("classes", [range(1, 5), [4, 2, 0], [2]])
 def test_classes_are_scikit_learns_labels(classes, average):
@@ -140,6 +143,7 @@ def test_a_vocab_of_any_kind_gives_names_or_numbers():
         assert list(fed(dm.StreamF1(), pred, y, vocab=vocab).per_class().index) == [0, 1]
 
 
+@pytest.mark.slow
 def test_masks_are_named_from_their_codes_also_on_ranks():
     def segmenter():
         masks = np.random.RandomState(0).randint(0, 3, (8, 6, 6)).astype(np.uint8)

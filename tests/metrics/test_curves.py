@@ -85,6 +85,7 @@ def report(metric):
 KINDS = ["ordinary", "rare", "saturated", "narrow", "tied", "tenths", "wild"]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     seed=seeds,
@@ -103,6 +104,7 @@ def test_kept_scores_give_scikit_learns_value(seed, kind, n, dtype, average):
         assert np.all(metric.error_bound == 0) and not metric.per_class().error_bound.any()
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     seed=seeds,
@@ -132,6 +134,7 @@ def test_no_rows_or_no_positives(multi_class, n):
     assert len(ap.best_threshold()) == len(ap.plot().lines) == 3
 
 
+@pytest.mark.slow
 def test_10_000_labels_are_exact_for_1024_rows():
     torch.manual_seed(0)
     pred, y = (t.repeat(1, 500) for t in scores_of("ordinary", 1024, labels=20))
@@ -150,6 +153,7 @@ def test_the_scores_are_kept_until_they_outgrow_the_histogram(multi_class, n):
     assert metric.counts.nbytes == 3072 and metric.counts.sum() == pred.numel()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ordinary", "rare", "saturated"])
 def test_accuracy_with_no_warning(kind):
     torch.manual_seed(0)
@@ -161,6 +165,7 @@ def test_accuracy_with_no_warning(kind):
         assert metric.counts.numel() and not said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ordinary", "tied", "wild"])
 @pytest.mark.parametrize("dtype", FLOATS[:2])
 def test_half_precision_is_binned_without_loss(kind, dtype):
@@ -190,6 +195,7 @@ def test_the_warning_for_a_narrow_range_says_what_to_change(multi_class):
     assert binned(dm.StreamRocAuc, pred, y, center=center).error_bound < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("classes", "scale"), [(2, 1), (5, 1), (5, 60), (3, 2000)])
 def test_multi_class_curves_rank_by_softmax(classes, scale):
     torch.manual_seed(0)
@@ -472,6 +478,7 @@ def test_curves_of_one_learner_share_their_state_and_export_none_of_it(max_mib):
     assert metrics[1].value == values[1] and metrics[0].value < 0.5
 
 
+@pytest.mark.slow
 def test_ranks_give_the_bits_of_one_process_whichever_of_them_have_binned():
     """40 classes of 1,024 bins, which are summed in transit, have room for 3,996 rows."""
     splits = {
@@ -505,6 +512,7 @@ def test_ranks_give_the_bits_of_one_process_whichever_of_them_have_binned():
     assert ranks[0]["all"][2] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's high-water mark")
 @pytest.mark.parametrize(
     ("shape", "multi_class"),

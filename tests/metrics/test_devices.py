@@ -42,6 +42,7 @@ def test_one_scattered_add_an_item_and_none_for_few_classes(make, shape):
     assert operations.scattered <= (0 if shape[1] <= 4 else n_items)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "shape", "kind"),
     [

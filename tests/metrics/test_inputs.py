@@ -205,6 +205,7 @@ def test_probabilities_taken_for_logits_warn_once():
     assert not said
 
 
+@pytest.mark.slow
 def test_on_ranks_the_warnings_come_once_and_look_at_the_whole_epoch():
     """The second rank's only batch lies between 0 and 1, and for one metric so does the first rank's."""
 

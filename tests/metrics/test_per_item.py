@@ -42,6 +42,7 @@ def by_sets(truth, guess, valid, average, empty, classes):
     return np.nanmean(values, 0)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     seed=seeds,
@@ -75,6 +76,7 @@ def test_the_mean_over_images(seed, layout, size, average, empty, first, ignore)
     assert metric.per_class().support.tolist() == (arrays[0] & arrays[2]).sum((0, 2))[first:].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", [5, 600])
 @pytest.mark.parametrize("empty", [0, 1])
 def test_binary_masks_small_and_larger_than_a_block(side, empty):

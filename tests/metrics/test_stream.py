@@ -29,6 +29,7 @@ def test_metrics_of_one_learner_share_the_work():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "n"), [(2, 61), (4, 7)])
 def test_ranks_give_the_bits_of_one_process(size, n):
     def run(rank):
@@ -42,6 +43,7 @@ def test_ranks_give_the_bits_of_one_process(size, n):
         assert got == list(run(0)[:3]) and sums == 0  # the curves still keep their scores
 
 
+@pytest.mark.slow
 def test_a_replayed_subclass_does_not_share_a_merged_metrics_counts():
     class Own(dm.StreamF1):
         def reset(self):

@@ -18,6 +18,7 @@ from fastai_distmetrics.metrics import counts, tally
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     seed=seeds,

@@ -3,9 +3,11 @@
 import re
 import sys
 
+import pytest
 from hanging import run_until_exit
 
 
+@pytest.mark.slow
 def test_each_fault_is_named():
     def run(rank):
         import diagnose

@@ -44,6 +44,7 @@ def held(learn):
     return {row.holder: round(row.mib) for row in own.itertuples()}
 
 
+@pytest.mark.slow
 def test_every_part_of_the_learner():
     class Items:
         shared = [block(2)]
@@ -85,6 +86,7 @@ def test_every_part_of_the_learner():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [3, 30_000])
 def test_shared_storage_counts_once_and_the_rest_is_one_row(n):
     def rest():
@@ -102,6 +104,7 @@ def test_shared_storage_counts_once_and_the_rest_is_one_row(n):
     assert rest() - before == pytest.approx(loose.nbytes / MIB - 4, abs=0.5)
 
 
+@pytest.mark.slow
 def test_a_graph_counts_to_its_holder_and_nothing_is_run():
     class Touchy:
         def __getattribute__(self, name):
@@ -134,6 +137,7 @@ def test_a_graph_counts_to_its_holder_and_nothing_is_run():
     assert has_graph["learn.keeper.graph"] and not has_graph["learn.keeper.detached"] and not has_graph["learn.model"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("detach", "cure"), [(False, "detach them"), (True, "already detached.*clear it each epoch")])
 def test_the_warning_names_the_holder_that_grew_on_another_rank(detach, cure):
     def run(rank):
@@ -180,6 +184,7 @@ def test_globals_are_named_if_they_are_the_users_and_the_learner_does_not_hold_t
     }
 
 
+@pytest.mark.slow
 def test_the_warning_names_a_global_list(script):
     script.kept = []
     with caught_warnings() as said:
@@ -195,6 +200,7 @@ def test_a_steady_run_counts_no_holders():
     assert not counting.called
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "allocate",
     [
@@ -221,6 +227,7 @@ def test_a_failed_allocation_gets_a_note_that_keeps_nothing_alive(allocate):
     assert kept() is None
 
 
+@pytest.mark.slow
 def test_only_the_rank_that_ran_out_gets_the_note_and_no_other_error_does():
     def run(rank):
         learn = classifier(cbs=[GatherMetrics(), PeakMem()])
@@ -245,6 +252,7 @@ def test_the_note_names_an_extra_validation_and_the_training_step(nth, name):
     assert f"at epoch 0, evaluating '{name}' after 2 training steps, validation step 1." in caught.value.__notes__[0]
 
 
+@pytest.mark.slow
 def test_top_lines_gives_the_users_own_line():
     def leak(learn):
         kept.append(np.ones(5 * MIB, np.uint8))

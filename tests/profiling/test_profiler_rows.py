@@ -21,6 +21,7 @@ class Rows(RowCallback):
         self.kept.append(row.by_rank[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_each_row_has_the_time_since_the_last(size):
     def run(rank):
@@ -37,6 +38,7 @@ def test_each_row_has_the_time_since_the_last(size):
     assert metrics == [0, 200 / size]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("event", ["after_batch", "after_train", "after_validate"])
 @pytest.mark.parametrize(("name", "times"), [("other", (8, 132, 32)), ("", None)])
 def test_only_an_evaluation_with_a_name_counts_as_validation(event, name, times):
@@ -54,6 +56,7 @@ def test_only_an_evaluation_with_a_name_counts_as_validation(event, name, times)
     assert tuple(table(learn)[0][name] for name in ("train_s", "valid_s", "data_s")) == (times or unnamed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("profiler", "kind"), [(PeakMem, "cpu"), (TraceMalloc, "py")])
 def test_each_row_has_the_memory_since_the_last(profiler, kind):
     def after_step(learn):
@@ -76,6 +79,7 @@ def test_each_row_has_the_memory_since_the_last(profiler, kind):
         np.testing.assert_allclose(by_phase[["cpu_used", "cpu_peak"]], [[110, 0], [0, 100], [110, 30]], atol=8)
 
 
+@pytest.mark.slow
 def test_growth_is_judged_by_epochs():
     for n_epoch, n_warnings in ((4, 0), (5, 1)):
         cb, kept = PeakMem(), []

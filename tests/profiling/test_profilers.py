@@ -45,6 +45,7 @@ def assert_planned(rows, kind, suffix="", slack=8):
     assert min(row[f"{kind}_peak{suffix}"] for row in rows) >= 0
 
 
+@pytest.mark.slow
 @linux
 def test_true_peaks_with_two_profilers():
     block(400)  # an earlier, larger spike
@@ -59,6 +60,7 @@ def test_true_peaks_with_two_profilers():
     assert not learn.peak_mem.sampled and not [name for name in rows[0] if name.startswith("gpu")]
 
 
+@pytest.mark.slow
 def test_sampling_where_the_kernels_mark_cannot_be_had():
     learn = classifier(cbs=[PeakMem(), plan(block, hold=0.1)])
     with mock.patch.object(probes._KERNEL, "_reset", side_effect=PermissionError):
@@ -70,6 +72,7 @@ def test_sampling_where_the_kernels_mark_cannot_be_had():
     assert learn.peak_mem.sampled and not [t for t in threading.enumerate() if "PeakMem" in t.name]
 
 
+@pytest.mark.slow
 @linux
 def test_the_table_shows_the_worst_rank_and_df_each():
     def run(rank):
@@ -83,6 +86,7 @@ def test_the_table_shows_the_worst_rank_and_df_each():
         assert worst == pytest.approx(200, abs=8)
 
 
+@pytest.mark.slow
 def test_older_garbage_is_not_charged_to_the_first_epoch():
     learn = classifier(cbs=[PeakMem(), On(after_train=lambda learn: gc.collect())])
     cycle = [block(150)]
@@ -92,6 +96,7 @@ def test_older_garbage_is_not_charged_to_the_first_epoch():
     assert table(learn)[0]["cpu_used"] > -50
 
 
+@pytest.mark.slow
 @linux
 def test_workers_private_memory():
     def run(rank):
@@ -110,6 +115,7 @@ def test_workers_private_memory():
     assert 200 < run_ranks(1, run)[0][0] < 280
 
 
+@pytest.mark.slow
 def test_growth_warns_once_and_can_stop_the_fit():
     kept = []
     leak = On(after_train=lambda learn: kept.append(block(40)))
@@ -163,6 +169,7 @@ def test_gpu_peaks():
     assert table(learn)[1]["gpu_reserved"] >= table(learn)[1]["gpu_max"] >= 200
 
 
+@pytest.mark.slow
 def test_tracemalloc_sees_numpy_but_not_torch():
     def make(mib):
         return np.zeros(mib * 2**20, np.uint8)
@@ -209,6 +216,7 @@ def test_sleeps_land_in_the_right_column(item_s, metric_s, hint):
     assert learn.epoch_timer.df.query("epoch == 1").seconds.tolist() == [0, 5 * metric_s]
 
 
+@pytest.mark.slow
 def test_one_slow_rank_of_several():
     def run(rank):
         with Clock() as clock, distributed(slowed(clock, 3 * rank, rank, [GatherMetrics(), EpochTimer()])) as learn:
@@ -260,6 +268,7 @@ def test_queued_gpu_work_is_not_charged_to_the_metric():
     assert row["valid_s"] > 0.1 and row["metric_s"] + row["data_s"] < row["valid_s"] / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", list(itertools.permutations([PeakMem, TraceMalloc, EpochTimer]))[::2])
 def test_all_three_in_any_order_and_with_a_cancelled_phase(order):
     learn = classifier(cbs=[HistoryLogger(), *[cb() for cb in order], ShortEpochCallback(), plan(bytearray)])

@@ -12,6 +12,7 @@ from fastai_distmetrics.all import DistStop, EpochTimer, GatherMetrics
 from fastai_distmetrics.profiling.stragglers import slow_rank
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "culprit", "cause"),
     [("loader", 0, "loader"), ("backward", 1, "own computing"), ("after_step", 1, "own computing"), ("all", None, "")],
@@ -39,6 +40,7 @@ def test_the_slow_rank_and_its_cause_are_named_once(where, culprit, cause):
     assert all(text.startswith(f"Rank {culprit} is") and f"is its {cause}:" in text for text in said)
 
 
+@pytest.mark.slow
 def test_measuring_changes_no_weight_and_leaves_torch_as_it_was():
     def run(rank):
         before, found = dict(vars(dist.ProcessGroup)) | dict(vars(dist.Work)), []

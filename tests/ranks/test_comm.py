@@ -19,6 +19,7 @@ def message(rank, n):
     return [*odd, TensorPoint(torch.ones(1, 2), img_size=(rank, 8)), np.asfortranarray(np.eye(3) * rank), "é" * n]
 
 
+@pytest.mark.slow
 def test_long_messages_go_in_bounded_pieces():
     def run(rank):
         ranks, sizes = Ranks(rank, 3), []

@@ -27,6 +27,7 @@ def old_style(name, value):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_any_order_of_adding(order):
     cbs = [Fixed(a=1, b=2), Fixed(c=3), old_style("d", 4)]
@@ -66,6 +67,7 @@ def test_a_cancelled_phase_shifts_nothing(event, cancel, empty):
     assert row["a"] == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("train", "valid", "timed"), list(itertools.product([False, True], repeat=3)))
 def test_every_setting_of_the_recorder(train, valid, timed):
     learn = classifier(metrics=accuracy, cbs=Fixed(a=7))
@@ -88,6 +90,7 @@ def test_mistakes_are_named(cb, cause):
         classifier(cbs=cb()).fit(1)
 
 
+@pytest.mark.slow
 def test_ranks_combine_in_one_gather():
     def run(rank):
         rules = {rule: rule for rule in ("mean", "sum", "min", "max", "rank0", "all")} | {"own": lambda v: v[::-1]}
@@ -108,6 +111,7 @@ def test_ranks_combine_in_one_gather():
     assert run_ranks(3, run) == [([2.0, 6, 1, 3, 1, [1, 2, 3], [3, 2, 1], [1.5, 1.0]], 3)] * 3
 
 
+@pytest.mark.slow
 def test_other_calls_return_what_they_do_without_it():
     def results(cbs):
         learn = classifier(metrics=accuracy, cbs=cbs)

@@ -103,6 +103,7 @@ def test_a_row_has_every_column_at_full_precision():
     assert 0 < df.epoch_s[0] < 60 and datetime.fromisoformat(df.started[0]).utcoffset() is not None
 
 
+@pytest.mark.slow
 def test_every_value_comes_back_and_none_is_a_formula():
     cells = {
         "long": torch.arange(8000) / 7,
@@ -133,6 +134,7 @@ NESTS = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(st.lists(NESTS, max_size=5))
 def test_any_value_comes_back(values):
@@ -178,6 +180,7 @@ def test_only_training_writes():
     assert FILE.read_bytes() == before and len(learn.history_logger.df) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_callbacks_own_evaluation_leaves_the_row_right(size):
     calls = {
@@ -244,6 +247,7 @@ def write_for_ever(path, done):
         done.value = epoch + 1
 
 
+@pytest.mark.slow
 def test_kill_9_at_any_moment(tmp_path, recwarn):
     for attempt in range(6):
         path, done = tmp_path / f"{attempt}.csv", CONTEXT.Value("i", 0, lock=False)
@@ -258,6 +262,7 @@ def test_kill_9_at_any_moment(tmp_path, recwarn):
         assert epochs == list(range(len(epochs))) and len(epochs) >= done.value >= 5
 
 
+@pytest.mark.slow
 def test_two_runs_that_log_to_one_file_lose_no_row(tmp_path):
     def run(rank):
         os.environ.update(RANK="0", WORLD_SIZE="1")  # two runs, not two ranks

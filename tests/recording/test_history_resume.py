@@ -50,6 +50,7 @@ def resume(learn, state, epoch, by_hand=False):
     learn.fit(4, start_epoch=epoch, cbs=[] if by_hand else On(-20, before_epoch=load))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_hand", [False, True])
 @pytest.mark.parametrize("same_learner", [False, True])
 @pytest.mark.parametrize("epoch", [0, 2])
@@ -145,6 +146,7 @@ def test_the_state_does_not_grow_with_the_rows_and_has_a_format():
         learn.history_logger.load_state_dict(saved(learn) | {"format": 2})
 
 
+@pytest.mark.slow
 def test_ranks_resume_with_no_shared_disk(tmp_path):
     def run(rank):
         dfs = []

@@ -25,6 +25,7 @@ def test_a_row_is_flat_and_holds_only_numbers():
     assert {type(value) for value in rows[0].values()} == {int, float}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", [[], [GatherMetrics], [GatherMetrics, DistEarlyStopping]])
 def test_it_works_on_every_rank_or_on_rank_0_alone_and_a_failure_warns(others):
     def run(rank):

@@ -28,6 +28,7 @@ from fastai_distmetrics.recording.validate_on import ValidateOn
 GUIDE = Path(__file__).parents[2] / "nbs/guides/long_epochs.ipynb"
 
 
+@pytest.mark.slow
 def test_the_guides_ema_saves_the_average_that_scored():
     (cell,) = [cell for cell in json.loads(GUIDE.read_text())["cells"] if "class WithEMA" in "".join(cell["source"])]
 
@@ -57,6 +58,7 @@ def test_the_guides_ema_saves_the_average_that_scored():
     assert first == second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_resumed_run_has_the_rows_and_the_early_stop_of_the_unbroken_one(size, tmp_path):
     """An epoch has 7 steps. The frozen epoch scores higher than the rest, and must be forgotten all the same."""
@@ -86,6 +88,7 @@ def test_a_resumed_run_has_the_rows_and_the_early_stop_of_the_unbroken_one(size,
     assert list(want.step) == [3, 6, 7, *scores] and got.equals(want)
 
 
+@pytest.mark.slow
 def test_under_a_checkpoint_too_the_weights_are_those_of_a_run_without_it(tmp_path):
     def trained(name, *more):
         script = run_script(tmp_path / name, lambda learn: learn.fit(2), cbs=lambda: [CacheValidation(), *more], n=20)

@@ -66,6 +66,7 @@ def resumable(*cbs):
 # The path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["Learner", "add_cbs", "fit"])
 def test_all_files_land_in_the_runs_folder(way):
     for number, order in enumerate([(0, 1, 2, 3), (3, 2, 1, 0)]):
@@ -197,6 +198,7 @@ AWKWARD = [
 AWKWARD += ["x" * 500, "y" + "x" * 500, "\0", "\n", "\udc80", "-rf", None, True, 1, 0.5, [1], [[1]], {"a": 1}, math.nan]
 
 
+@pytest.mark.slow
 def test_awkward_params_get_folders_of_their_own_and_come_back():
     runs = [NamedRun(p=value) for value in AWKWARD] + [NamedRun(P="a"), NamedRun(p="a", q=1), NamedRun(**{"../p": 1})]
     runs.append(NamedRun(**{f"param_{i}": "long" * 8 for i in range(40)}))
@@ -294,6 +296,7 @@ def spoil_the_loss(learn):
     learn.loss = learn.loss_grad = learn.loss_grad * math.nan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cbs", "raised", "status"),
     [
@@ -329,6 +332,7 @@ def script(learn):
     learn.fit(2)
 
 
+@pytest.mark.slow
 def test_a_start_that_trains_nothing_leaves_a_finished_record_as_it_is():
     script(resumable())
     before = Path("runs/a/run.json").read_bytes()
@@ -384,6 +388,7 @@ def test_a_job_that_was_killed_after_its_last_checkpoint_is_finished_by_the_next
     assert statuses() == ["finished"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("same_learner", [False, True])
 @pytest.mark.parametrize("n_epochs", [1, 2])  # of the interrupted fit
 def test_a_resumed_run_has_the_entries_and_rows_of_an_unbroken_one(same_learner, n_epochs):

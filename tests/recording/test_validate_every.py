@@ -65,6 +65,7 @@ def test_an_epoch_that_is_cut_short_after_a_validation_gets_no_second_row(quiet,
         assert sum(line.startswith(("0  ", "1  ")) for line in capsys.readouterr().out.splitlines()) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 3])
 def test_the_rows_are_those_of_one_process(size):
     def make():
@@ -91,6 +92,7 @@ def test_the_rows_are_those_of_one_process(size):
             assert row.train_loss == losses[row.step - 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "cache_mib"), [(1, None), (1, 0), (1, 9), (2, None), (2, 9)])
 def test_weights_and_fastais_rows_are_those_of_a_run_without_it(size, cache_mib):
     def outcome(more):
@@ -133,6 +135,7 @@ def test_every_setting_of_the_recorder(train, valid):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_trackers_decide_on_every_row(size):
     scores = {2: 1, 4: 2, 5: 3, 6: 9, 8: 4, 10: 4, 12: 4}
@@ -174,6 +177,7 @@ def test_after_a_stop_the_metrics_describe_the_last_validation(train_metrics):
     assert got == pytest.approx(skm.f1_score(y, scores.argmax(1), average="macro"))
 
 
+@pytest.mark.slow
 def test_with_the_cache_and_the_profilers():
     def run(rank):
         profilers, reads = [PeakMem(), EpochTimer(), TraceMalloc()], []

@@ -28,6 +28,7 @@ def best(y, score, maximize, limited, floor):
     return meeting.max() if len(meeting) else math.nan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("maximize", "limited"), list(itertools.permutations(RATES, 2)))
 def test_the_best_point_of_each_task(maximize, limited):
     pred, y = classes(300)
@@ -62,6 +63,7 @@ def promised(pred, y, logits=True, **options):
         assert got == point[list(RATES)].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_the_threshold_gives_the_promised_numbers(dtype):
     pred, y = classes(3000, 2)

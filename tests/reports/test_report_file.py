@@ -59,6 +59,7 @@ def test_the_file_of_release_0_3():
     assert (comparison.difference.abs() < 1e-6).all() and len(comparison) == 9
 
 
+@pytest.mark.slow
 def test_a_metric_whose_code_is_not_in_the_file(tmp_path):
     report, other = (dist_report(given(*classes(seed=seed), F1Score(average="macro"))) for seed in (0, 1))
     other.save(tmp_path / "new folder" / "other.report")

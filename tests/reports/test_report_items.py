@@ -133,6 +133,7 @@ def test_a_subset_is_named_by_its_indices_before_the_split():
     assert quick(report, by=pd.Series(np.arange(20) > 8)).n.tolist() == [2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", sorted(set(LEARNERS) - {"skipped items", "drop_last"}))
 def test_each_application_and_kind_of_loader(name):
@@ -226,6 +227,7 @@ def test_the_learner_is_left_as_it_was_and_the_report_holds_none():
     assert gone() is None and quick(on_train).value.notna().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gathering", [False, True])
 def test_a_report_in_the_middle_of_a_fit_changes_nothing(gathering):
     reports = []

@@ -100,6 +100,7 @@ def depths():
     return pred, y, MSELossFlat(), metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [multi_class, two_logits, multi_label, probabilities, masks, depths])
 def test_values_equal_a_validation_of_the_same_items(case, tmp_path):
     pred, y, loss, by_kind = case()
@@ -241,6 +242,7 @@ def test_a_metric_that_raises_on_a_group_has_no_value_there():
     assert_close(quick(report, by="target").value.xs("<lambda>", level="metric"), [np.nan, pred[y == 1].max()])
 
 
+@pytest.mark.slow
 def test_predictions_are_kept_only_within_the_budget():
     learn = given(*classes(32, 2, shape=(32, 32)), [batch_dice, dm.StreamDice()])
     summary = quick(dist_report(learn, max_mib=0.4))
@@ -249,6 +251,7 @@ def test_predictions_are_kept_only_within_the_budget():
     assert quick(dist_report(learn, max_mib=1)).low.notna().all()
 
 
+@pytest.mark.slow
 def test_memory_grows_neither_with_pixels_nor_with_resamples():
     small, large = (report_on(*classes(16, shape=(side, side)), [dm.StreamDice(), fm.Dice()]) for side in (4, 64))
     assert len(pickle.dumps(large)) < 1.05 * len(pickle.dumps(small))

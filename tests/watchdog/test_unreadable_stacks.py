@@ -23,6 +23,7 @@ def until_reported(*args):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("disk_hangs", [False, True])
 def test_source_lines_are_shown_if_the_disk_gives_them(disk_hangs, monkeypatch):
     disk_answers, readers, getline = threading.Event(), set(), linecache.getline

@@ -70,6 +70,7 @@ def fitting(cbs, then=None, **kwargs):
     return run
 
 
+@pytest.mark.slow
 def test_a_rank_in_the_users_callback():
     outcome = run_until_exit(3, fitting(lambda rank, learn: [watchdog(), *[uploading(hang)] * (rank == 2)]))
     assert re.fullmatch(
@@ -84,6 +85,7 @@ def test_a_rank_in_the_users_callback():
     assert outcome.codes == [BY_WATCHDOG] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("part", "call"), [("loader", "get_preds"), ("metric", "validate")])
 def test_the_stores_host_in_a_loader_or_a_metric_outside_a_fit(part, call):
     def run(rank):
@@ -104,6 +106,7 @@ def test_the_stores_host_in_a_loader_or_a_metric_outside_a_fit(part, call):
     assert outcome.codes == [BY_WATCHDOG] * 2
 
 
+@pytest.mark.slow
 def test_an_extra_validation_is_named_with_the_training_step():
     def cbs(rank, learn):
         other = classifier().dls.valid
@@ -114,6 +117,7 @@ def test_an_extra_validation_is_named_with_the_training_step():
     assert re.match(r"Rank 1 .* at epoch 0, evaluating 'other' after 2 training steps, validation step \d", headline)
 
 
+@pytest.mark.slow
 def test_ranks_in_different_collectives():
     outcome = run_until_exit(3, fitting(lambda rank, learn: [watchdog(), *[uploading(dist.barrier)] * (rank == 1)]))
     assert re.match(r"Rank 1 has been in barrier, called from Upload.after_batch \(test_watchdog", outcome.headline)
@@ -124,6 +128,7 @@ def in_a_later_collective(learn):
     learn.validate(cbs=[watchdog(), On(before_fit=lambda learn: dist.barrier())])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("culprit", "then", "code"),
     [(1, hang, BY_WATCHDOG), (1, in_a_later_collective, BY_WATCHDOG), (0, lambda learn: os._exit(0), BY_EXCEPTION)],
@@ -140,6 +145,7 @@ def test_a_rank_that_stopped_early_alone_and_went_on(culprit, then, code):
     assert has_note == (code == BY_EXCEPTION)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("culprit", "how", "hosted", "code"),
     [
@@ -158,6 +164,7 @@ def test_a_frozen_or_dead_rank(culprit, how, hosted, code):
     assert [outcome.codes[rank] for rank in others] == [code] * 2
 
 
+@pytest.mark.slow
 def test_all_ranks_in_one_place_report_once_and_wait():
     def until_reported():
         while not list(Path().glob("hang-*")):
@@ -169,6 +176,7 @@ def test_all_ranks_in_one_place_report_once_and_wait():
     assert outcome.codes == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_watchdog_on_one_rank_names_the_others():
     outcome = run_until_exit(2, fitting(lambda rank, learn: [uploading(hang) if rank else watchdog()]), ending=[0])
     assert outcome.headline.startswith("Rank 1 has never reported") and outcome.codes[0] == BY_WATCHDOG
@@ -186,6 +194,7 @@ def test_a_failure_that_all_ranks_share_gets_no_verdict_and_a_pickle_holds_no_th
     assert run_ranks(2, run) == [([], [])] * 2
 
 
+@pytest.mark.slow
 def test_no_alarm_no_collective_and_no_thread_left():
     def run(rank):
         def crawl(learn):
@@ -231,6 +240,7 @@ class Hooked(LoopCallback):
         until_reported()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cb", "call", "said"),
     [
