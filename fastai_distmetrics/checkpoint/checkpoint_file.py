@@ -150,12 +150,21 @@ class CheckpointFile:
     def write(
         self,
         state: StateDict,  # Plain values and tensors
-    ) -> None:
-        "Replace the file."
+    ) -> int:
+        "Replace the file, and return its checksum."
+        crc = checksum(state)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(self.path) as file, _saving_for_the_cpu():
             writer: Any = PiecewiseWriter(file)
-            torch.save({"format": _FORMAT, "checksum": checksum(state), **state}, writer)
+            torch.save({"format": _FORMAT, "checksum": crc, **state}, writer)
+        return crc
+
+    def stored_checksum(self) -> int | None:
+        "What tells one save from another, without reading the tensors. `None` for a missing or unreadable file."
+        for mapped in (os.name == "posix", False):
+            with suppress(Exception):
+                return int(torch.load(self.path, "cpu", weights_only=True, mmap=mapped)["checksum"])
+        return None
 
     def read(
         self,

@@ -290,7 +290,7 @@ class SavedFit:
         if self._saved_at is None:  # this fit's first save
             with suppress(OSError):  # a full disk may still have room for the checkpoint itself
                 script.file.make_way(number, keep=script.saved_end == number - 1)
-        script.file.write(state)
+        script.checksum = script.file.write(state)
         script.saved_end = number if snapshot.at.stage is Stage.FINISHED else None
 
     # Warnings

@@ -20,7 +20,7 @@ from fastcore.imports import ipython_shell
 from torch.nn.parameter import is_lazy
 
 from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint, CheckpointError, CheckpointFile
-from fastai_distmetrics.checkpoint.claim import keep_replaced
+from fastai_distmetrics.checkpoint.claim import is_writer, keep_replaced
 from fastai_distmetrics.checkpoint.identity import (
     EPOCHS,
     Difference,
@@ -134,6 +134,7 @@ class Script:
         self.seed: int | None = None  # the run's: drawn by fit 0, or read from the checkpoint
         self.is_interrupted = False  # true from the start of each fit until `end_fit`
         self.saved_end: int | None = None  # the fit whose end the file holds, if it holds one
+        self.checksum: int | None = None  # the file's, when this learner last read or wrote it
         self.infinite_at_start: set[NonFinite] | None = (
             None  # such as an attention mask, which is no reason not to save
         )
@@ -208,6 +209,7 @@ class Script:
         whole_epochs: str | None,  # From `why_whole_epochs`
     ) -> Plan:
         "Count this fit, and decide what to do with it. Raise `CheckpointError` if the file is not this run's."
+        self._require_own_save(learn, resume)
         interrupted_fits = self._fits if self.is_interrupted else None
         number = self.count_fit(learn)
         try:
@@ -217,6 +219,22 @@ class Script:
                 self._fits = interrupted_fits
             raise
         return plan or self._plan_to_train(number)
+
+    def _require_own_save(self, learn: Learner, resume: bool) -> None:
+        "The lock lasts for one fit, so another job may have trained with the file since the last one."
+        if not is_writer(learn):
+            return
+        found = self.file.stored_checksum()
+        would_overwrite = self.progress is Progress.CAUGHT_UP and not self.is_interrupted
+        if would_overwrite and found not in (None, self.checksum):
+            if resume:
+                raise CheckpointError(
+                    f"Another job or learner has saved to {self.file.path} since this learner's last fit, and this fit "
+                    "would overwrite its training. The file is left as it is. To go on from that file, start the "
+                    f"script again. If they are different runs, {NAME_THE_RUNS}."
+                )
+            keep_replaced(learn, self.file)
+        self.checksum = found
 
     def _plan_from_file(
         self, learn: Learner, number: int, resume: bool, n_ranks: int, whole_epochs: str | None

@@ -291,3 +291,15 @@ def test_a_scripted_layer():
 
     start(change=scripted)
     assert "already complete" in start(change=scripted)[1]
+
+
+def test_training_that_another_job_has_saved_between_two_fits():
+    first = start()[0]
+    start()  # it only skips
+    first.fit(1)
+    start(fits=lambda learn: [learn.fit(1) for _ in range(3)])
+    before = FILE.read_bytes()
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match="Another job or learner has saved"):
+            first.fit(1, lr=0.5)
+    assert FILE.read_bytes() == before
