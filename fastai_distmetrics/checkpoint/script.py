@@ -285,7 +285,8 @@ class Script:
         epochs = next((difference for difference in found if difference.name == EPOCHS), None)
         if epochs is None or number != checkpoint.last_fit or int(epochs.here) < int(epochs.saved):
             return None
-        if checkpoint.position.stage is not Stage.FINISHED and is_scheduled(self._fits[number].description):
+        has_run_all_epochs = checkpoint.position.stage is Stage.FINISHED and not _has_ended_early(checkpoint)
+        if is_scheduled(self._fits[number].description) and not has_run_all_epochs:
             return None
         return int(epochs.saved)
 

@@ -11,7 +11,7 @@ from fastai.metrics import accuracy, error_rate
 from fastprogress.fastprogress import ConsoleMasterBar
 from resumable import Break, crash, outcome, run_script
 
-from fastai_distmetrics.all import DistEarlyStopping, HistoryLogger, read_history
+from fastai_distmetrics.all import CheckpointError, DistEarlyStopping, HistoryLogger, read_history
 
 
 def fit(epochs, *breaks, folder=".", method="fit", **options):
@@ -82,3 +82,10 @@ def test_the_graph_after_a_resume(stop, monkeypatch):
     shown(".", stop(), cbs=[ShowGraphCallback()])
     shown(".", cbs=[ShowGraphCallback()])
     assert drawn[-1] == whole and whole[1][0] == [3, 6, 9]
+
+
+def test_a_longer_schedule_does_not_get_an_early_stopped_result():
+    options = {"method": "fit_one_cycle", "cbs": lambda: [DistEarlyStopping(patience=1, min_delta=9)]}
+    fit(3, **options)
+    with pytest.raises(CheckpointError, match="epochs was 3, and is now 30"):
+        fit(30, **options)
