@@ -29,10 +29,11 @@ from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.generators import seed_generators
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.loop.activity import Kind
+from fastai_distmetrics.loop.activity import Call, Kind
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Step, callbacks_of, outermost
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
+from fastai_distmetrics.loop.run import run_of
 from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.ranks.ranks import require_same
 
@@ -43,6 +44,22 @@ class _Start(NamedTuple):
     intervals: tuple[int | None, float | None]  # `every` and `every_s`
     has_file: bool  # on its own node
     looks_for_a_run: bool  # whether this is its first fit, and is to resume if it can
+
+
+class _Order:
+    """`DistCheckpoint.order`, which is lower for the `before_fit` that starts a run.
+
+    A second job has to be refused before `CSVLogger` empties the first job's file. fastai has no earlier event, but it
+    sorts the callbacks anew for each. A subclass's own `before_fit` keeps the usual place.
+    """
+
+    USUAL = 110  # after the callbacks that restore the best weights, and inside `DistStop`
+    AT_START = 25  # after `NamedRun` has set the path
+
+    def __get__(self, cb: LoopCallback | None, kind: type | None = None) -> int:
+        if cb is None or cb.learn is None or hasattr(kind, "before_fit"):
+            return self.USUAL
+        return self.AT_START if run_of(cb.learn) is None else self.USUAL
 
 # %% ../../nbs/api/checkpoint/checkpoint.ipynb #c899bd08
 class DistCheckpoint(LoopCallback):
@@ -60,12 +77,13 @@ class DistCheckpoint(LoopCallback):
     interrupted cell's first fit that has the same settings, or else that of the interrupted fit.
     """
 
-    order = 110  # after the callbacks that restore the best weights, and inside `DistStop`
+    order = _Order()  # type: ignore[assignment]
     shares = (FitOutcome, StepVote)
     on_every_rank = True
     needs_whole_model = True
     _only_train_loop = True  # so that `learn.summary` leaves it out
-    _stateattrs = ("_fit", "_scaler")
+    _stateattrs = ("_fit", "_scaler", "_locked")
+    _locked: Path | None = None  # the file that this fit has made its own
     _has_begun = False  # whether `_begin` has run in this fit
     _fit: SavedFit | None = None  # `None` outside a fit, and in one that `_begin` has chosen to leave alone
     _scaler: object = None  # the fit's `GradScaler`, which `MixedPrecision` drops before the last save
@@ -95,6 +113,18 @@ class DistCheckpoint(LoopCallback):
         seed_generators(fit.seed_key(*place), device_of(self.learn))
 
     # The start of a fit
+
+    def before_run(self) -> None:
+        "Refuse a second job before any of fastai's callbacks opens a file."
+        is_fit = self.learn._run.call == Call.FIT and self.learn.opt is not None
+        if is_fit and callbacks_of(self.learn, DistCheckpoint)[-1] is self:
+            self.ranks.together("locking the checkpoint", self._lock)
+
+    def _lock(self) -> None:
+        require_own_name(self.learn, self.file)
+        if is_writer(self.learn) and self._locked != self.file:
+            self.until_run_ends(locked(self.file))
+            self.until_run_ends(patched(self, _locked=self.file))
 
     def _begin(self) -> None:
         "Decide what to do with this fit. It runs before the first epoch, once all other callbacks are ready."
@@ -146,9 +176,7 @@ class DistCheckpoint(LoopCallback):
         "Raise on all ranks unless this fit can be the file's one writer."
 
         def claim() -> _Start:
-            require_own_name(self.learn, self.file)
-            if is_writer(self.learn):
-                self.until_run_ends(locked(self.file))
+            self._lock()  # again, since a `before_fit` may have added this callback or changed the path
             return _Start((self.every, self.every_s), os.path.exists(self.file), self.resume and not script.fits)
 
         starts = self.ranks.together("starting DistCheckpoint", claim)

@@ -13,6 +13,7 @@ import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
+from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import SaveModelCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.data.core import Datasets
@@ -303,3 +304,14 @@ def test_training_that_another_job_has_saved_between_two_fits():
         with pytest.raises(CheckpointError, match="Another job or learner has saved"):
             first.fit(1, lr=0.5)
     assert FILE.read_bytes() == before
+
+
+def test_a_refused_job_leaves_the_live_jobs_log(monkeypatch):
+    monkeypatch.setattr(claim, "_WAIT_S", 0.01)
+    noisy_learner(".", [CSVLogger(), DistCheckpoint()], n=8).fit(1)
+    second = noisy_learner(".", [CSVLogger(), DistCheckpoint()], n=8)
+    with claim.locked(FILE):
+        with pytest.raises(CheckpointError, match="Another job is training"):
+            second.fit(1)
+        assert len(Path("history.csv").read_text().splitlines()) == 2
+        second.remove_cb(CSVLogger).validate()  # which needs no lock
