@@ -15,14 +15,13 @@ from functools import partial
 from typing import Any, NotRequired, TypedDict
 
 from fastai.callback.schedule import ParamScheduler
-from fastai.distributed import DistributedDL
 from fastai.learner import Learner
 from fastai.losses import BaseLoss
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
 from fastai_distmetrics.checkpoint.marks import MarkedDataset, Marks, mark_datasets, marks_differ, size_of
+from fastai_distmetrics.checkpoint.owners import layer_type, loaders_of, without_compile
 from fastai_distmetrics.checkpoint.plain_settings import Settings, plain_settings
 from fastai_distmetrics.checkpoint.setting_text import (
     SCHEDULE_POINTS,
@@ -53,17 +52,11 @@ def bare_model(
     return dict(model.named_children()).get("_orig_mod", model)
 
 
-def _layer_type(layer: nn.Module) -> str:
-    "A name that stays as it is when a lazy layer meets its first batch, or `sync_bn` replaces a batch norm."
-    kind: type = getattr(layer, "cls_to_become", None) or type(layer)
-    return "BatchNorm" if issubclass(kind, _BatchNorm) else kind.__name__
-
-
 def _layer_types(model: nn.Module) -> dict[str, str]:
     types = {}
     for path, layer in model.named_modules(remove_duplicate=False):
-        name = ".".join(part for part in path.split(".") if part != "_orig_mod")
-        types[name or _WHOLE_MODEL] = _layer_type(layer)  # a compiled layer comes after its wrapper, and replaces it
+        name = without_compile(path)
+        types[name or _WHOLE_MODEL] = layer_type(layer)  # a compiled layer comes after its wrapper, and replaces it
     return types
 
 
@@ -102,15 +95,11 @@ class FitDescription(TypedDict):
     columns: NotRequired[list[str]]  # the Recorder's; they are not compared
 
 
-def _loaders(learn: Learner) -> list[Any]:
-    return [dl.dl if isinstance(dl, DistributedDL) else dl for dl in learn.dls.loaders]
-
-
 def plain_settings_of(
     learn: Learner,  # It has an optimiser
 ) -> Settings:
     "Its plain settings, as they are now."
-    return plain_settings(learn, bare_model(learn), _loaders(learn)[0])
+    return plain_settings(learn, bare_model(learn), loaders_of(learn)[0])
 
 
 def _columns(learn: Learner) -> list[str]:
@@ -124,7 +113,7 @@ def describe_fit(
     changed_by_training: Collection[str] = (),  # Plain settings to leave out
 ) -> FitDescription:
     "Describe the fit that is starting."
-    loaders = _loaders(learn)
+    loaders = loaders_of(learn)
     datasets = {
         split: getattr(dl, "dataset", dl) for split, dl in zip(("training", "validation"), loaders, strict=False)
     }

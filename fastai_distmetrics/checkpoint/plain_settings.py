@@ -8,39 +8,40 @@
 __all__ = []
 
 # %% ../../nbs/api/checkpoint/plain_settings.ipynb #d6058fdb
-import inspect
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from enum import Enum
-from functools import cache, partial
-from numbers import Integral, Real
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from fastai.callback.core import Callback
-from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision
 from fastai.callback.mixup import MixHandler
-from fastai.callback.rnn import RNNRegularizer
 from fastai.callback.schedule import ParamScheduler
-from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau
-from fastai.callback.training import BnFreeze, GradientAccumulation, GradientClip, ShortEpochCallback
 from fastai.learner import Learner
-from fastcore.foundation import L
 from torch import Tensor, nn
 from torch.distributions import Beta
 
+from fastai_distmetrics.checkpoint.owners import (
+    CHANGE_TRAINING,
+    argument_names,
+    is_list,
+    is_plain,
+    layer_type,
+    layers_of,
+    name_of,
+    numbered,
+    transforms_of,
+    without_compile,
+)
 from fastai_distmetrics.checkpoint.setting_text import SCHEDULE_POINTS, stored_hyper
-from fastai_distmetrics.control.early_stopping import DistEarlyStopping
-from fastai_distmetrics.control.reduce_lr import DistReduceLROnPlateau
 from fastai_distmetrics.loop.hooks import callbacks_of
 
-Settings = dict[str, str]  # by a phrase for messages, such as "p of layer 2"; checkpoints hold both texts
+Settings = dict[str, str]  # by a phrase for messages, such as "p of Dropout '2'"; checkpoints hold both texts
 
 # %% ../../nbs/api/checkpoint/plain_settings.ipynb #eb3672e2
 _WORD = re.compile(r"[A-Za-z][A-Za-z_-]{0,30}[0-9]{0,2}")  # "mean" or "bf16", but neither a path nor a job's number
-_MAX_NUMBERS = 8  # in one setting
 _MAX_DEPTH = 3  # of transforms within transforms
 
 # An argument with one of these words in its name is about the job or the machine, and not about the training.
@@ -56,39 +57,23 @@ def _is_wanted(name: str) -> bool:
     return name not in _LEFT_OUT and _ABOUT_THE_JOB.isdisjoint(name.lower().split("_"))
 
 
-def _as_text(value: object) -> str | None:
+def _as_text(value: Any) -> str | None:
     "`None` for a value that is not plain."
-    if value is None or isinstance(value, bool | np.bool_):
-        return str(value)
     if isinstance(value, Enum):
         return value.name
-    if isinstance(value, Integral):
-        return str(value)
-    if isinstance(value, Real):
-        return f"{float(value):.6g}"
-    if isinstance(value, str):
-        return repr(str(value)) if _WORD.fullmatch(value) else None
     if isinstance(value, Tensor):
         return "a tensor"
-    if _is_list(value):
-        numbers: Any = value
-        if 0 < len(numbers) <= _MAX_NUMBERS and all(isinstance(each, Real) for each in numbers):
-            return f"({', '.join(str(_as_text(each)) for each in numbers)})"
-    return None
-
-
-def _is_list(value: object) -> bool:
-    return isinstance(value, list | tuple) or type(value) is L
-
-
-@cache
-def _argument_names(kind: type) -> tuple[str, ...]:
-    "Those of its bases too, since a class may hand `**kwargs` on."
-    names: list[str] = []
-    for base in kind.__mro__:
-        with suppress(KeyError, TypeError, ValueError):  # it has no constructor of its own, or a compiled one
-            names += inspect.signature(vars(base)["__init__"]).parameters
-    return tuple(dict.fromkeys(names))
+    if is_list(value):
+        values = list(value)
+        are_numbers = is_plain(values) and values and all(isinstance(each, Real) for each in values)
+        return f"({', '.join(str(_as_text(each)) for each in values)})" if are_numbers else None
+    if not is_plain(value):
+        return None
+    if isinstance(value, str):
+        return repr(value) if _WORD.fullmatch(value) else None
+    if isinstance(value, float | np.floating):
+        return f"{float(value):.6g}"
+    return str(value)
 
 
 def _arguments(obj: object) -> dict[str, Any]:
@@ -99,29 +84,12 @@ def _arguments(obj: object) -> dict[str, Any]:
     if isinstance(obj, nn.Module):
         held = held | dict(obj._buffers.items())  # a loss's `weight`; a scripted layer's `_buffers` is no dict
     kind: type = type(obj)
-    return {name: held[name] for name in _argument_names(kind) if name in held}
+    return {name: held[name] for name in argument_names(kind) if name in held}
 
 
 def _of_values(owner: str, values: Mapping[str, object]) -> Settings:
     texts = {name: _as_text(value) for name, value in values.items() if _is_wanted(name)}
     return {f"{name} of {owner}": text for name, text in texts.items() if text is not None}
-
-
-def _name(func: object) -> str:
-    if isinstance(func, partial):
-        return _name(func.func)
-    if inspect.isroutine(func):
-        return func.__name__
-    return type(func).__name__
-
-
-def _named(funcs: Iterable[object]) -> Iterator[tuple[str, object]]:
-    "Each with its name. The second of a name gets a 2, and so on."
-    seen: Counter[str] = Counter()
-    for func in funcs:
-        name = _name(func)
-        seen[name] += 1
-        yield name if seen[name] == 1 else f"{name} {seen[name]}", func
 
 
 def _functions_in(obj: object) -> list[object]:
@@ -132,14 +100,14 @@ def _functions_in(obj: object) -> list[object]:
     ]  # `func` is in fastai's losses
     if isinstance(obj, nn.Module):
         held += obj.children()
-    flat = [each for value in held for each in (value if _is_list(value) else [value])]
+    flat = [each for value in held for each in (value if is_list(value) else [value])]
     return [each for each in flat if callable(each) and not isinstance(each, type | Learner | Callback)]
 
 
 def _of_function(owner: str, func: object, depth: int = _MAX_DEPTH) -> Settings:
     settings = _of_values(owner, _arguments(func))
     if depth:
-        for name, inner in _named(_functions_in(func)):
+        for name, inner in numbered(_functions_in(func)):
             settings |= _of_function(f"{name} in {owner}", inner, depth - 1)
     return settings
 
@@ -151,22 +119,21 @@ def _listed(names: Iterable[str]) -> str:
     return f"[{', '.join(names)}]"
 
 
-def _without_compile(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part != "_orig_mod")
-
-
 def frozen_layers(
     parameters: Iterable[str],  # The names of those that are frozen
 ) -> str:
     "The value of the setting `FROZEN`."
-    return _listed(map(_without_compile, parameters))
+    return _listed(map(without_compile, parameters))
+
+
+def _named_layers(model: nn.Module) -> dict[str, nn.Module]:
+    return {f"{layer_type(layer)} {path!r}" if path else "the model": layer for path, layer in layers_of(model).items()}
 
 
 def _of_model(model: nn.Module) -> Settings:
     settings = {FROZEN: frozen_layers(name for name, p in model.named_parameters() if not p.requires_grad)}
-    for path, layer in model.named_modules():
-        name = _without_compile(path)
-        settings |= _of_values(f"layer {name}" if name else "the model", _arguments(layer))
+    for owner, layer in _named_layers(model).items():
+        settings |= _of_values(owner, _arguments(layer))
     return settings
 
 # %% ../../nbs/api/checkpoint/plain_settings.ipynb #a41a7388
@@ -194,13 +161,9 @@ def _of_optimiser(learn: Learner) -> Settings:
 # %% ../../nbs/api/checkpoint/plain_settings.ipynb #8f1348b6
 def _of_transforms(loader: object) -> Settings:
     "Those of fastai's loader, and those that a dataset holds as torchvision's do."
-    stages = [getattr(loader, stage, None) for stage in ("after_item", "before_batch", "after_batch")]
-    transforms = [each for stage in stages for each in getattr(stage, "fs", ())]
-    in_dataset = getattr(getattr(loader, "dataset", None), "__dict__", {}).get("transform")
-    if callable(in_dataset):
-        transforms += getattr(in_dataset, "transforms", None) or [in_dataset]
+    transforms = transforms_of(loader).values()
     settings = {"the list of transforms": _listed(map(_transform_name, transforms))}
-    for name, transform in _named(transforms):
+    for name, transform in numbered(transforms):
         settings |= _of_function(f"the transform {name}", transform)
     return settings
 
@@ -208,13 +171,9 @@ def _of_transforms(loader: object) -> Settings:
 def _transform_name(transform: object) -> str:
     "fastai wraps a function in a `Transform`, which keeps its name."
     wrapped = getattr(transform, "__dict__", {}).get("_name")
-    return wrapped.rpartition(".")[-1] if isinstance(wrapped, str) else _name(transform)
+    return wrapped.rpartition(".")[-1] if isinstance(wrapped, str) else name_of(transform)
 
 # %% ../../nbs/api/checkpoint/plain_settings.ipynb #6d923295
-_CHANGE_TRAINING = (
-    *(GradientAccumulation, GradientClip, MixedPrecision, NonNativeMixedPrecision, BnFreeze, ShortEpochCallback),
-    *(MixHandler, RNNRegularizer, EarlyStoppingCallback, ReduceLROnPlateau, DistEarlyStopping, DistReduceLROnPlateau),
-)
 _WITHIN_A_STEP = ("before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step")
 
 
@@ -234,7 +193,7 @@ def _of_callbacks(learn: Learner) -> Settings:
     settings: Settings = {}
     for cb in callbacks_of(learn, Callback):
         name = type(cb).__name__
-        if isinstance(cb, _CHANGE_TRAINING) or _users_own_has(cb, _WITHIN_A_STEP):
+        if isinstance(cb, CHANGE_TRAINING) or _users_own_has(cb, _WITHIN_A_STEP):
             names.add(name)
         elif not _users_own_has(cb, ("after_step", "state_dict")):
             continue

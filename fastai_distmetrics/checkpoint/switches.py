@@ -8,109 +8,74 @@ A callback that sets another dropout rate in epoch 1 does not do so again in a r
 __all__ = []
 
 # %% ../../nbs/api/checkpoint/switches.ipynb #bc698139
-import inspect
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from fastai.callback.mixup import MixHandler
-from fastai.callback.rnn import RNNRegularizer
-from fastai.callback.training import GradientAccumulation, GradientClip
-from fastai.distributed import DistributedDL
+from fastai.callback.core import Callback
 from fastai.learner import Learner
 from torch import nn
 
 from fastai_distmetrics.checkpoint.identity import bare_model
 from fastai_distmetrics.checkpoint.model_parts import innermost_optimiser
 from fastai_distmetrics.checkpoint.outside_model import trainable_in
+from fastai_distmetrics.checkpoint.owners import (
+    CHANGE_TRAINING,
+    argument_names,
+    dataset_of,
+    is_plain,
+    layers_of,
+    loaders_of,
+    loss_func_of,
+    name_of,
+    numbered,
+    transforms_of,
+)
 from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.core.nested import with_parts
 from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.ranks.once import warn_once
 
-# %% ../../nbs/api/checkpoint/switches.ipynb #653ef827
-_STAGES = ("after_item", "before_batch", "after_batch")
-
-
-def _name(obj: object) -> str:
-    if isinstance(obj, partial):
-        return _name(obj.func)
-    if inspect.isroutine(obj):
-        return obj.__name__
-    kind: type = getattr(type(obj), "cls_to_become", None) or type(obj)  # what a lazy layer turns into
-    return kind.__name__
-
-
-def _loss_func(learn: Learner) -> object:
-    "The user's, also while `MixUp` stands in front of it."
-    owner = getattr(learn.loss_func, "__self__", None)
-    return get_own(owner, "old_lf") if isinstance(owner, MixHandler) else learn.loss_func
+# %% ../../nbs/api/checkpoint/switches.ipynb #502e47d9
+def _losses(learn: Learner) -> dict[str, object]:
+    func = loss_func_of(learn)
+    found = {"loss_func": func}
+    for path, held in trainable_in(func, "loss_func"):
+        if isinstance(held, nn.Module):
+            found |= held.named_modules(prefix=path)
+    return found
 
 
 def _layers(learn: Learner) -> dict[str, object]:
-    return {f"layer {path}" if path else "the model": layer for path, layer in bare_model(learn).named_modules()}
+    return {f"layer {path}" if path else "the model": layer for path, layer in layers_of(bare_model(learn)).items()}
 
 
-def _losses(learn: Learner) -> Iterator[tuple[str, object]]:
-    func = _loss_func(learn)
-    yield "loss_func", func
-    for path, held in trainable_in(func, "loss_func"):
-        if isinstance(held, nn.Module):
-            yield from held.named_modules(prefix=path)
-
-
-def _data(learn: Learner) -> Iterator[tuple[str, object]]:
+def _data(learn: Learner) -> dict[str, object]:
     "Each loader's dataset and transforms."
-    for index, dl in enumerate(learn.dls.loaders):
-        own = getattr(dl.dl if isinstance(dl, DistributedDL) else dl, "__dict__", {})
-        yield f"the dataset of loader {index}", own.get("dataset")
-        for stage in _STAGES:
-            for number, transform in enumerate(getattr(own.get(stage), "fs", ())):
-                yield f"transform {number} in {stage} of loader {index}", transform
-        in_dataset = getattr(own.get("dataset"), "__dict__", {}).get("transform")  # as torchvision's datasets have it
-        if callable(in_dataset):
-            for number, transform in enumerate(getattr(in_dataset, "transforms", None) or [in_dataset]):
-                yield f"transform {number} in the dataset of loader {index}", transform
+    found = {}
+    for index, loader in enumerate(loaders_of(learn)):
+        found[f"the dataset of loader {index}"] = dataset_of(loader)
+        found |= {f"{place} of loader {index}": transform for place, transform in transforms_of(loader).items()}
+    return found
 
 
-def _callbacks(learn: Learner) -> Iterator[tuple[str, object]]:
-    "Those of fastai whose settings change a step. Any other callback says what to save in its `state_dict`."
-    for kind in (GradientClip, GradientAccumulation, RNNRegularizer):
-        for number, cb in enumerate(cb for cb in learn.cbs if isinstance(cb, kind)):
-            yield f"{kind.__name__} {number}", cb
+def _callbacks(learn: Learner) -> dict[str, object]:
+    "Any other callback says what to save in its `state_dict`."
+    return dict(numbered(cb for cb in learn.cbs if isinstance(cb, CHANGE_TRAINING)))
 
 
 def _make_up(learn: Learner) -> dict[str, str]:
     "What the learner is made of, in words."
-    parts = {**_layers(learn), "the loss function": _loss_func(learn), **dict(_data(learn))}
-    texts = {place: _name(part) for place, part in parts.items()}
-    texts |= {f"the callback {_name(cb)}": "active" for cb in learn.cbs if cb.run}
+    parts = {**_layers(learn), "the loss function": loss_func_of(learn), **_data(learn)}
+    texts = {place: name_of(part) for place, part in parts.items()}
+    texts |= {f"the callback {name_of(cb)}": "active" for cb in learn.cbs if cb.run}
     opt = innermost_optimiser(learn.opt)
-    texts["the optimiser"] = ", ".join(map(_name, get_own(opt, "cbs") or [get_own(opt, "opt", opt)]))
+    texts["the optimiser"] = ", ".join(map(name_of, get_own(opt, "cbs") or [get_own(opt, "opt", opt)]))
     train = getattr(learn.dls.train, "__dict__", {})
     texts["the batch size"] = str(train.get("bs", train.get("batch_size")))
     return texts
 
 # %% ../../nbs/api/checkpoint/switches.ipynb #f6563878
 _NOT_SETTINGS = {*vars(nn.Module()), "split_idx"}  # torch's own; and fastai sets the last for each call
-_MAX_VALUES = 8  # in one setting
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return len(value) <= _MAX_VALUES and all(map(_is_plain, value))
-    return value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number | np.bool_)
-
-
-@cache
-def _argument_names(kind: type) -> frozenset[str]:
-    names: set[str] = set()
-    for base in kind.__mro__:
-        with suppress(KeyError, TypeError, ValueError):  # it has no constructor of its own, or a compiled one
-            names.update(inspect.signature(vars(base)["__init__"]).parameters)
-    return frozenset(names)
 
 
 def _attributes(obj: object) -> dict[str, Any]:
@@ -120,15 +85,17 @@ def _attributes(obj: object) -> dict[str, Any]:
 def _is_setting(obj: object, name: str) -> bool:
     attributes = _attributes(obj)
     kind: type = type(obj)
-    if name in _argument_names(kind) or isinstance(attributes[name], float | np.floating):
+    if name in argument_names(kind):
         return True
-    return isinstance(obj, nn.Module) and all(_is_plain(value) or callable(value) for value in attributes.values())
+    if isinstance(attributes[name], float | np.floating):
+        return not isinstance(obj, Callback)  # a tracker's best score is a state, and has its own part
+    return isinstance(obj, nn.Module) and all(is_plain(value) or callable(value) for value in attributes.values())
 
 
 def _plain_values(obj: object) -> dict[str, str]:
     "As text, which is a copy, and in which a NaN equals itself."
     public = {name: value for name, value in _attributes(obj).items() if not name.startswith("_")}
-    return {name: repr(value) for name, value in public.items() if _is_plain(value)}
+    return {name: repr(value) for name, value in public.items() if is_plain(value)}
 
 # %% ../../nbs/api/checkpoint/switches.ipynb #a6af4663
 _ABSENT = "absent"
@@ -145,7 +112,7 @@ class Switches:
         self._not_restored: dict[str, str] = {}  # as the checkpoint has them, until `warn_of_lost`
 
     def _owners(self) -> dict[str, object]:
-        return dict([*_losses(self.learn), *_data(self.learn), *_callbacks(self.learn)]) | _layers(self.learn)
+        return _losses(self.learn) | _data(self.learn) | _callbacks(self.learn) | _layers(self.learn)
 
     def state_dict(self) -> StateDict:
         make_up = _make_up(self.learn)
@@ -159,7 +126,7 @@ class Switches:
                     continue
                 value = get_own(obj, name)
                 if _is_setting(obj, name):
-                    settings.setdefault(place, {"kind": _name(obj), "values": {}})["values"][name] = value
+                    settings.setdefault(place, {"kind": name_of(obj), "values": {}})["values"][name] = value
                 elif isinstance(obj, nn.Module) and isinstance(value, bool | str):  # a cache's size is no switch
                     others[f"{name} of {place}"] = text
         return {"settings": settings, "others": others}
@@ -168,7 +135,7 @@ class Switches:
         self._not_restored = state["others"]
         for place, obj in self._owners().items():
             saved = state["settings"].get(place)
-            if saved is None or saved["kind"] != _name(obj):
+            if saved is None or saved["kind"] != name_of(obj):
                 continue
             for name, value in saved["values"].items():
                 present = get_own(obj, name)

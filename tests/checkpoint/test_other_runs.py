@@ -75,7 +75,7 @@ def frozen_to(n):
 @pytest.mark.parametrize(
     ("change", "old", "new", "named"),
     [
-        (dropout, 0.1, 0.5, "p of layer 2 was 0.1, and is now 0.5"),
+        (dropout, 0.1, 0.5, "p of Dropout '2' was 0.1, and is now 0.5"),
         (setting("loss_func", lambda x: CrossEntropyLossFlat(label_smoothing=x)), 0, 0.1, "label_smoothing of"),
         (setting("opt_func", lambda x: partial(Adam, eps=x)), 1e-5, 1e-3, "eps of the optimiser was 1e-05"),
         (adding(MixUp), 0.4, 0.2, "alpha of MixUp was 0.4, and is now 0.2"),
