@@ -20,9 +20,10 @@ from fastai.losses import BaseLoss
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from fastai_distmetrics.checkpoint.encoding import encoding_of
 from fastai_distmetrics.checkpoint.marks import MarkedDataset, Marks, mark_datasets, marks_differ, size_of
 from fastai_distmetrics.checkpoint.owners import layer_type, loaders_of, without_compile
-from fastai_distmetrics.checkpoint.plain_settings import Settings, plain_settings
+from fastai_distmetrics.checkpoint.plain_settings import Settings, doubtful_settings, plain_settings
 from fastai_distmetrics.checkpoint.setting_text import (
     SCHEDULE_POINTS,
     hyper_as_typed,
@@ -92,6 +93,8 @@ class FitDescription(TypedDict):
     # Release 0.2 saved none of the rest.
     items_without_root: NotRequired[dict[str, Marks]]
     plain: NotRequired[Settings]  # without those that training has changed, which are a state
+    doubtful: NotRequired[Settings]  # the same; a difference only gets a warning
+    encoding: NotRequired[dict[str, str]]  # digests of the vocab and its like; a difference only gets a warning
     columns: NotRequired[list[str]]  # the Recorder's; they are not compared
 
 
@@ -100,6 +103,17 @@ def plain_settings_of(
 ) -> Settings:
     "Its plain settings, as they are now."
     return plain_settings(learn, bare_model(learn), loaders_of(learn)[0])
+
+
+def doubtful_settings_of(
+    learn: Learner,  # Any learner
+) -> Settings:
+    "Its values that may be settings, as they are now."
+    return doubtful_settings(learn, bare_model(learn), loaders_of(learn)[0])
+
+
+def _without(names: Collection[str], settings: Settings) -> Settings:
+    return {name: text for name, text in settings.items() if name not in names}
 
 
 def _columns(learn: Learner) -> list[str]:
@@ -137,7 +151,9 @@ def describe_fit(
         "layers": _layer_types(model),
         "items": {split: marked[id(data)].marks for split, data in datasets.items()},
         "items_without_root": {split: marked[id(data)].without_root for split, data in datasets.items()},
-        "plain": {name: text for name, text in plain_settings_of(learn).items() if name not in changed_by_training},
+        "plain": _without(changed_by_training, plain_settings_of(learn)),
+        "doubtful": _without(changed_by_training, doubtful_settings_of(learn)),
+        "encoding": encoding_of(loaders[0]),
         "columns": _columns(learn),
     }
 
@@ -244,6 +260,23 @@ def compare(
     if any(difference.name != EPOCHS for difference in found):
         return found
     return [*found, *_compare_plain(saved.get("plain", {}), here.get("plain", {}))]
+
+
+def other_encodings(
+    saved: FitDescription,  # The checkpoint's
+    here: Settings,  # From `encoding_of`
+) -> list[str]:
+    "Those that differ, such as 'the vocab'."
+    return [difference.name for difference in _compare_plain(saved.get("encoding", {}), here)]
+
+
+def doubts(
+    saved: FitDescription,  # The checkpoint's
+    here: FitDescription,  # This fit's
+) -> list[str]:
+    "In words, the differences that an unchanged script might have too, and that `compare` leaves out."
+    found = phrases(list(_compare_plain(saved.get("doubtful", {}), here.get("doubtful", {}))))
+    return found + [f"there is a change in {name}" for name in other_encodings(saved, here.get("encoding", {}))]
 
 
 def phrases(

@@ -16,6 +16,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import torch
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixHandler
 from fastai.callback.schedule import ParamScheduler
@@ -23,6 +24,7 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 from torch.distributions import Beta
 
+from fastai_distmetrics.checkpoint.encoding import digest
 from fastai_distmetrics.checkpoint.owners import (
     CHANGE_TRAINING,
     argument_names,
@@ -46,15 +48,20 @@ _MAX_DEPTH = 3  # of transforms within transforms
 
 # An argument with one of these words in its name is about the job or the machine, and not about the training.
 _ABOUT_THE_JOB = {
-    *("device", "gpu", "rank", "world", "host", "port", "workers", "threads", "fused", "foreach", "capturable"),
-    *("path", "dir", "folder", "file", "fname", "name", "id", "seed", "time", "deadline", "verbose", "inplace"),
+    *("device", "gpu", "world", "host", "port", "workers", "threads", "fused", "foreach", "capturable"),
+    *("path", "dir", "folder", "file", "fname", "seed", "deadline", "verbose", "inplace"),
 }
+_MAYBE_ABOUT_THE_JOB = {"name", "id", "rank", "time"}  # as in `job_id`, but also in `pad_id` and `time_mask`
 # The shapes of the parameters say these already, and fastai changes `split_idx` on each call.
 _LEFT_OUT = {"in_features", "out_features", "in_channels", "out_channels", "num_features", "split_idx"}
 
 
+def _has_word(name: str, words: set[str]) -> bool:
+    return not words.isdisjoint(name.lower().split("_"))
+
+
 def _is_wanted(name: str) -> bool:
-    return name not in _LEFT_OUT and _ABOUT_THE_JOB.isdisjoint(name.lower().split("_"))
+    return name not in _LEFT_OUT and not _has_word(name, _ABOUT_THE_JOB | _MAYBE_ABOUT_THE_JOB)
 
 
 def _as_text(value: Any) -> str | None:
@@ -104,15 +111,17 @@ def _functions_in(obj: object) -> list[object]:
     return [each for each in flat if callable(each) and not isinstance(each, type | Learner | Callback)]
 
 
-def _of_function(owner: str, func: object, depth: int = _MAX_DEPTH) -> Settings:
-    settings = _of_values(owner, _arguments(func))
+def _with_inner(owner: str, func: object, depth: int = _MAX_DEPTH) -> dict[str, object]:
+    "It, and all that it is made of, by a phrase for each."
+    found = {owner: func}
     if depth:
         for name, inner in numbered(_functions_in(func)):
-            settings |= _of_function(f"{name} in {owner}", inner, depth - 1)
-    return settings
+            found |= _with_inner(f"{name} in {owner}", inner, depth - 1)
+    return found
 
 # %% ../../nbs/api/checkpoint/plain_settings.ipynb #3d9acdca
 FROZEN = "the list of frozen layers"
+_LOSS = "the loss function"
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -128,13 +137,6 @@ def frozen_layers(
 
 def _named_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {f"{layer_type(layer)} {path!r}" if path else "the model": layer for path, layer in layers_of(model).items()}
-
-
-def _of_model(model: nn.Module) -> Settings:
-    settings = {FROZEN: frozen_layers(name for name, p in model.named_parameters() if not p.requires_grad)}
-    for owner, layer in _named_layers(model).items():
-        settings |= _of_values(owner, _arguments(layer))
-    return settings
 
 # %% ../../nbs/api/checkpoint/plain_settings.ipynb #a41a7388
 def hyper_setting(
@@ -159,13 +161,12 @@ def _of_optimiser(learn: Learner) -> Settings:
     return settings
 
 # %% ../../nbs/api/checkpoint/plain_settings.ipynb #8f1348b6
-def _of_transforms(loader: object) -> Settings:
-    "Those of fastai's loader, and those that a dataset holds as torchvision's do."
-    transforms = transforms_of(loader).values()
-    settings = {"the list of transforms": _listed(map(_transform_name, transforms))}
-    for name, transform in numbered(transforms):
-        settings |= _of_function(f"the transform {name}", transform)
-    return settings
+def _built_parts(learn: Learner, model: nn.Module, loader: object) -> dict[str, object]:
+    "The layers, the losses and the transforms, by a phrase for each."
+    found = {**_named_layers(model), **_with_inner(_LOSS, learn.loss_func)}
+    for name, transform in numbered(transforms_of(loader).values()):
+        found |= _with_inner(f"the transform {name}", transform)
+    return found
 
 
 def _transform_name(transform: object) -> str:
@@ -210,10 +211,48 @@ def plain_settings(
     loader: object,  # Its training loader, unwrapped
 ) -> Settings:
     "All of them, as they are now."
+    settings = {
+        FROZEN: frozen_layers(name for name, p in model.named_parameters() if not p.requires_grad),
+        "the list of transforms": _listed(map(_transform_name, transforms_of(loader).values())),
+        **_of_values("the learner", {"wd_bn_bias": learn.wd_bn_bias, "train_bn": learn.train_bn}),
+    }
+    for owner, part in _built_parts(learn, model, loader).items():
+        settings |= _of_values(owner, _arguments(part))
+    return settings | _of_optimiser(learn) | _of_callbacks(learn)
+
+# %% ../../nbs/api/checkpoint/plain_settings.ipynb #fbc6cf63
+_MAX_WEIGHTS = 100_000  # in a loss's tensor
+
+
+def _weights_as_text(tensor: Tensor) -> str | None:
+    "`None` for one that is trained, or is too large to be class weights."
+    if tensor.requires_grad or tensor.layout != torch.strided or tensor.numel() > _MAX_WEIGHTS:
+        return None
+    values = tensor.flatten().tolist()
+    return _as_text(values) or digest(values)
+
+
+def _values_in_doubt(part: object, is_loss: bool) -> dict[str, str | None]:
+    arguments = _arguments(part)
+    texts = {name: _as_text(value) for name, value in arguments.items() if _has_word(name, _MAYBE_ABOUT_THE_JOB)}
+    if isinstance(part, nn.Module):  # such as `self.p = dropout`
+        floats = {name: value for name, value in vars(part).items() if isinstance(value, float) and _is_wanted(name)}
+        texts |= {name: _as_text(value) for name, value in floats.items() if name not in arguments}
+    if is_loss:
+        texts |= {name: _weights_as_text(value) for name, value in arguments.items() if isinstance(value, Tensor)}
+    return {name: text for name, text in texts.items() if name[0] != "_" and not _has_word(name, _ABOUT_THE_JOB)}
+
+
+def doubtful_settings(
+    learn: Learner,  # Any learner
+    model: nn.Module,  # Its model, unwrapped
+    loader: object,  # Its training loader, unwrapped
+) -> Settings:
+    "A loss's tensors, a layer's other floats, and the arguments whose names may be about the job."
+    losses = _with_inner(_LOSS, learn.loss_func)
     return {
-        **_of_model(model),
-        **_of_function("the loss function", learn.loss_func),
-        **_of_optimiser(learn),
-        **_of_transforms(loader),
-        **_of_callbacks(learn),
+        f"{name} of {owner}": text
+        for owner, part in _built_parts(learn, model, loader).items()
+        for name, text in _values_in_doubt(part, is_loss=owner in losses).items()
+        if text is not None
     }

@@ -29,6 +29,8 @@ from fastai_distmetrics.checkpoint.identity import (
     bare_model,
     compare,
     describe_fit,
+    doubtful_settings_of,
+    doubts,
     is_scheduled,
     phrases,
     plain_settings_of,
@@ -161,6 +163,7 @@ class Script:
             self.progress = Progress.STARTING
             if number < len(self._fits) - 1:  # the lines after this fit have run, and may have unfrozen the model
                 description["plain"] = self._fits[number].description.get("plain", {})
+                description["doubtful"] = self._fits[number].description.get("doubtful", {})
         elif number == 0:
             self._first_weights = _sample_of_weights(learn)
         self._fits = [*self._fits[:number], fit]
@@ -179,7 +182,9 @@ class Script:
     ) -> None:
         "Find the plain settings that the fit has changed, such as a scheduled dropout rate."
         if self._fits:
-            at_start, now = self._fits[-1].description.get("plain", {}), plain_settings_of(learn)
+            description = self._fits[-1].description
+            at_start = description.get("plain", {}) | description.get("doubtful", {})
+            now = plain_settings_of(learn) | doubtful_settings_of(learn)
             self._changed_by_training |= {name for name, text in at_start.items() if now.get(name) != text}
 
     def _number_after_interruption(self, learn: Learner, fit: _Fit) -> int:
@@ -256,6 +261,7 @@ class Script:
         if epochs_were is not None:
             found = [difference for difference in found if difference.name != EPOCHS]
         self._refuse_or_warn(learn, checkpoint, number, found)
+        self._warn_of_doubts(learn, checkpoint, number)
         self._warn_of_other_weights(learn, checkpoint, number)
 
         plan = self._plan_to_load(number, checkpoint)
@@ -323,6 +329,16 @@ class Script:
             f"The run in {self.file.path} resumes with other settings: {changes}. It keeps what it has trained so far, "
             f"and the rest uses the new ones. If this was meant to be another run, end it now, and {NAME_THE_RUNS}.",
         )
+
+    def _warn_of_doubts(self, learn: Learner, checkpoint: Checkpoint, number: int) -> None:
+        changes = "; ".join(doubts(checkpoint.description(number), self._fits[number].description))
+        if changes:
+            warn_once(
+                learn,
+                changes,
+                f"{self.file.path} may be another run's: {changes}. This learner gets the weights that were trained "
+                f"with the old values. If it is another run, {NAME_THE_RUNS}.",
+            )
 
     def _warn_of_other_weights(self, learn: Learner, checkpoint: Checkpoint, number: int) -> None:
         "A restarted script may begin from any weights. Within one process, other weights mean another run."

@@ -20,12 +20,14 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint, CheckpointError, CheckpointFile
+from fastai_distmetrics.checkpoint.encoding import encoding_of
 from fastai_distmetrics.checkpoint.fetching import Fetcher, outline_of
-from fastai_distmetrics.checkpoint.identity import bare_model
+from fastai_distmetrics.checkpoint.identity import bare_model, other_encodings
 from fastai_distmetrics.checkpoint.learner_state import load_optimiser, load_weights
 from fastai_distmetrics.checkpoint.loop_parts import NormalizeStatistics
 from fastai_distmetrics.checkpoint.model_parts import Buffers
 from fastai_distmetrics.checkpoint.outside_model import LossState, ParameterGroups
+from fastai_distmetrics.checkpoint.owners import loaders_of
 from fastai_distmetrics.checkpoint.packing import map_tensors, unpacked
 from fastai_distmetrics.checkpoint.plain_learner import as_plain_learner
 from fastai_distmetrics.control.signalled import signal_of
@@ -62,6 +64,20 @@ def _require_same_model(learn: Learner, checkpoint: Checkpoint, path: Path) -> N
         raise CheckpointError(f"{path} is of another model: {'; '.join(problems)}. Build the model as that run did.")
 
 
+def _warn_of_other_encodings(learn: Learner, checkpoint: Checkpoint, path: Path) -> None:
+    "No refusal, since a branch may be about to train on other data."
+    here = encoding_of(next(iter(loaders_of(learn)), None))
+    names = other_encodings(checkpoint.description(checkpoint.last_fit), here)
+    if names:
+        warn_once(
+            learn,
+            f"encoding of {path}",
+            f"This learner's data differs from that of the run in {path} in {' and '.join(names)}, which "
+            "load_checkpoint does not restore, so its predictions will be wrong. To predict, build the learner on the "
+            "training data with the same split, and pass new items to learn.dls.test_dl.",
+        )
+
+
 def _read(learn: Learner, fname: str) -> Checkpoint:
     folder = Path(learn.path) / learn.model_dir
     path = folder / f"{fname}.pth"
@@ -74,6 +90,7 @@ def _read(learn: Learner, fname: str) -> Checkpoint:
             "absolute path as fname."
         )
     _require_same_model(learn, checkpoint, path)
+    _warn_of_other_encodings(learn, checkpoint, path)
     return checkpoint
 
 

@@ -81,6 +81,7 @@ def frozen_to(n):
         (adding(MixUp), 0.4, 0.2, "alpha of MixUp was 0.4, and is now 0.2"),
         (adding(lambda kind: kind()), GradientClip, GradientAccumulation, "was [GradientClip], and is now [Gradi"),
         (adding(lambda x: Penalty(x, f"logs/{time.time()}")), 1, 2, "strength of Penalty was 1, and is now 2"),
+        (setting("wd_bn_bias", bool), 0, 1, "wd_bn_bias of the learner was False, and is now True"),
         (frozen_to, 0, 1, "frozen layers was [], and is now [0.weight, 0.bias]"),
     ],
 )
@@ -315,3 +316,27 @@ def test_a_refused_job_leaves_the_live_jobs_log(monkeypatch):
             second.fit(1)
         assert len(Path("history.csv").read_text().splitlines()) == 2
         second.remove_cb(CSVLogger).validate()  # which needs no lock
+
+
+class Masking(torch.nn.Identity):
+    def __init__(self, dropout=0.0, time_mask=0):
+        super().__init__()
+        self.p, self.time_mask = dropout, time_mask
+
+
+def masking(name):
+    return lambda value: lambda learn: learn.model.append(Masking(**{name: value}))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (setting("loss_func", lambda x: CrossEntropyLossFlat(weight=torch.tensor([1, 1, x]))), "now (1, 1, 0.5)"),
+        (masking("dropout"), "p of Masking '4' was 0.25, and is now 0.5"),
+        (masking("time_mask"), "time_mask of Masking '4' was 0.25, and is now 0.5"),
+    ],
+)
+def test_a_value_that_may_be_a_setting_gets_a_warning(change, named):
+    start(change=change(0.25))
+    assert not start(change=change(0.25))[2]
+    assert named in start(change=change(0.5))[2]

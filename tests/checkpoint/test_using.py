@@ -6,6 +6,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from fastai.callback.core import Callback
@@ -14,9 +15,13 @@ from fastai.data.core import TfmdDL
 from fastai.data.transforms import Normalize
 from fastai.metrics import accuracy
 from fastai.optimizer import OptimWrapper
+from fastai.tabular.core import Categorify
+from fastai.tabular.data import TabularDataLoaders
+from fastai.tabular.learner import TabularLearner
+from fastai.tabular.model import TabularModel
 from fastai.torch_core import TensorImage
 from harness import distributed, run_ranks
-from learners import classifier, weights
+from learners import caught_warnings, classifier, weights
 from resumable import Break, Items, noisy_learner, run_script
 
 import fastai_distmetrics.all as dm
@@ -40,6 +45,26 @@ def test_a_branch_goes_on_as_the_learner_itself_would():
             parameter.grad = torch.ones_like(parameter)
         learn.opt.step()
     assert (weights(branch) == weights(trained)).all()
+
+
+def test_other_statistics_categories_or_labels_are_named():
+    def tabular(frame):
+        columns = {"cat_names": ["c"], "cont_names": ["a"], "y_names": "y"}
+        dls = TabularDataLoaders.from_df(frame, procs=[Categorify, Normalize], valid_idx=[0, 1], bs=4, **columns)
+        return TabularLearner(dls, TabularModel([(3, 2)], 1, 2, []))
+
+    def warned(**columns):
+        learn = tabular(frame.assign(**columns))
+        with caught_warnings() as texts:
+            load_checkpoint(learn)
+        return " ".join(texts)
+
+    frame = pd.DataFrame({"a": [float(i) for i in range(6)], "c": list("pq" * 3), "y": list("mmnnmn")})
+    tabular(frame).fit(1, cbs=dm.DistCheckpoint())
+    assert not warned()
+    assert "in the means of Normalize, which" in warned(a=frame.a + 5)
+    assert "in the list of categories, which" in warned(c=list("qr" * 3))
+    assert "in the vocab, which" in warned(y=list("nnoono"))
 
 
 def test_a_file_of_release_0_2_and_files_that_do_not_fit():
