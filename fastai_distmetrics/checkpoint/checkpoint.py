@@ -19,6 +19,7 @@ from fastai.callback.tracker import TrackerCallback
 from fastai_distmetrics.checkpoint.claim import is_writer, locked, require_not_elsewhere, require_own_name
 from fastai_distmetrics.checkpoint.going_on import keeping_settings, reopen_fit
 from fastai_distmetrics.checkpoint.position import Position, Stage
+from fastai_distmetrics.checkpoint.refusals import name_the_runs
 from fastai_distmetrics.checkpoint.saved_fit import SavedFit
 from fastai_distmetrics.checkpoint.screen import catch_up_graphs, show_rows, start_progress_bar
 from fastai_distmetrics.checkpoint.script import Action, Script, script_of
@@ -123,7 +124,7 @@ class DistCheckpoint(LoopCallback):
     def _lock(self) -> None:
         require_own_name(self.learn, self.file)
         if is_writer(self.learn) and self._locked != self.file:
-            self.until_run_ends(locked(self.file))
+            self.until_run_ends(locked(self.file, name_the_runs(self.learn)))
             self.until_run_ends(patched(self, _locked=self.file))
 
     def _begin(self) -> None:
@@ -189,7 +190,10 @@ class DistCheckpoint(LoopCallback):
         assert self._fit is not None
         self._fit.save_for_stop()
         if os.path.exists(self.file):  # a save that has failed has said so
-            self.say(f"The checkpoint is {self.file}. Run the same script again to resume.")
+            advice = "Run the same script again to resume."
+            if not self.resume:
+                advice = "To resume, take out resume=False first: with it, the next start trains from the beginning."
+            self.say(f"The checkpoint is {self.file}. {advice}")
 
     def _load(self, fit: SavedFit) -> None:
         "Load the checkpoint, but for what the script has changed since."

@@ -207,8 +207,8 @@ class CheckpointFile:
     ) -> CheckpointError:
         "An error that says what to do about it."
         return CheckpointError(
-            f"{self.path} {problem}. The file is left as it is. {first_way_out} For a new run, add "
-            f'NamedRun("a name"), or pass resume=False, which keeps this file once as {self.path.stem}.replaced.pth.'
+            f"{self.path} {problem}. The file is left as it is. {first_way_out} For a new run, give it a NamedRun of "
+            f"its own, or pass resume=False, which keeps this file once as {self.path.stem}.replaced.pth."
         )
 
     def of_fit(
@@ -238,14 +238,29 @@ class CheckpointFile:
         keep: bool,  # Whether the file holds the end of the fit before it
     ) -> None:
         "Keep that end. Delete the ends that are too old, and those of later fits, which are of an abandoned run."
-        copy = self.of_fit(number - 1).path
-        to_keep = range(number - _KEPT_FITS, number)
-        with suppress(FileNotFoundError):
-            for path in list(copy.parent.iterdir()):
-                found = re.fullmatch(rf"{re.escape(self.path.stem)}\.([0-9]+)\.pth", path.name)
-                if found and int(found[1]) not in to_keep:
-                    path.unlink()
+        for kept in self._kept_fits():
+            if kept not in range(number - _KEPT_FITS, number):
+                self.of_fit(kept).path.unlink(missing_ok=True)
         if keep and self.path.exists():
-            copy.parent.mkdir(exist_ok=True)
-            with self.path.open("rb") as source, replacing(copy) as target:
-                shutil.copyfileobj(source, target)
+            self._copy_to(self.of_fit(number - 1))
+
+    def copy_run_to(
+        self,
+        other: "CheckpointFile",  # Its own run is lost
+    ) -> None:
+        "Copy the file, with the ends of its finished fits."
+        self._copy_to(other)
+        for number in other._kept_fits():
+            other.of_fit(number).path.unlink(missing_ok=True)
+        for number in self._kept_fits():
+            self.of_fit(number)._copy_to(other.of_fit(number))
+
+    def _kept_fits(self) -> list[int]:
+        pattern = re.compile(rf"{re.escape(self.path.stem)}\.([0-9]+)\.pth")
+        matches = [pattern.fullmatch(path.name) for path in self.of_fit(0).path.parent.glob("*.pth")]
+        return [int(match[1]) for match in matches if match]
+
+    def _copy_to(self, other: "CheckpointFile") -> None:
+        other.path.parent.mkdir(exist_ok=True)
+        with self.path.open("rb") as source, replacing(other.path) as target:
+            shutil.copyfileobj(source, target)

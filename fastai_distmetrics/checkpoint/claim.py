@@ -9,7 +9,6 @@ __all__ = []
 
 # %% ../../nbs/api/checkpoint/claim.ipynb #c164ed7c
 import re
-import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,9 +21,8 @@ from fastai.torch_core import rank_distrib
 from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointError, CheckpointFile
 from fastai_distmetrics.checkpoint.identity import Part, compare, describe_fit
 from fastai_distmetrics.checkpoint.position import Position
-from fastai_distmetrics.checkpoint.refusals import NAME_THE_RUNS, replaced_path
+from fastai_distmetrics.checkpoint.refusals import name_the_runs, replaced_path
 from fastai_distmetrics.control.save_model import DistSaveModel
-from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.ranks.ranks import ranks_of
 
@@ -42,6 +40,7 @@ def is_writer(
 @contextmanager
 def locked(
     path: Path,  # A checkpoint, which need not exist
+    advice: str = "give each a NamedRun of its own",  # For different runs
 ) -> Iterator[None]:
     "Keep other jobs away from it, or raise `CheckpointError` if one is there."
     import filelock  # here, since it is slow to import
@@ -55,7 +54,7 @@ def locked(
         except filelock.Timeout:
             raise CheckpointError(
                 f"Another job is training with {path} right now, and two would overwrite each other's checkpoints. "
-                f"If they are different runs, {NAME_THE_RUNS}. If it is this run, wait for that job or end it: a job "
+                f"If they are different runs, {advice}. If it is this run, wait for that job or end it: a job "
                 "that has ended or was killed blocks nobody."
             ) from None
         except (NotImplementedError, OSError):
@@ -113,9 +112,11 @@ def keep_replaced(
             return
     copy = replaced_path(file.path)
     try:
-        with file.path.open("rb") as source, replacing(copy) as target:
-            shutil.copyfileobj(source, target)
-        kept = f"That file is kept as {copy}, until the next one is replaced: rename it to get its run back."
+        file.copy_run_to(CheckpointFile(copy))
+        kept = (
+            f"That file is kept as {copy}, until the next start with resume=False. To get its run back, rename it to "
+            f'{file.path.name}, and take ".replaced" out of the names in finished_fits/, if there are any.'
+        )
     except OSError as error:
         kept = f"No copy of that file could be kept ({error})."
     warn_once(
@@ -123,5 +124,5 @@ def keep_replaced(
         f"replaces {file.path}",
         f"DistCheckpoint(resume=False) starts afresh, and replaces {file.path}. {kept} Take resume=False out of a "
         "script that may be restarted, or each restart will lose the run so far. A history file keeps the old run's "
-        'rows, and the new fits follow them: for a folder of its own, give this run NamedRun("a name") instead.',
+        f"rows, and the new fits follow them. To keep both runs, {name_the_runs(learn)}.",
     )

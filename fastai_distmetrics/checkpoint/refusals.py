@@ -11,18 +11,37 @@ __all__ = []
 from collections.abc import Sequence
 from pathlib import Path
 
+from fastai.learner import Learner
+
 from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointError
 from fastai_distmetrics.checkpoint.identity import EPOCHS, Difference, Part, phrases
+from fastai_distmetrics.loop.hooks import callbacks_of
+from fastai_distmetrics.recording.named_run import NamedRun
 
-NAME_THE_RUNS = (
-    "give each run a folder of its own: add NamedRun with all the values that differ, such as "
-    "NamedRun(fold=fold, dropout=dropout)"
-)
 _SEED_THE_SPLIT = (
     "If the script is unchanged, give its split a seed, as in RandomSplitter(seed=42), and start a new run."
 )
 
 # %% ../../nbs/api/checkpoint/refusals.ipynb #2415bf07
+def is_named(
+    learn: Learner,  # Any learner
+) -> bool:
+    "Whether it has a `NamedRun`."
+    return bool(callbacks_of(learn, NamedRun))
+
+
+def name_the_runs(
+    learn: Learner,  # It has met another run's checkpoint
+) -> str:
+    "The advice that follows 'If this is another run, '."
+    if is_named(learn):
+        return "add the value that differs to NamedRun's params, or give it another name"
+    return (
+        "give each run a folder of its own: add NamedRun with all the values that differ, such as "
+        "NamedRun(fold=fold, dropout=dropout)"
+    )
+
+
 def replaced_path(
     path: Path,  # A checkpoint
 ) -> Path:
@@ -54,20 +73,22 @@ def _first_way_out(found: Sequence[Difference], is_finished: bool) -> str | None
 
 
 def other_settings(
+    learn: Learner,  # At the start of a fit
     path: Path,  # The checkpoint
-    number: int,  # The fit that differs
+    number: int | None,  # The fit that differs; `None` if the run has only one
     found: Sequence[Difference],  # How it does
     is_finished: bool,  # Whether the checkpoint's run has finished that fit
 ) -> CheckpointError:
     "The error for a checkpoint that is not this fit's."
     is_other_model = any(difference.part in (Part.SHAPES, Part.LAYERS) for difference in found)
     has_other_items = any(difference.part is Part.ITEMS for difference in found)
+    what = "another model" if is_other_model else "other settings"
     sentences = [
-        f"{path} was saved by a run with {'another model' if is_other_model else 'other settings'}.",
-        f"In fit {number} (fits count from 0, and fine_tune makes two), {'; '.join(phrases(found))}.",
+        f"{path} was saved by a run with {what}: {'; '.join(phrases(found))}.",
+        None if number is None else f"That is in fit {number} (fits count from 0, and fine_tune makes two).",
         _first_way_out(found, is_finished),
-        f"If this is another run, as in a sweep or over folds, {NAME_THE_RUNS}.",
+        f"If this is another run, as in a sweep or over folds, {name_the_runs(learn)}.",
         _SEED_THE_SPLIT if has_other_items else None,
-        "The file is left as it is. To replace its run, pass DistCheckpoint(resume=False) for one start.",
+        "To discard that run and start afresh, pass DistCheckpoint(resume=False) once, then take it out.",
     ]
     return CheckpointError(" ".join(filter(None, sentences)))

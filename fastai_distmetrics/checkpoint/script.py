@@ -40,7 +40,7 @@ from fastai_distmetrics.checkpoint.non_finite import NonFinite
 from fastai_distmetrics.checkpoint.packing import unpacked
 from fastai_distmetrics.checkpoint.plain_settings import FROZEN, frozen_layers
 from fastai_distmetrics.checkpoint.position import Position, Stage
-from fastai_distmetrics.checkpoint.refusals import NAME_THE_RUNS, other_settings
+from fastai_distmetrics.checkpoint.refusals import is_named, name_the_runs, other_settings
 from fastai_distmetrics.ranks.once import warn_once
 
 # %% ../../nbs/api/checkpoint/script.ipynb #80ed6dfb
@@ -110,7 +110,7 @@ def _has_ended_early(checkpoint: Checkpoint) -> bool:
     return at.stage is Stage.FINISHED and (at.ended_early or at.epoch < n_epochs)  # release 0.2 saved no such flag
 
 
-_first_weights: dict[Path, list[list[float]]] = {}  # by checkpoint, once this process has come to a fit's end there
+_starts_of_finished_runs: dict[Path, list[list[float]]] = {}  # in this process: their first weights, by checkpoint
 
 # %% ../../nbs/api/checkpoint/script.ipynb #149d6261
 class Script:
@@ -174,7 +174,7 @@ class Script:
         "The fit has been trained to its end, or skipped."
         self.is_interrupted = False
         if self._first_weights is not None:
-            _first_weights.setdefault(self.file.path.absolute(), self._first_weights)
+            _starts_of_finished_runs.setdefault(self.file.path.absolute(), self._first_weights)
 
     def note_changes(
         self,
@@ -236,7 +236,7 @@ class Script:
                 raise CheckpointError(
                     f"Another job or learner has saved to {self.file.path} since this learner's last fit, and this fit "
                     "would overwrite its training. The file is left as it is. To go on from that file, start the "
-                    f"script again. If they are different runs, {NAME_THE_RUNS}."
+                    f"script again. If they are different runs, {name_the_runs(learn)}."
                 )
             keep_replaced(learn, self.file)
         self.checksum = found
@@ -268,8 +268,11 @@ class Script:
         plan.changed = [difference.name for difference in found]
         if epochs_were is not None:
             self._plan_more_epochs(plan, checkpoint, epochs_were)
-        if self.progress is Progress.STARTING and not (plan.news and plan.action is Action.RESUME):
-            plan.news = " ".join(filter(None, [self._news(checkpoint, n_ranks, whole_epochs), plan.news]))
+        if checkpoint.position.stage is not Stage.FINISHED:
+            if self.progress is Progress.STARTING:
+                plan.news = self._news_of_resuming(checkpoint, n_ranks, whole_epochs)
+        elif plan.news is None:  # a fit with more epochs has its own
+            plan.news = self._news_of_skipping(learn, plan, checkpoint)
         self.progress = Progress.CATCHING_UP if number < checkpoint.last_fit else Progress.CAUGHT_UP
         return plan
 
@@ -299,8 +302,8 @@ class Script:
     def _plan_more_epochs(self, plan: Plan, checkpoint: Checkpoint, epochs_were: int) -> None:
         if _has_ended_early(checkpoint):
             plan.news = (
-                f"Fit {plan.number} was ended early, after epoch {checkpoint.position.epoch - 1}, so more epochs "
-                "change nothing. To train on, add a further line after it, such as learn.fit(5)."
+                f"Skipping fit {plan.number}: it was ended early, after epoch {checkpoint.position.epoch - 1}, so more "
+                "epochs change nothing. To train on, add a further line after it, such as learn.fit(5)."
             )
             return
         plan.epochs_were = epochs_were
@@ -321,13 +324,13 @@ class Script:
             return
         is_finished = checkpoint.position.stage is Stage.FINISHED
         if is_finished or not _differ_only_in_plain_settings(found):
-            raise other_settings(self.file.path, number, found, is_finished)
+            raise other_settings(learn, self.file.path, number if checkpoint.last_fit else None, found, is_finished)
         changes = "; ".join(phrases(found))
         warn_once(
             learn,
             changes,
             f"The run in {self.file.path} resumes with other settings: {changes}. It keeps what it has trained so far, "
-            f"and the rest uses the new ones. If this was meant to be another run, end it now, and {NAME_THE_RUNS}.",
+            f"and the rest uses the new ones. If this was meant to be another run, end it now, and {name_the_runs(learn)}.",
         )
 
     def _warn_of_doubts(self, learn: Learner, checkpoint: Checkpoint, number: int) -> None:
@@ -337,25 +340,26 @@ class Script:
                 learn,
                 changes,
                 f"{self.file.path} may be another run's: {changes}. This learner gets the weights that were trained "
-                f"with the old values. If it is another run, {NAME_THE_RUNS}.",
+                f"with the old values. If it is another run, {name_the_runs(learn)}.",
             )
 
     def _warn_of_other_weights(self, learn: Learner, checkpoint: Checkpoint, number: int) -> None:
         "A restarted script may begin from any weights. Within one process, other weights mean another run."
-        earlier = _first_weights.get(self.file.path.absolute(), self._first_weights)
+        earlier = _starts_of_finished_runs.get(self.file.path.absolute(), self._first_weights)
+        advice = name_the_runs(learn) if is_named(learn) else "give each a folder of its own: add NamedRun(seed=seed)"
         if number == 0 and checkpoint.position.stage is Stage.FINISHED and earlier != self._first_weights:
             warn_once(
                 learn,
                 "other weights",
                 f"This process has already finished the run in {self.file.path}, with a learner that started from "
                 "other weights. This one gets that run's result, and its own starting weights are dropped. If it is "
-                "another run, as in a sweep over seeds, give each a folder of its own: add NamedRun(seed=seed).",
+                f"another run, as in a sweep over seeds, {advice}.",
             )
 
     def _plan_to_train(self, number: int) -> Plan:
         if self.seed is None or number == 0:
             self.seed = int(torch.randint(2**62, ()))
-            _first_weights.pop(self.file.path.absolute(), None)
+            _starts_of_finished_runs.pop(self.file.path.absolute(), None)
         self.progress = Progress.CAUGHT_UP
         return Plan(Action.TRAIN, number, self.seed)
 
@@ -370,13 +374,17 @@ class Script:
             return Plan(Action.SKIP_NOT_KEPT, number, self.seed, checkpoint)
         return Plan(Action.SKIP_EARLIER, number, self.seed, end)
 
-    def _news(self, checkpoint: Checkpoint, n_ranks: int, whole_epochs: str | None) -> str:
+    def _news_of_skipping(self, learn: Learner, plan: Plan, checkpoint: Checkpoint) -> str:
+        "It speaks of this fit alone, since a later one may have more epochs now."
+        which = f"fit {plan.number}" if checkpoint.last_fit else "this fit"
+        news = f"Skipping {which}: it has finished in {self.file.path}"
+        news += "." if plan.action is Action.SKIP_NOT_KEPT else ", and the learner gets the weights that it ended with."
+        if self.progress is Progress.STARTING and not is_named(learn):
+            news += " If this is another run, such as another seed, add NamedRun(seed=seed)."
+        return news
+
+    def _news_of_resuming(self, checkpoint: Checkpoint, n_ranks: int, whole_epochs: str | None) -> str:
         at = checkpoint.position
-        if at.stage is Stage.FINISHED:
-            return (
-                f"The run in {self.file.path} was already complete up to fit {checkpoint.last_fit}. What it has "
-                "trained is skipped, and anything further trains. For a new run, give it a NamedRun of its own."
-            )
         steps = at.step + sum(steps for _, steps in at.earlier)
         place = f"step {steps}" if at.stage.has_batches_left else "validation"
         news = f"Resuming from {self.file.path} at fit {checkpoint.last_fit}, epoch {at.epoch}, {place}."

@@ -70,7 +70,7 @@ def test_each_kind_of_fit_stopped_and_crashed(name, tmp_path):
     assert len(resumed.history_logger.df) == 3
 
     again, said = run_script(tmp_path / "broken", FITS[name], seed=5, **options)
-    assert outcome(again) == outcome(unbroken) and "already complete" in said and len(said.splitlines()) == 1
+    assert outcome(again) == outcome(unbroken) and said.count("it has finished") == len(said.splitlines()) > 0
     assert history(tmp_path / "broken").equals(history(tmp_path / "unbroken"))
     assert len(again.dls.train.dataset.log["loaded"]) <= 1  # fastai's look at the first item
 
@@ -303,7 +303,7 @@ def test_the_statistics_that_normalize_took_from_a_random_batch(tmp_path):
 
     unbroken = assert_resumes_exactly(tmp_path, fits, Break(3))[0]
     complete, said = run_script(tmp_path / "broken", fits, seed=5)
-    assert "already complete" in said and complete.validate() == unbroken.validate()
+    assert "it has finished" in said and complete.validate() == unbroken.validate()
 
 
 def test_code_between_fits_sees_what_it_did_in_the_unbroken_run(tmp_path):

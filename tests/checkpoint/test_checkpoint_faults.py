@@ -93,7 +93,7 @@ def test_sync_batch_norm_and_compile_make_no_other_model():
 
     trained = run_script(".", two_epochs, n=8)[0]
     learn, said = run_script(".", wrapped, n=8, seed=1)
-    assert "already complete" in said and outcome(learn) == outcome(trained)
+    assert "it has finished" in said and outcome(learn) == outcome(trained)
 
 
 def test_all_ranks_refuse_and_resume_false_is_the_way_out(tmp_path):

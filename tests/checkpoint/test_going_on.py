@@ -37,6 +37,7 @@ def test_more_epochs_join_the_longer_schedule():
     fit(2, method="fine_tune")
     learn, said = fit(4, method="fine_tune")
     assert learn.recorder.lrs[6:] == pytest.approx(lrs[6:]) and "goes on with epoch 2" in said and "schedule" in said
+    assert "Skipping fit 0" in said and "Skipping fit 1" not in said
 
 
 @pytest.mark.parametrize("epochs", [2, 3])

@@ -25,7 +25,7 @@ from learners import caught_warnings, weights
 from released_runs import described, fine_tuned
 from resumable import Break, Crash, crash, noisy_learner, outcome, run_script
 
-from fastai_distmetrics.all import DistCheckpoint, DistEarlyStopping, DistSaveModel
+from fastai_distmetrics.all import DistCheckpoint, DistEarlyStopping, DistSaveModel, NamedRun
 from fastai_distmetrics.checkpoint import claim
 from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointError
 from fastai_distmetrics.checkpoint.identity import differences
@@ -91,7 +91,7 @@ def test_a_plain_setting(change, old, new, named):
     assert "step 1" in said and named in warned and "NamedRun" in warned
 
     _, said, warned = start(change=change(new))
-    assert "already complete" in said and not warned
+    assert "it has finished" in said and not warned
 
     start(change=change(old), folder="finished")
     before = ("finished" / FILE).read_bytes()
@@ -292,7 +292,7 @@ def test_a_scripted_layer():
         learn.model[2] = torch.jit.script(learn.model[2])
 
     start(change=scripted)
-    assert "already complete" in start(change=scripted)[1]
+    assert "it has finished" in start(change=scripted)[1]
 
 
 def test_training_that_another_job_has_saved_between_two_fits():
@@ -340,3 +340,23 @@ def test_a_value_that_may_be_a_setting_gets_a_warning(change, named):
     start(change=change(0.25))
     assert not start(change=change(0.25))[2]
     assert named in start(change=change(0.5))[2]
+
+
+def test_the_advice_suits_a_learner_with_a_named_run():
+    def named():
+        return [NamedRun("a")]
+
+    start(cbs=named)
+    said = start(cbs=named)[1]
+    assert said.startswith("Skipping this fit") and "NamedRun" not in said
+    with pytest.raises(CheckpointError, match="add the value that differs to NamedRun's params") as refusal:
+        start(cbs=named, lr=0.5)
+    assert "fit 0" not in str(refusal.value)
+
+
+def test_resume_false_keeps_the_ends_of_fits_and_advises_against_a_restart():
+    start(fits=lambda learn: learn.fine_tune(1))
+    end = Path("models/finished_fits/checkpoint.0.pth").read_bytes()
+    _, said, warned = start(Break(1), cbs=lambda: [DistCheckpoint(resume=False)])
+    assert "take out resume=False first" in said and "rename it to checkpoint.pth" in warned
+    assert Path("models/finished_fits/checkpoint.replaced.0.pth").read_bytes() == end
