@@ -310,4 +310,4 @@ class DistCheckpoint(LoopCallback):
             fit.at = Position(self.learn.epoch + 1, Stage.FINISHED, ended_early=fit.at.epoch < self.learn.n_epoch)
             with patched(self.learn, scaler=self._scaler):  # in case the fit is given more epochs
                 fit.save()
-        fit.script.end_fit()
+        fit.script.end_fit(diverged=outcome_of(self.learn).state is FitState.LOSS_NOT_FINITE)

@@ -95,6 +95,7 @@ class FitDescription(TypedDict):
     plain: NotRequired[Settings]  # without those that training has changed, which are a state
     doubtful: NotRequired[Settings]  # the same; a difference only gets a warning
     encoding: NotRequired[dict[str, str]]  # digests of the vocab and its like; a difference only gets a warning
+    diverged: NotRequired[bool]  # whether a loss that was not finite has ended it; it is not compared
     columns: NotRequired[list[str]]  # the Recorder's; they are not compared
 
 

@@ -189,6 +189,15 @@ class SavedFit:
         self.ranks.together("loading the checkpoint", load)
         if is_kept:
             return
+        if self.plan.has_diverged:
+            warn_once(
+                self.learn,
+                f"fit {self.plan.number} diverged",
+                f"Fit {self.plan.number} of the run in {self.script.file.path} never finished: its loss became NaN or "
+                "infinite, and the script went on to its next fit. It is skipped, and the learner gets a later fit's "
+                "weights. To train it again, mend the cause, and pass DistCheckpoint(resume=False) once.",
+            )
+            return
         warn_once(
             self.learn,
             "fit not kept",

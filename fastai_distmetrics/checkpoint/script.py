@@ -72,6 +72,7 @@ class Plan:
     checkpoint: Checkpoint | None = None  # What to load; `None` for `TRAIN`
     news: str | None = None  # A line for the user, on where the run resumes
     changed: list[str] = field(default_factory=list)  # The plain settings in which the script overrules the checkpoint
+    has_diverged: bool = False  # Whether the fit is skipped though it never finished, since its loss was not finite
     epochs_were: int | None = None  # If the fit resumes with more epochs than it had
 
 # %% ../../nbs/api/checkpoint/script.ipynb #3bb2b221
@@ -170,8 +171,13 @@ class Script:
         self.is_interrupted = True
         return number
 
-    def end_fit(self) -> None:
+    def end_fit(
+        self,
+        diverged: bool = False,  # Whether `DistTerminateOnNaN` has ended it
+    ) -> None:
         "The fit has been trained to its end, or skipped."
+        if diverged and self._fits:
+            self._fits[-1].description["diverged"] = True  # a later fit's saves will hold that
         self.is_interrupted = False
         if self._first_weights is not None:
             _starts_of_finished_runs.setdefault(self.file.path.absolute(), self._first_weights)
@@ -265,13 +271,15 @@ class Script:
         self._warn_of_other_weights(learn, checkpoint, number)
 
         plan = self._plan_to_load(number, checkpoint)
+        if checkpoint.description(number).get("diverged"):
+            plan.has_diverged = self._fits[number].description["diverged"] = True
         plan.changed = [difference.name for difference in found]
         if epochs_were is not None:
             self._plan_more_epochs(plan, checkpoint, epochs_were)
         if checkpoint.position.stage is not Stage.FINISHED:
             if self.progress is Progress.STARTING:
                 plan.news = self._news_of_resuming(checkpoint, n_ranks, whole_epochs)
-        elif plan.news is None:  # a fit with more epochs has its own
+        elif plan.news is None and not plan.has_diverged:  # a longer fit has its own, and a diverged one a warning
             plan.news = self._news_of_skipping(learn, plan, checkpoint)
         self.progress = Progress.CATCHING_UP if number < checkpoint.last_fit else Progress.CAUGHT_UP
         return plan

@@ -25,7 +25,7 @@ from learners import caught_warnings, weights
 from released_runs import described, fine_tuned
 from resumable import Break, Crash, crash, noisy_learner, outcome, run_script
 
-from fastai_distmetrics.all import DistCheckpoint, DistEarlyStopping, DistSaveModel, NamedRun
+from fastai_distmetrics.all import DistCheckpoint, DistEarlyStopping, DistSaveModel, DistTerminateOnNaN, NamedRun
 from fastai_distmetrics.checkpoint import claim
 from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointError
 from fastai_distmetrics.checkpoint.identity import differences
@@ -360,3 +360,17 @@ def test_resume_false_keeps_the_ends_of_fits_and_advises_against_a_restart():
     _, said, warned = start(Break(1), cbs=lambda: [DistCheckpoint(resume=False)])
     assert "take out resume=False first" in said and "rename it to checkpoint.pth" in warned
     assert Path("models/finished_fits/checkpoint.replaced.0.pth").read_bytes() == end
+
+
+def test_a_fit_that_ended_on_nan_is_not_called_finished():
+    def spoil(learn):
+        learn.loss_grad = learn.loss = learn.loss_grad * torch.nan
+
+    def script(n_fits):
+        return {"cbs": lambda: [DistTerminateOnNaN()], "fits": lambda learn: [learn.fit(1) for _ in range(n_fits)]}
+
+    start(Break(1, "after_loss", spoil), **script(2))
+    for _ in range(2):  # the first of them saves again
+        _, said, warned = start(**script(3))
+        assert "Fit 0 of the run in models/checkpoint.pth never finished" in warned and "was finished" not in warned
+        assert "fit 0" not in said and "Skipping fit 1" in said
