@@ -134,17 +134,14 @@ class DistCheckpoint(LoopCallback):
             return
         script = script_of(self.learn, self.file)
         self._claim_file(script)
-        if (
-            outcome_of(self.learn).state is FitState.STOPPED
-        ):  # `DistStop` is about to cancel this fit, before its first step
+        is_stopped = outcome_of(self.learn).state is FitState.STOPPED
+        if is_stopped:  # `DistStop` is about to cancel this fit, before its first step
             if not script.is_interrupted:  # the stop came between two fits, so this is the one that it interrupts
                 script.count_fit(self.learn)
             return
 
         fit = self._fit = SavedFit(self.learn, script, self.resume, self.every_s)
         self.until_run_ends(ExitStack()).callback(script.note_changes, self.learn)
-        if fit.plan.action is Action.RESUME and fit.at.stage is Stage.FINISHED:  # it has more epochs now
-            fit.at = Position(fit.at.epoch)
         # fastai finds `n_inp` by transforming an item. In the first step, that would use up seeded random numbers.
         getattr(self.learn.dls, "n_inp", None)
         outcome_of(self.learn).before_stop.append(self._save_for_stop)
@@ -296,9 +293,8 @@ class DistCheckpoint(LoopCallback):
 
     def after_training(self) -> None:
         fit = self._fit
-        if (
-            fit is None or outcome_of(self.learn).state is FitState.STOPPED
-        ):  # a stop has saved already, in `save_for_stop`
+        is_stopped = outcome_of(self.learn).state is FitState.STOPPED
+        if fit is None or is_stopped:  # a stop has saved already, in `save_for_stop`
             return
         if fit.plan.action in (Action.SKIP_LAST, Action.SKIP_EARLIER):
             self._load(fit)  # only now, since other callbacks' `after_fit` may have changed the learner

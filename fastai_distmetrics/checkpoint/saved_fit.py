@@ -17,10 +17,10 @@ from functools import partial
 from typing import NamedTuple
 
 from fastai.learner import Learner
-from fastai.torch_core import rank_distrib
 from torch.nn.parameter import is_lazy
 
 from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint
+from fastai_distmetrics.checkpoint.claim import is_writer
 from fastai_distmetrics.checkpoint.fetching import Fetcher, outline_of
 from fastai_distmetrics.checkpoint.identity import bare_model
 from fastai_distmetrics.checkpoint.learner_state import (
@@ -79,8 +79,7 @@ class SavedFit:
         self.learn = learn
         self.script = script
         self.ranks = ranks_of(learn)
-        # As for `learn.save`: outside `distrib_ctx` each process is its own rank 0, but only the first one writes.
-        self._writes = self.ranks.rank == 0 and (self.ranks.size > 1 or rank_distrib() == 0)
+        self._writes = is_writer(learn)
         self._why_whole_epochs = why_whole_epochs(learn.dls.train, unwrapped(learn.model))
 
         self.pending: Checkpoint | None = None
@@ -110,6 +109,8 @@ class SavedFit:
         if self.pending is None:
             return Position()
         at = self.pending.position
+        if at.stage is Stage.FINISHED and self.plan.action is Action.RESUME:  # the fit has more epochs now
+            return Position(at.epoch)
         if at.stage is Stage.TRAINING and self.pending.n_ranks != self.ranks.size:
             # The steps so far are the old ranks'. What they have left of the epoch is sharded again.
             return Position(at.epoch, at.stage, step=0, earlier=(*at.earlier, (self.pending.n_ranks, at.step)))
