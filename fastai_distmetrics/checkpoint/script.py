@@ -111,7 +111,7 @@ def _has_ended_early(checkpoint: Checkpoint) -> bool:
     return at.stage is Stage.FINISHED and (at.ended_early or at.epoch < n_epochs)  # release 0.2 saved no such flag
 
 
-_starts_of_finished_runs: dict[Path, list[list[float]]] = {}  # in this process: their first weights, by checkpoint
+_starts_of_finished_runs: dict[Path, list[list[float]]] = {}  # their first weights, by checkpoint
 
 # %% ../../nbs/api/checkpoint/script.ipynb #149d6261
 class Script:
