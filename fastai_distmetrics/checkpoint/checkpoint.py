@@ -78,7 +78,7 @@ class DistCheckpoint(LoopCallback):
     interrupted cell's first fit that has the same settings, or else that of the interrupted fit.
     """
 
-    order = _Order()  # type: ignore[assignment]
+    order = _Order()
     shares = (FitOutcome, StepVote)
     on_every_rank = True
     needs_whole_model = True

@@ -338,7 +338,8 @@ class Script:
             learn,
             changes,
             f"The run in {self.file.path} resumes with other settings: {changes}. It keeps what it has trained so far, "
-            f"and the rest uses the new ones. If this was meant to be another run, end it now, and {name_the_runs(learn)}.",
+            "and the rest uses the new ones. If this was meant to be another run, end it now, and "
+            f"{name_the_runs(learn)}.",
         )
 
     def _warn_of_doubts(self, learn: Learner, checkpoint: Checkpoint, number: int) -> None:
