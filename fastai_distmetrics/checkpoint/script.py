@@ -236,7 +236,7 @@ class Script:
         if not is_writer(learn):
             return
         found = self.file.stored_checksum()
-        would_overwrite = self.progress is Progress.CAUGHT_UP and not self.is_interrupted
+        would_overwrite = bool(self._fits) and self.progress is Progress.CAUGHT_UP and not self.is_interrupted
         if would_overwrite and found not in (None, self.checksum):
             if resume:
                 raise CheckpointError(
