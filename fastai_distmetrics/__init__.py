@@ -1,3 +1,3 @@
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 from fastai_distmetrics.moved import __getattr__ as __getattr__

@@ -1,4 +1,4 @@
-"""What release 0.2 wrote still resumes, and is still refused for other data. `released_runs.py` made the files."""
+"""What each release wrote still resumes, and is still refused for other data. `released_runs.py` made the files."""
 
 import json
 import shutil
@@ -14,16 +14,19 @@ from fastai_distmetrics.all import read_history
 from fastai_distmetrics.checkpoint.identity import differences
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/0.2"
+of_each_release = pytest.mark.parametrize("fixture", [FIXTURE, FIXTURE.with_name("0.3")], ids=["0.2", "0.3"])
 
 
-def test_two_ranks_in_the_second_fit_end_as_the_unbroken_run_of_that_release(tmp_path):
+@pytest.mark.slow
+@of_each_release
+def test_two_ranks_in_the_second_fit_end_as_the_unbroken_run_of_that_release(tmp_path, fixture):
     def run(rank):
         with caught_warnings() as texts:
             return *fine_tuned(tmp_path / "run", seed=7), [text for text in texts if "heckpoint" in text]
 
-    shutil.copytree(FIXTURE / "two_ranks", tmp_path / "run")
+    shutil.copytree(fixture / "two_ranks", tmp_path / "run")
     ranks = run_ranks(2, run)
-    unbroken = json.loads((FIXTURE / "two_ranks/unbroken.json").read_text())
+    unbroken = json.loads((fixture / "two_ranks/unbroken.json").read_text())
     for (resumed, _, warned), expected in zip(ranks, unbroken, strict=True):
         assert not warned
         for name in expected:  # another processor may round otherwise
@@ -34,7 +37,8 @@ def test_two_ranks_in_the_second_fit_end_as_the_unbroken_run_of_that_release(tmp
 
 
 @pytest.mark.parametrize("make", SPLITS)
-def test_its_marks_know_the_same_split_and_no_other(make):
-    saved = json.loads((FIXTURE / "splits.json").read_text())[make.__name__]
+@of_each_release
+def test_its_marks_know_the_same_split_and_no_other(make, fixture):
+    saved = json.loads((fixture / "splits.json").read_text())[make.__name__]
     assert not differences(saved, described(make(0, "/scratch/job")))
     assert sum("has other items" in phrase for phrase in differences(saved, described(make(1)))) == 2
