@@ -37,6 +37,7 @@ class LearntLoss(nn.Module):
         return loss * self.weight.exp() / self.mean.item() - self.weight
 
 
+@pytest.mark.slow
 def test_a_loss_with_a_parameter_and_a_buffer_behind_mixup(tmp_path):
     def fits(learn):
         loss = learn.loss_func = LearntLoss()
@@ -76,6 +77,7 @@ class RoundsDL(TfmdDL):
     state_dict, load_state_dict, get_idxs = Rounds.state_dict, Rounds.load_state_dict, Rounds.__iter__
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_torchs", [True, False])
 def test_a_samplers_or_loaders_own_state(is_torchs, tmp_path):
     def fits(learn):
@@ -113,6 +115,7 @@ class AddsGroups(Callback):
             self.opt.hypers.append(self.opt.hypers[0] | {"lr": 0.005})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opt_func", [Adam, partial(OptimWrapper, opt=torch.optim.Adam)])
 def test_parameter_groups_that_a_callback_adds(opt_func, tmp_path):
     options = {"cbs": lambda: [AddsGroups()], "n": 12, "opt_func": opt_func, "splitter": lambda net: halves(net)[1:]}
@@ -124,6 +127,7 @@ def in_epoch_1(change, again=False):
     return On(before_epoch=lambda learn: change(learn) if learn.epoch == 1 or (again and learn.epoch) else None)
 
 
+@pytest.mark.slow
 def test_a_one_off_dropout_rate_is_restored_and_a_caches_size_is_not(tmp_path):
     class Cached(nn.Module):
         def __init__(self):
@@ -151,6 +155,7 @@ def test_a_one_off_switch_of_the_gradient_clip_is_restored(tmp_path):
     assert_resumes_exactly(tmp_path, three_epochs, Break(7), cbs=cbs, n=12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("again", [False, True])
 def test_a_switch_that_cannot_be_restored_is_named_unless_it_is_made_again(again):
     def change(learn):

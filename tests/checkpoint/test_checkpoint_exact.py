@@ -53,6 +53,7 @@ def history(folder):
     return rows[[name for name in rows if name not in ("time", "started") and not name.endswith("_s")]]
 
 
+@pytest.mark.slow
 def test_the_script_is_random(tmp_path):
     first, second = (run_script(tmp_path / str(seed), FITS["fit_sgdr"], seed=seed)[0] for seed in (0, 1))
     assert outcome(first)["losses"][-1] != outcome(second)["losses"][-1]
@@ -60,6 +61,7 @@ def test_the_script_is_random(tmp_path):
     assert epochs[:46] != epochs[46:92] and sorted(epochs[:46]) == list(range(46))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FITS)
 def test_each_kind_of_fit_stopped_and_crashed(name, tmp_path):
     breaks = Break(4), Break(3, training=False), Break(5, how=crash), Break(9), Break(1, "after_epoch", crash, False)
@@ -75,6 +77,7 @@ def test_each_kind_of_fit_stopped_and_crashed(name, tmp_path):
     assert len(again.dls.train.dataset.log["loaded"]) <= 1  # fastai's look at the first item
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "workers", "gathers"), [(2, 0, False), (2, 2, True)])
 def test_ranks_and_workers(size, workers, gathers, tmp_path):
     def run(rank):
@@ -92,6 +95,7 @@ def test_ranks_and_workers(size, workers, gathers, tmp_path):
     assert not (tmp_path / "1").exists()  # no disk is shared
 
 
+@pytest.mark.slow
 def test_three_ranks_up_to_the_order_of_summation(tmp_path):
     def run(rank):
         fit = partial(run_script, fits=lambda learn: learn.fit(3), opt_func=partial(OptimWrapper, opt=torch.optim.SGD))
@@ -101,6 +105,7 @@ def test_three_ranks_up_to_the_order_of_summation(tmp_path):
     run_ranks(3, run)
 
 
+@pytest.mark.slow
 def test_the_number_of_workers_may_change(tmp_path):
     def run(rank):
         run_script(tmp_path / "broken", FITS["fit_sgdr"], Break(14), workers=2)
@@ -117,6 +122,7 @@ def test_skipped_batches_are_never_loaded(tmp_path):
     assert said == f"Resuming from {tmp_path}/broken/models/checkpoint.pth at fit 0, epoch 1, step 7.\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loader",
     [
@@ -134,11 +140,13 @@ def test_other_loaders(loader, tmp_path):
     assert "epoch 1, step 3" in assert_resumes_exactly(tmp_path, fits, Break(14))[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opt_func", [ranger, partial(OptimWrapper, opt=torch.optim.AdamW)])
 def test_other_optimisers(opt_func, tmp_path):
     assert_resumes_exactly(tmp_path, FITS["fine_tune"], Break(8), Break(8), opt_func=opt_func)
 
 
+@pytest.mark.slow
 def test_a_gradient_scaler_in_the_middle_of_an_accumulation(tmp_path, monkeypatch):
     scaler = torch.GradScaler("cpu", enabled=False).__class__  # fastai asks for CUDA's, which does nothing here
     monkeypatch.setattr(fp16, "autocast", lambda device, dtype: torch.autocast("cpu", dtype))
@@ -183,6 +191,7 @@ class Averaged(Callback):
         self.mean, self.events = state["mean"], state["events"]
 
 
+@pytest.mark.slow
 def test_a_users_callback_on_each_rank_and_a_stop_in_validation(tmp_path):
     def run(rank):
         breaks = Break(7), Break(2, training=False)
@@ -199,6 +208,7 @@ def test_a_stop_in_the_validation_of_a_short_epoch(tmp_path):
     assert_resumes_exactly(tmp_path, lambda learn: learn.fit(2), *breaks, cbs=lambda: [ShortEpochCallback(0.4, False)])
 
 
+@pytest.mark.slow
 def test_a_callback_that_freezes_in_an_earlier_epoch(tmp_path):
     def cbs():
         return [On(before_epoch=lambda learn: learn.epoch == 1 and learn.freeze())]
@@ -222,6 +232,7 @@ def fastais():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cbs", [ours, ours_in_memory, fastais])
 def test_it_stops_early_and_picks_the_same_best_model(cbs, tmp_path):
     def fits(learn):
@@ -236,6 +247,7 @@ def test_it_stops_early_and_picks_the_same_best_model(cbs, tmp_path):
     assert outcome(run_script(tmp_path / "broken", fits, cbs=cbs, n=16)[0]) == outcome(unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saver", [DistSaveModel, SaveModelCallback])
 def test_a_best_model_that_was_written_after_the_checkpoint(saver, tmp_path):
     first_epoch = []
@@ -246,6 +258,7 @@ def test_a_best_model_that_was_written_after_the_checkpoint(saver, tmp_path):
     assert (weights(resumed) == first_epoch[0]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "cbs"), [(1, list), (2, list), (2, lambda: [GatherMetrics()])])
 def test_training_metrics_in_mid_epoch(size, cbs, tmp_path):
     def fits(learn):
@@ -294,6 +307,7 @@ def test_a_declared_state_that_cannot_be_stored_is_named(tmp_path):
         run_script(tmp_path, fits, n=8)
 
 
+@pytest.mark.slow
 def test_the_statistics_that_normalize_took_from_a_random_batch(tmp_path):
     def fits(learn):
         items = [(TensorImage(x), y) for x, y in zip(Items(16).x, Items(16).y, strict=True)]
@@ -306,6 +320,7 @@ def test_the_statistics_that_normalize_took_from_a_random_batch(tmp_path):
     assert "it has finished" in said and complete.validate() == unbroken.validate()
 
 
+@pytest.mark.slow
 def test_code_between_fits_sees_what_it_did_in_the_unbroken_run(tmp_path):
     seen = []
 
@@ -320,6 +335,7 @@ def test_code_between_fits_sees_what_it_did_in_the_unbroken_run(tmp_path):
     assert seen == [seen[0]] * 3
 
 
+@pytest.mark.slow
 def test_each_fit_may_bring_its_own_callback_and_a_progress_bar(tmp_path):
     def script(folder, *breaks):
         learn = noisy_learner(folder, [ProgressCallback(), *breaks])

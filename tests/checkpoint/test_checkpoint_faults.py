@@ -44,6 +44,7 @@ def two_epochs_with(owner, name, value):
     return fits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -85,6 +86,7 @@ def test_losses_in_fastais_wrapper_are_told_apart():
     assert differences(*fits) == ["the loss function was MSELoss, and is now L1Loss"]
 
 
+@pytest.mark.slow
 def test_sync_batch_norm_and_compile_make_no_other_model():
     def wrapped(learn):
         learn.create_opt()
@@ -96,6 +98,7 @@ def test_sync_batch_norm_and_compile_make_no_other_model():
     assert "it has finished" in said and outcome(learn) == outcome(trained)
 
 
+@pytest.mark.slow
 def test_all_ranks_refuse_and_resume_false_is_the_way_out(tmp_path):
     def run(rank):
         folder, afresh = tmp_path / str(rank), lambda: [DistCheckpoint(resume=False)]
@@ -116,6 +119,7 @@ def test_another_split_is_noticed_and_moved_data_is_not(make):
     assert sum("a split without a seed" in phrase for phrase in differences(first, described(make(1)))) == 2
 
 
+@pytest.mark.slow
 def test_damage_is_an_error():
     first, _ = run_script(".", two_epochs)
     whole = FILE.read_bytes()
@@ -144,6 +148,7 @@ class Unstorable(Callback):
         pass
 
 
+@pytest.mark.slow
 def test_a_failed_save_warns_and_keeps_the_last_good_file(tmp_path):
     def full_disk(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -167,6 +172,7 @@ def test_a_failed_save_warns_and_keeps_the_last_good_file(tmp_path):
     assert set(os.listdir(tmp_path / "disk/models")) - {".checkpoint.pth.lock"} == {"checkpoint.pth"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cbs", [list, lambda: [GradientAccumulation(12)], lambda: [DistTerminateOnNaN()]])
 def test_spoiled_weights_are_never_saved(cbs, tmp_path):
     def poison(learn):
@@ -179,6 +185,7 @@ def test_spoiled_weights_are_never_saved(cbs, tmp_path):
     assert "epoch 0, step 4" in said and outcome(resumed) == outcome(run_script("unbroken", two_epochs, cbs=cbs)[0])
 
 
+@pytest.mark.slow
 def test_a_buffer_may_hold_an_infinity():
     def fits(learn):
         learn.model.register_buffer("mask", torch.tensor([-torch.inf]))
@@ -188,6 +195,7 @@ def test_a_buffer_may_hold_an_infinity():
     assert "step 3" in run_script(".", fits)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epoch", [0, 1])
 def test_a_crash_between_the_row_and_the_checkpoint(epoch):
     run_script(".", two_epochs, Break(epoch + 1, "after_epoch", crash, False), HistoryLogger())
@@ -196,6 +204,7 @@ def test_a_crash_between_the_row_and_the_checkpoint(epoch):
     assert read_history("history.csv")[["fit", "epoch"]].to_numpy().tolist() == [[0, 0], [0, 1]]
 
 
+@pytest.mark.slow
 def test_fifty_kills(tmp_path):
     def script(folder, *more):
         cbs = [MixUp(), GradientAccumulation(8), HistoryLogger(), DistSaveModel(), *more]

@@ -84,6 +84,7 @@ def test_on_an_accelerator_with_a_file_that_loads_on_the_cpu(tmp_path):
     torch.testing.assert_close(resumed.average_in_place.mean, unbroken.average_in_place.mean)
 
 
+@pytest.mark.slow
 def test_the_checkpoint_has_our_best_model_though_another_job_has_replaced_its_file():
     def fits(learn):
         scripted(learn, [2, 1]).fit(2)

@@ -187,6 +187,7 @@ def script_with_training_metrics(folder, *breaks):
     return run_script(folder, fits, *breaks, cbs=cbs, n=160, bs=20, width=4)
 
 
+@pytest.mark.slow
 def test_training_metrics_that_release_0_2_saved_in_mid_epoch(tmp_path):
     """The fixture is the file of `script_with_training_metrics(Path(), Break(7))` on 2 ranks."""
     (tmp_path / "old/models").mkdir(parents=True)

@@ -48,6 +48,7 @@ def test_every_so_many_steps():
     assert saved_steps(noisy_learner(".", [DistCheckpoint(every=5)])) == [0, 5, 10, 11, 15, 20, 22, 22]
 
 
+@pytest.mark.slow
 def test_rank_0s_clock_decides_without_an_exchange_on_each_step():
     def run(rank):
         now = [0.0]
@@ -64,6 +65,7 @@ def test_rank_0s_clock_decides_without_an_exchange_on_each_step():
     assert steps == [0, 20, 22, 42, 44, 44] and not written_by_1 and busy < 22
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cells",
     [
@@ -98,6 +100,7 @@ def test_running_the_interrupted_cell_again(cells):
     run_ranks(1, run)
 
 
+@pytest.mark.slow
 def test_without_a_notebook_and_with_other_settings(capsys):
     unbroken = noisy_learner("unbroken", [DistCheckpoint()])
     unbroken.fit(1)
@@ -112,6 +115,7 @@ def test_without_a_notebook_and_with_other_settings(capsys):
     assert outcome(learn) == outcome(unbroken) and "fit 2, epoch 0, step 4" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_script_that_catches_the_error_and_repeats_fits_that_are_alike(capsys):
     def three_fits(learn):
         for _ in range(3):
@@ -133,6 +137,7 @@ def test_only_the_last_of_two_callbacks_acts():
     assert [path.name for path in Path("models").iterdir() if path.suffix != ".lock"] == ["second.pth"]
 
 
+@pytest.mark.slow
 def test_a_fit_that_is_added_to_a_complete_script_trains():
     def longer(learn):
         two_epochs(learn)
@@ -143,6 +148,7 @@ def test_a_fit_that_is_added_to_a_complete_script_trains():
     assert list(read_history("history.csv").fit) == [0, 0, 1]
 
 
+@pytest.mark.slow
 def test_only_the_last_fits_are_kept_and_the_run_does_not_need_them():
     def fits(learn):
         for _ in range(7):
@@ -157,6 +163,7 @@ def test_only_the_last_fits_are_kept_and_the_run_does_not_need_them():
         assert outcome(run_script(".", fits, n=8)[0]) == outcome(run_script("unbroken", fits, n=8)[0])
 
 
+@pytest.mark.slow
 def test_other_calls_leave_the_checkpoint_alone():
     def fits(learn):
         learn.validate(), learn.get_preds(), learn.lr_find(num_it=30, show_plot=False, suggest_funcs=None)
@@ -179,6 +186,7 @@ def test_odd_cells_and_a_dataset_that_counts_its_loads():
     assert "epoch 2, step 3" in said and [str(row[-1]) for row in learn.recorder.values] == ["nan", "1/3", "1/3"]
 
 
+@pytest.mark.slow
 def test_a_signal_in_a_second_validation_set():
     def cbs():
         return [ValidateOn("extra", TfmdDL(Items(20), 2, num_workers=0))]
@@ -187,6 +195,7 @@ def test_a_signal_in_a_second_validation_set():
     assert "epoch 0, validation" in said
 
 
+@pytest.mark.slow
 def test_with_validation_in_mid_epoch(tmp_path):
     def run(rank):
         def cbs():
@@ -204,6 +213,7 @@ def test_with_validation_in_mid_epoch(tmp_path):
     assert broken[["fit", "step", "valid_loss"]].equals(unbroken[["fit", "step", "valid_loss"]])
 
 
+@pytest.mark.slow
 def test_other_numbers_of_ranks_see_each_item_once(tmp_path):
     def start(size, *steps):
         def run(rank):
@@ -262,6 +272,7 @@ def as_language_model(learn):
     learn.add_cb(ModelResetter())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -280,6 +291,7 @@ def test_what_cannot_be_positioned_resumes_from_the_last_whole_epoch(change, rea
     assert "epoch 2, step 0" in said and any(reason in text and "last whole epoch" in text for text in texts)
 
 
+@pytest.mark.slow
 def test_lazy_layers():
     def fits(learn):
         learn.model[0] = nn.LazyLinear(8)
@@ -300,6 +312,7 @@ def test_packed_values_come_back_through_a_safe_load():
     assert repr(unpacked(loaded, torch.device("cpu"))) == repr(values)
 
 
+@pytest.mark.slow
 def test_another_cell_after_an_interruption_among_fits_that_are_alike():
     def run(rank):
         shell = InteractiveShell.instance(ipython_dir="ipython")

@@ -18,6 +18,7 @@ def fit(epochs, *breaks, folder=".", method="fit", **options):
     return run_script(folder, lambda learn: getattr(learn, method)(epochs), *breaks, n=12, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*CUDA")
 @pytest.mark.parametrize("breaks", [list, lambda: [Break(4)]], ids=["finished", "stopped"])
 def test_more_epochs_equal_the_unbroken_fit(breaks):
@@ -32,6 +33,7 @@ def test_more_epochs_equal_the_unbroken_fit(breaks):
     assert read_history("history.csv")[["fit", "epoch"]].to_numpy().tolist() == [[0, epoch] for epoch in range(4)]
 
 
+@pytest.mark.slow
 def test_more_epochs_join_the_longer_schedule():
     lrs = fit(4, folder="unbroken", method="fine_tune")[0].recorder.lrs
     fit(2, method="fine_tune")
@@ -40,6 +42,7 @@ def test_more_epochs_join_the_longer_schedule():
     assert "Skipping fit 0" in said and "Skipping fit 1" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epochs", [2, 3])
 def test_more_epochs_after_an_early_stop(epochs):
     def cbs():
@@ -64,6 +67,7 @@ def shown(folder, *breaks, cbs=(), **options):
     return [[cell for cell in row if not re.fullmatch(r"\d\d:\d\d|", cell)] for row in rows]
 
 
+@pytest.mark.slow
 def test_a_resumed_or_finished_fit_shows_its_rows():
     unbroken = shown("unbroken")
     shown(".", Break(7))
@@ -71,6 +75,7 @@ def test_a_resumed_or_finished_fit_shows_its_rows():
     assert shown(".", metrics=[error_rate, accuracy])[1:] == unbroken[1:]  # the new column is blank
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [lambda: Break(5), lambda: Break(12, training=False), lambda: Break(7, how=crash)])
 def test_the_graph_after_a_resume(stop, monkeypatch):
     def draw(bar, graphs, x_bounds, y_bounds):

@@ -72,6 +72,7 @@ def frozen_to(n):
     return lambda learn: learn.freeze_to(n)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "old", "new", "named"),
     [
@@ -125,6 +126,7 @@ def test_the_arguments_inside_fastais_augmentations():
     assert "list of transforms was [" in differences(with_transforms(), with_transforms(max_lighting=0))[0]
 
 
+@pytest.mark.slow
 def test_what_training_changes_is_no_setting():
     class Anneal(Callback):
         def after_epoch(self):
@@ -140,6 +142,7 @@ def test_what_training_changes_is_no_setting():
     assert "other settings" not in start(fits=fits)[2]
 
 
+@pytest.mark.slow
 def test_a_repeated_cell_that_unfreezes_between_its_fits():
     def cell():
         learn.fit(1)
@@ -183,6 +186,7 @@ def test_on_two_ranks(tmp_path):
     assert first == second and "frozen layers was [], and is now [0.weight, 0.bias]" in warned
 
 
+@pytest.mark.slow
 def test_a_sweep_over_seeds():
     assert not start(seed=1)[2] and not start(seed=1)[2]
     assert "NamedRun(seed=seed)" in start(seed=2)[2]

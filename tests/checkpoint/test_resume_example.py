@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from harness import run_ranks
 from learners import assert_same, weights
 
@@ -31,6 +32,7 @@ def trained(*options):
     return first
 
 
+@pytest.mark.slow
 def test_stopped_by_sigterm_to_torchrun_resumed_and_exported(tmp_path):
     folder, paths = tmp_path / "broken", [str(TESTS.parent / "examples"), os.environ["PYTHONPATH"]]
     settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "300"}
