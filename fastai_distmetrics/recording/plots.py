@@ -310,7 +310,8 @@ def _draw_lines(ax: Axes, panel: _Panel, runs: dict[str, _Curves]) -> None:
                 ax.fill_between(points.index, points - spread, points + spread, color=colour, alpha=0.2, linewidth=0)
 
 
-def _draw_panel(ax: Axes, panel: _Panel, runs: dict[str, _Curves]) -> None:
+def _draw_panel(ax: Axes, panel: _Panel, runs: dict[str, _Curves], names_runs: bool) -> None:
+    "With `names_runs`, its legend names each line. Otherwise it names only the columns, if there are several."
     _draw_lines(ax, panel, runs)
     if len(runs) == 1:
         (curves,) = runs.values()
@@ -323,7 +324,15 @@ def _draw_panel(ax: Axes, panel: _Panel, runs: dict[str, _Curves]) -> None:
     several_rows = any(len(curves.numbers) > 1 for curves in runs.values())
     least_ticks = 2 if several_rows else 1  # so rows within one epoch get fractions, and a lone row does not
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=least_ticks))
-    if len(panel.columns) > 1:
+    if names_runs:
+        labels = [
+            f"{run}, {name}" if len(panel.columns) > 1 else run
+            for run, curves in runs.items()
+            for name in panel.columns
+            if name in curves.numbers
+        ]
+        _add_legend(ax, dict(zip(labels, ax.lines, strict=True)))
+    elif len(panel.columns) > 1:
         keys = {name: _key(_column_colour(j, runs), _dashes(name, panel, runs)) for j, name in enumerate(panel.columns)}
         _add_legend(ax, keys)
 
@@ -340,7 +349,7 @@ def _add_legend(owner: Axes | Figure, keys: dict[str, Line2D], **options: Any) -
 
 
 def _name_the_runs(figure: Figure, runs: dict[str, _Curves]) -> None:
-    "One legend below all panels. The figure grows by as much as that needs."
+    "For a sweep, one legend below all panels. The figure grows by as much as that needs."
     width, height = figure.get_size_inches()
     entry_width = _LEGEND_HANDLE + _LEGEND_LETTER * max(map(len, runs))
     ncols = min(len(runs), max(1, int(width / entry_width)))
@@ -368,8 +377,10 @@ def plot_history(
     nrows = math.ceil(len(panels) / ncols)
     figure = plt.figure(figsize=(4 * ncols, 2.8 * nrows), layout="constrained")
     for i, panel in enumerate(panels):
-        _draw_panel(figure.add_subplot(nrows, ncols, i + 1), panel, curves)
-    if (len(curves) > 1 or by is not None) and len(curves) <= _MOST_LABELS:
+        _draw_panel(
+            figure.add_subplot(nrows, ncols, i + 1), panel, curves, names_runs=table is None and len(curves) > 1
+        )
+    if table is not None and (len(curves) > 1 or by is not None) and len(curves) <= _MOST_LABELS:
         _name_the_runs(figure, curves)
     plt.close(figure)  # a notebook then shows the returned figure once, and a loop does not pile figures up
     return figure

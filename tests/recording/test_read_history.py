@@ -151,7 +151,7 @@ def test_plots_from_every_source():
     figure = plot_history({"_a $b^$": learn, "plain": plain}, columns=["accuracy"])
     figure.savefig("plot.png")
     (ax,) = figure.axes
-    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_a $b^$", "plain"]
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_a $b^$", "plain"]
     assert list(ax.lines[1].get_ydata()) == [row["accuracy"] for row in table(plain)]
     with pytest.raises(ValueError, match=r"\['acc'\]; there are.*accuracy"):
         plot_history(df, columns=["acc"])
