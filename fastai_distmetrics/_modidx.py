@@ -906,8 +906,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                    'fastai_distmetrics/checkpoint/using.py'),
                                                      'fastai_distmetrics.checkpoint.using._read': ( 'api/checkpoint/using.html#_read',
                                                                                                     'fastai_distmetrics/checkpoint/using.py'),
-                                                     'fastai_distmetrics.checkpoint.using._require_learner': ( 'api/checkpoint/using.html#_require_learner',
-                                                                                                               'fastai_distmetrics/checkpoint/using.py'),
                                                      'fastai_distmetrics.checkpoint.using._require_same_model': ( 'api/checkpoint/using.html#_require_same_model',
                                                                                                                   'fastai_distmetrics/checkpoint/using.py'),
                                                      'fastai_distmetrics.checkpoint.using._warn_of_other_encodings': ( 'api/checkpoint/using.html#_warn_of_other_encodings',

@@ -42,11 +42,6 @@ from fastai_distmetrics.ranks.ranks import ranks_of
 _MAX_NAMED = 3
 
 
-def _require_learner(learn: object) -> None:
-    if not isinstance(learn, Learner):
-        raise arguments.ArgumentError.about("learn", "a Learner", learn)
-
-
 def _require_same_model(learn: Learner, checkpoint: Checkpoint, path: Path) -> None:
     "Before anything is loaded, so that a refused learner is left as it was."
     model, saved = bare_model(learn), checkpoint.state["model"]
@@ -119,7 +114,7 @@ def load_checkpoint(
     with_opt: bool = False,  # Also load the optimiser's state and hyperparameters, and the loss function's parameters
 ) -> Learner:
     "Load the weights that `DistCheckpoint` has last saved, and return `learn`."
-    _require_learner(learn)
+    arguments.learner(learn)
     fname = arguments.file_name("fname", fname)
     with_opt = arguments.flag("with_opt", with_opt)
     ranks = ranks_of(learn)
@@ -154,7 +149,7 @@ def export_plain(
     fname: str | os.PathLike[str] = "export.pkl",  # The file is `learn.path/fname`
 ) -> Path:
     "Export `learn` without our callbacks and metrics, and return the file's path."
-    _require_learner(learn)
+    arguments.learner(learn)
     path = Path(learn.path) / arguments.file_name("fname", fname)
     if signal_of(learn) is not None:
         warn_once(
