@@ -1142,6 +1142,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'fastai_distmetrics/control/signalled.py'),
                                                       'fastai_distmetrics.control.signalled._warn_in': ( 'api/control/signalled.html#_warn_in',
                                                                                                          'fastai_distmetrics/control/signalled.py'),
+                                                      'fastai_distmetrics.control.signalled.export_warning': ( 'api/control/signalled.html#export_warning',
+                                                                                                               'fastai_distmetrics/control/signalled.py'),
                                                       'fastai_distmetrics.control.signalled.forget_signals': ( 'api/control/signalled.html#forget_signals',
                                                                                                                'fastai_distmetrics/control/signalled.py'),
                                                       'fastai_distmetrics.control.signalled.remember_signal': ( 'api/control/signalled.html#remember_signal',

@@ -30,7 +30,7 @@ from fastai_distmetrics.checkpoint.outside_model import LossState, ParameterGrou
 from fastai_distmetrics.checkpoint.owners import loaders_of
 from fastai_distmetrics.checkpoint.packing import map_tensors, unpacked
 from fastai_distmetrics.checkpoint.plain_learner import as_plain_learner
-from fastai_distmetrics.control.signalled import signal_of
+from fastai_distmetrics.control.signalled import export_warning
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.core.models import device_of
@@ -151,13 +151,8 @@ def export_plain(
     "Export `learn` without our callbacks and metrics, and return the file's path."
     arguments.learner(learn)
     path = Path(learn.path) / arguments.file_name("fname", fname)
-    if signal_of(learn) is not None:
-        warn_once(
-            learn,
-            "export after a signal",
-            "A signal has stopped this learner's fit, so the model that is being exported may be half trained. Pass "
-            "DistStop(exit=True), which ends the script once the stopped fit has saved and cleaned up.",
-        )
+    if warning := export_warning(learn):
+        warn_once(learn, "export after a signal", warning)
     with as_plain_learner(learn):
         if rank_distrib() == 0:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -38,15 +38,25 @@ def remember_signal(
     def about_fit(fitted: Learner, cbs: Any) -> str | None:
         if fitted in _signals and any(isinstance(cb, heeded_by) for cb in fitted.cbs + L(cbs)):
             return None
-        return f"{name} was received in an earlier fit, so this job may be killed soon, but another fit is starting."
-
-    def about_export(exported: Learner, cbs: Any) -> str | None:
-        if exported not in _signals:
-            return None
-        return f"{name} was received in this learner's fit, so the model that is being exported may be half trained."
+        return (
+            f"{name} was received in an earlier fit, so this job may be killed soon, but another fit is starting. "
+            f"{_CURE}"
+        )
 
     _warn_in("fit", about_fit)
-    _warn_in("export", about_export)
+    _warn_in("export", lambda exported, cbs: export_warning(exported))
+
+
+def export_warning(
+    learn: Learner,  # About to be exported
+) -> str | None:
+    "What to tell the user, if one of its fits has had a signal."
+    if learn not in _signals:
+        return None
+    name = signal.Signals(_signals[learn]).name
+    return (
+        f"{name} was received in this learner's fit, so the model that is being exported may be half trained. {_CURE}"
+    )
 
 
 def signal_of(
@@ -72,11 +82,11 @@ def _warn_in(method: str, complaint: Callable[[Learner, Any], str | None]) -> No
 
     @wraps(fastais)
     def warning_first(learn: Learner, *args: Any, **kwargs: Any) -> Any:
-        problem = complaint(learn, kwargs.get("cbs"))
-        if problem is not None and method in _fastais:
+        warning = complaint(learn, kwargs.get("cbs"))
+        if warning is not None and method in _fastais:
             _put_back(method)
             if rank_distrib() == 0:
-                warnings.warn(f"{problem} {_CURE}", stacklevel=2)
+                warnings.warn(warning, stacklevel=2)
         return fastais(learn, *args, **kwargs)
 
     setattr(Learner, method, warning_first)
