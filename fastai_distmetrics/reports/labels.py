@@ -8,6 +8,7 @@ A label that lands on the wrong item gives a plausible, wrong table. The rule: a
 __all__ = []
 
 # %% ../../nbs/api/reports/labels.ipynb #ac899552
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -26,6 +27,29 @@ POSITION = "position"  # the name of the items' index, by which a Series that wa
 _MOST_KEYS = 4  # a list of so few strings is meant as columns, even if the report lacks them
 
 # %% ../../nbs/api/reports/labels.ipynb #91e66e24
+class ItemTable(pd.DataFrame):
+    """The table of a report's items, and any part of it.
+
+    pandas matches an assigned column by its index. Ours holds positions in the validation set, and that of the user's
+    DataFrame holds labels from before the split. Both count from 0, so pandas would take the wrong rows in silence.
+    """
+
+    @property
+    def _constructor(self) -> type["ItemTable"]:
+        return ItemTable
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        has_other_labels = isinstance(value, pd.Series | pd.DataFrame) and value.index.name != POSITION
+        if has_other_labels and self.index.name == POSITION and not value.index.equals(self.index):
+            warnings.warn(
+                f"pandas matches the index of {key!r} to the items' positions in their dataset, which after a split "
+                "are other rows of your DataFrame. To give each item its own value, add the column as in "
+                "report.add(site=df.site).",
+                stacklevel=2,
+            )
+        super().__setitem__(key, value)
+
+
 def item_names(contents: Contents) -> list[int | str]:
     "Items that have no names go by their positions."
     return contents.positions.tolist() if contents.names is None else contents.names.values

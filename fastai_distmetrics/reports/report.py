@@ -36,6 +36,7 @@ from fastai_distmetrics.reports.definition import difference_note
 from fastai_distmetrics.reports.file import as_stored, read_contents, write_contents
 from fastai_distmetrics.reports.labels import (
     POSITION,
+    ItemTable,
     cluster_numbers,
     groups_of,
     item_names,
@@ -144,7 +145,7 @@ class ItemReport:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents._replace(table={})
         table = {"item": item_names(contents)} | contents.table
-        self.items = pd.DataFrame(table, pd.Index(contents.positions, name=POSITION)).infer_objects()
+        self.items: pd.DataFrame = ItemTable(table, pd.Index(contents.positions, name=POSITION)).infer_objects()
 
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={statistic.value:.4g}" for name, statistic in self._contents.statistics.items())

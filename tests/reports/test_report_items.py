@@ -350,3 +350,28 @@ def test_a_mistaken_argument_is_answered_with_what_to_write():
             call()
     with pytest.warns(UserWarning, match=r"24 groups of 24 items.*pd\.cut"):
         quick(report, "loss")
+
+
+def test_a_column_that_pandas_would_match_to_the_wrong_items_warns():
+    df = pd.DataFrame({"x": np.linspace(0, 1, 30), "y": ["no", "yes"] * 15, "site": list("abc") * 10})
+    valid = list(range(29, 9, -2))
+    dls = TabularDataLoaders.from_df(df[["x", "y"]], y_names="y", cont_names=["x"], valid_idx=valid, bs=4, device="cpu")
+    report = pickle.loads(pickle.dumps(dist_report(quiet(tabular_learner(dls, layers=[3])))))
+    for assign in (
+        lambda: report.items.__setitem__("site", df.site),
+        lambda: report.items.__setitem__(["site", "x"], df[["site", "x"]]),
+        lambda: report.items.assign(site=df.site),
+        lambda: report.worst(3).assign(site=df.site),
+    ):
+        with pytest.warns(UserWarning, match=r"other rows.*report\.add\(site=df\.site\)"):
+            assign()
+    assert report.items.site.tolist() != df.site[valid].tolist()  # what the warning is about
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        report.add(site=df.site)
+        report.items["is_hard"] = report.items.loss.sort_values() > 0.7
+        report.items["x"] = df.x[valid].to_numpy()
+        report.items["count"] = pd.Series(range(10))
+        report.items.groupby("site").loss.mean().to_frame().assign(n=df.site.value_counts())
+    assert report.items.site.tolist() == df.site[valid].tolist()
