@@ -20,7 +20,7 @@ from fastai.metrics import F1Score, accuracy
 from fastai.tabular.all import TabularDataLoaders
 from harness import run_ranks
 from learners import weights
-from resumable import Break, noisy_learner, run_script
+from resumable import Break, hold_idle_bias, noisy_learner, run_script
 
 from fastai_distmetrics import all as dm
 
@@ -29,6 +29,7 @@ def fine_tuned(folder, *breaks, seed=0):
     """One rank's part. Each epoch has 5 steps on 2 ranks."""
 
     def fits(learn):
+        hold_idle_bias(learn)
         learn.metrics = [accuracy, F1Score(average="macro"), dm.StreamF1(), dm.StreamRocAuc()]
         learn.recorder.train_metrics = True
         learn.fine_tune(3, 0.02, lr_mult=4)
@@ -90,7 +91,7 @@ SPLITS = [files, rows, subsets, tensors, records]
 
 def described(dls):
     """What a checkpoint would say of a fit on `dls`."""
-    from fastai_distmetrics.checkpoint.identity import describe_fit  # a path that every release has
+    from fastai_distmetrics.control.identity import describe_fit  # a path that every release has
 
     learn = noisy_learner(".")
     learn.dls = dls

@@ -58,6 +58,15 @@ def noisy_learner(path, cbs=(), seed=0, n=46, bs=4, width=8, workers=0, first=0,
     return learn.remove_cb(ProgressCallback)
 
 
+def hold_idle_bias(learn):
+    """For a run that is compared with a file from another processor.
+
+    BatchNorm cancels the bias before it, whose gradient is therefore only rounding error. Adam would scale that up to
+    real steps, which differ by processor, and reach validation through the running mean.
+    """
+    learn.model[0].bias.register_hook(torch.zeros_like)
+
+
 class Crash(BaseException):
     """Like Ctrl-C, it leaves no time to save."""
 

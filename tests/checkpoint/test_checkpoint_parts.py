@@ -16,7 +16,7 @@ from fastai.learner import Metric
 from fastai.metrics import F1Score, accuracy
 from harness import run_ranks
 from learners import Trail, caught_warnings
-from resumable import Break, assert_resumes_exactly, run_script
+from resumable import Break, assert_resumes_exactly, hold_idle_bias, run_script
 from torchmetrics import MeanAbsoluteError
 
 from fastai_distmetrics import all as dm
@@ -165,6 +165,7 @@ def test_a_state_dict_that_cannot_be_stored_does_not_fail_the_checkpoint():
 
 def script_with_training_metrics(folder, *breaks):
     def fits(learn):
+        hold_idle_bias(learn)
         learn.metrics = [
             accuracy,
             F1Score(average="macro"),
