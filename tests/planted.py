@@ -1,5 +1,6 @@
 """Memory and time that a test plants, for the diagnostics to find."""
 
+import mmap
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,6 +12,9 @@ from fastai_distmetrics.profiling import timer
 
 
 def block(mib, device="cpu"):
+    """On the CPU it has pages of its own: malloc might reuse what an earlier test freed, and nothing would grow."""
+    if device == "cpu":
+        return torch.frombuffer(mmap.mmap(-1, mib * 2**20, mmap.MAP_PRIVATE), dtype=torch.uint8).fill_(1)
     return torch.ones(mib * 2**20, dtype=torch.uint8, device=device)
 
 

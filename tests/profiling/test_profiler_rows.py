@@ -57,15 +57,18 @@ def test_only_an_evaluation_with_a_name_counts_as_validation(event, name, times)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("profiler", "kind"), [(PeakMem, "cpu"), (TraceMalloc, "py")])
-def test_each_row_has_the_memory_since_the_last(profiler, kind):
+@pytest.mark.parametrize(
+    ("profiler", "kind", "allocate"),
+    [(PeakMem, "cpu", block), (TraceMalloc, "py", lambda mib: np.ones(mib * 2**20, np.uint8))],
+)
+def test_each_row_has_the_memory_since_the_last(profiler, kind, allocate):
     def after_step(learn):
         if learn.epoch == 1 and learn.iter in (0, 3):
-            kept.append(np.ones((40 + 10 * learn.iter) * 2**20, np.uint8))
+            kept.append(allocate(40 + 10 * learn.iter))
 
     def spike(learn):
         if len(rows) == 2:
-            np.ones(100 * 2**20, np.uint8)
+            allocate(100)
 
     cb, keeper, kept = profiler(), Rows(), []
     rows = keeper.kept
