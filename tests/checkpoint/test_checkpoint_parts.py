@@ -16,6 +16,7 @@ from fastai.learner import Metric
 from fastai.metrics import F1Score, accuracy
 from harness import run_ranks
 from learners import Trail, caught_warnings
+from released_runs import skip_if_torch_draws_otherwise
 from resumable import Break, assert_resumes_exactly, hold_idle_bias, run_script
 from torchmetrics import MeanAbsoluteError
 
@@ -200,8 +201,13 @@ def test_training_metrics_that_release_0_2_saved_in_mid_epoch(tmp_path):
             resumed, said = script_with_training_metrics(tmp_path / "old")
         assert rank or "epoch 1, step 3" in said
         assert not [text for text in texts if "heckpoint" in text]
-        for name in ("values", "losses", "lrs"):  # another CPU may round otherwise than the fixture's did
-            got, expected = (np.array(getattr(learn.recorder, name), float) for learn in (resumed, unbroken))
-            np.testing.assert_allclose(got, expected, rtol=1e-5)
+        return [
+            [np.array(getattr(learn.recorder, name), float) for learn in (resumed, unbroken)]
+            for name in ("values", "losses", "lrs")
+        ]
 
-    run_ranks(2, run)
+    ranks = run_ranks(2, run)
+    skip_if_torch_draws_otherwise()
+    for pairs in ranks:
+        for got, expected in pairs:  # another CPU may round otherwise than the fixture's did
+            np.testing.assert_allclose(got, expected, rtol=1e-5)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from harness import run_ranks
 from learners import caught_warnings
-from released_runs import SPLITS, described, fine_tuned
+from released_runs import SPLITS, described, fine_tuned, skip_if_torch_draws_otherwise
 
 from fastai_distmetrics.all import read_history
 from fastai_distmetrics.checkpoint.identity import differences
@@ -26,14 +26,16 @@ def test_two_ranks_in_the_second_fit_end_as_the_unbroken_run_of_that_release(tmp
 
     shutil.copytree(fixture / "two_ranks", tmp_path / "run")
     ranks = run_ranks(2, run)
-    unbroken = json.loads((fixture / "two_ranks/unbroken.json").read_text())
-    for (resumed, _, warned), expected in zip(ranks, unbroken, strict=True):
-        assert not warned
-        for name in expected:  # another processor may round otherwise
-            np.testing.assert_allclose(resumed[name], expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
+    assert not any(warned for _, _, warned in ranks)
     assert "fit 1, epoch 1, step 2" in ranks[0][1]
     history = read_history(tmp_path / "run/history.csv")
     assert history[["fit", "epoch"]].to_numpy().tolist() == [[0, 0], [1, 0], [1, 1], [1, 2]]
+
+    skip_if_torch_draws_otherwise()
+    unbroken = json.loads((fixture / "two_ranks/unbroken.json").read_text())
+    for (resumed, _, _), expected in zip(ranks, unbroken, strict=True):
+        for name in expected:  # another processor may round otherwise
+            np.testing.assert_allclose(resumed[name], expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("make", SPLITS)
