@@ -35,20 +35,20 @@ quick: .venv/installed
 
 # For example: make bench ARGS="speed --device cuda"
 bench: .venv/bench-installed
-	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/run.py $(ARGS)
 
 # With the interpreter that it is given, and so with your own torch: make gpu PYTHON=python
 # That needs the package's dependencies, and pytest, hypothesis, torchmetrics, torcheval, IPython and jupyter_client.
 gpu lock: export PATH := $(USERS_PATH)
-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/tests:$(PYTHONPATH)
+gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/tests/support:$(PYTHONPATH)
 gpu:
 	@$(PYTHON) tools/check_gpu_needs.py
 	$(PYTHON) -m torch.distributed.run --standalone --nproc_per_node gpu -m fastai_distmetrics.check
 	$(PYTHON) -m pytest -q -m cuda
 	$(PYTHON) benchmarks/run.py speed cache --device cuda
 
-# The same check and tests on two simulated GPUs. It needs a C++ compiler; see tests/simgpu/README.md.
-simgpu: export PYTHONPATH := $(CURDIR)/tests:$(PYTHONPATH)
+# The same check and tests on two simulated GPUs. It needs a C++ compiler; see tests/support/simgpu/README.md.
+simgpu: export PYTHONPATH := $(CURDIR)/tests/support:$(PYTHONPATH)
 simgpu: export SIMGPU := 2
 simgpu: .venv/installed
 	$(BIN)/python -c "import simgpu"

@@ -1,4 +1,4 @@
-"""The names that a release exports, with their arguments. To pin a release: `python tests/released.py > FILE`."""
+"""The names that a release exports, with their arguments. To pin a release: `python tests/support/released.py > FILE`."""
 
 import importlib
 import inspect

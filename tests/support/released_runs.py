@@ -1,6 +1,6 @@
 """Scripts whose files, as a release wrote them, are in `fixtures/`.
 
-To pin a release, run `python tests/released_runs.py tests/fixtures/X.Y` with that release on the path.
+To pin a release, run `python tests/support/released_runs.py tests/fixtures/X.Y` with that release on the path.
 """
 
 import json
