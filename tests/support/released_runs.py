@@ -1,12 +1,11 @@
 """Scripts whose files, as a release wrote them, are in `fixtures/`.
 
-To pin a release, run `python tests/support/released_runs.py tests/fixtures/X.Y` with that release on the path.
+To pin a release, run `python tests/support/released_runs.py tests/fixtures/X.Y` with that release on the path. It
+makes what that folder lacks, with `released_files.py`, and leaves the rest alone.
 """
 
-import json
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +20,7 @@ from fastai.metrics import F1Score, accuracy
 from fastai.tabular.all import TabularDataLoaders
 from harness import run_ranks
 from learners import weights
+from released_files import copy_folder, in_empty_folder, pin_checkpoints, pin_exports, pin_reports, pin_runs, write_json
 from resumable import Break, hold_idle_bias, noisy_learner, run_script
 
 from fastai_distmetrics import all as dm
@@ -101,7 +101,7 @@ SPLITS = [files, rows, subsets, tensors, records]
 
 def described(dls):
     """What a checkpoint would say of a fit on `dls`."""
-    from fastai_distmetrics.control.identity import describe_fit  # a path that every release has
+    from fastai_distmetrics.checkpoint.identity import describe_fit
 
     learn = noisy_learner(".")
     learn.dls = dls
@@ -109,14 +109,39 @@ def described(dls):
     return describe_fit(learn, {})
 
 
+def pin_two_ranks(target):
+    folder = Path.cwd()
+    unbroken = run_ranks(2, lambda rank: fine_tuned(folder / "unbroken")[0])
+    run_ranks(2, lambda rank: fine_tuned(folder / "stopped", Break(5 + 5 + 2)))
+    copy_folder(folder / "stopped", target)
+    write_json(target / "unbroken.json", unbroken)
+
+
+def pin_splits(target):
+    write_json(target, {make.__name__: described(make(0)) for make in SPLITS})
+
+
+PINS = {
+    "two_ranks": pin_two_ranks,
+    "splits.json": pin_splits,
+    "exports": pin_exports,
+    "reports": pin_reports,
+    "runs": pin_runs,
+    "checkpoints": pin_checkpoints,
+}
+
+
 def main(target):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        unbroken = run_ranks(2, lambda rank: fine_tuned(folder / "unbroken")[0])
-        run_ranks(2, lambda rank: fine_tuned(folder / "stopped", Break(5 + 5 + 2)))
-        shutil.copytree(folder / "stopped", target / "two_ranks", ignore=shutil.ignore_patterns("*.lock"))
-    (target / "two_ranks/unbroken.json").write_text(json.dumps(unbroken) + "\n")
-    (target / "splits.json").write_text(json.dumps({make.__name__: described(make(0)) for make in SPLITS}) + "\n")
+    """Each is made elsewhere and then moved, so that a failure leaves no half of it."""
+    print(f"Pinning {Path(dm.__file__).parent}")
+    target.mkdir(parents=True, exist_ok=True)
+    for name, pin in PINS.items():
+        if (target / name).exists():
+            print(f"{target / name} exists, and is left as it is")
+            continue
+        with in_empty_folder() as folder:
+            pin(folder / "pinned")
+            shutil.move(folder / "pinned", target / name)
 
 
 if __name__ == "__main__":
