@@ -34,6 +34,7 @@ quick: .venv/installed
 	$(BIN)/pytest -q -n 3 --dist worksteal -m "not slow"
 
 # For example: make bench ARGS="speed --device cuda"
+# To run each part on an earlier commit too, just before today's: make bench ARGS="gather steps --against 8e9d655"
 bench: .venv/bench-installed
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/run.py $(ARGS)
 

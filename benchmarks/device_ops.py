@@ -8,7 +8,7 @@ from common import show
 from operations import Operations
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.metrics.confusion import StreamConfusion
+from fastai_distmetrics.all import StreamConfusion
 
 # The metric, the predictions' shape, and whether the target holds class indices.
 BATCHES = {

@@ -11,9 +11,7 @@ from common import alternating, replaying, seconds, show
 from fastai.callback.core import Callback
 from fastai.data.load import DataLoader
 
-from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.profiling.holders import memory_holders
-from fastai_distmetrics.watchdog.watchdog import DistWatchdog
+from fastai_distmetrics.all import DistWatchdog, LoopCallback, memory_holders
 
 STEPS, ITEMS = 1000, 1_000_000
 

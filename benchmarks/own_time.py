@@ -15,7 +15,7 @@ from harness import distributed, run_ranks
 from overhead import learner
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.all import LoopCallback
 from fastai_distmetrics.loop.run import Run
 
 STEPS, EPOCHS = 100, 8

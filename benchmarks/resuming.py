@@ -22,9 +22,7 @@ from fastai.losses import CrossEntropyLossFlat
 from harness import distributed, run_ranks
 from torch import nn
 
-from fastai_distmetrics.checkpoint.checkpoint import DistCheckpoint
-from fastai_distmetrics.control.stop import DistStop
-from fastai_distmetrics.profiling.memory import PeakMem
+from fastai_distmetrics.all import DistCheckpoint, DistStop, PeakMem
 from fastai_distmetrics.profiling.probes import MIB, Window, kernel_gauge
 
 

@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
 import warnings
 from statistics import median
 
@@ -32,6 +33,18 @@ def importing(device: str) -> None:
     show("Importing the package", ["after", "seconds"], table)
 
 
+def compare(commit: str, parts: list[str], device: str) -> None:
+    """Run each part with the package and the benchmarks of `commit`, and then with today's, each in a new process."""
+    with tempfile.TemporaryDirectory() as old:
+        subprocess.run(["tar", "-xC", old], input=subprocess.check_output(["git", "archive", commit]), check=True)
+        for part in parts:
+            for title, root in ((commit, old), ("today", os.getcwd())):
+                print(f"\n## {part}: {title}", flush=True)
+                path = os.pathsep.join([root, f"{root}/tests", f"{root}/tests/support"])
+                command = [sys.executable, "benchmarks/run.py", part, "--device", device]
+                subprocess.run(command, cwd=root, env=os.environ | {"PYTHONPATH": path}, check=True)
+
+
 PARTS = [overhead.gather, streaming.speed, streaming.accuracy, streaming.memory, overhead.cache]
 PARTS += [
     overhead.predictions,
@@ -51,6 +64,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"some of: {', '.join(parts)}")
     parser.add_argument("--device", default="cpu", help="for speed, accuracy and cache; the others use the CPU")
+    parser.add_argument("--against", metavar="COMMIT", help="run each part as that commit has it first")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part named {', '.join(unknown)}")
@@ -58,5 +72,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    for name in args.parts:
-        parts[name](args.device)
+    if args.against:
+        compare(args.against, args.parts, args.device)
+    else:
+        for name in args.parts:
+            parts[name](args.device)

@@ -1,3 +1,3 @@
-__version__ = "0.3.0"
+__version__ = "0.4.0.dev0"
 
-from fastai_distmetrics.moved import __getattr__ as __getattr__
+from fastai_distmetrics import old_exports as old_exports

@@ -11,7 +11,8 @@ __all__ = ['GatherMetrics', 'MergeableMetric', 'TorchMetric', 'dist_evaluate', '
            'DistTerminateOnNaN', 'DistStop', 'DistCheckpoint', 'CheckpointError', 'load_checkpoint', 'export_plain',
            'RankZero', 'dist_launch', 'dist_lr_find', 'PeakMem', 'TraceMalloc', 'EpochTimer', 'DistWatchdog',
            'memory_holders', 'ColumnsCallback', 'HistoryLogger', 'HistoryError', 'LogRows', 'read_history',
-           'plot_history', 'NamedRun', 'read_runs', 'dist_report', 'read_report']
+           'plot_history', 'NamedRun', 'read_runs', 'dist_report', 'read_report', 'LoopCallback', 'StreamMetric',
+           'Tracker']
 
 # %% ../nbs/api/all.ipynb #5fe29341
 from .checkpoint.checkpoint import DistCheckpoint
@@ -24,6 +25,7 @@ from .control.reduce_lr import DistReduceLROnPlateau
 from .control.save_model import DistSaveModel
 from .control.stop import DistStop
 from .control.terminate_on_nan import DistTerminateOnNaN
+from .control.tracker import Tracker
 from .gathering.cache import CacheValidation
 from .gathering.evaluate import dist_evaluate
 from .gathering.gather import GatherMetrics
@@ -31,6 +33,7 @@ from .gathering.merge import MergeableMetric
 from .gathering.metric_columns import metric_columns
 from .gathering.torch_metric import TorchMetric
 from .launch.launch import dist_launch
+from .loop.callback import LoopCallback
 from .metrics.calibration import StreamBrier, StreamECE
 from .metrics.confusion import StreamConfusion
 from .metrics.counts import StreamF1, StreamFBeta, StreamPrecision, StreamRecall
@@ -38,6 +41,7 @@ from .metrics.curves import StreamAveragePrecision, StreamRocAuc
 from .metrics.operating_point import StreamOperatingPoint
 from .metrics.overlap import StreamDice, StreamJaccard
 from .metrics.regression import StreamExplainedVariance, StreamPearson, StreamR2, StreamRMSE
+from .metrics.stream import StreamMetric
 from .metrics.table import StreamBalancedAccuracy, StreamKappa, StreamMCC
 from .profiling.holders import memory_holders
 from .profiling.memory import PeakMem
@@ -112,4 +116,7 @@ _all_ = [
     read_runs,
     dist_report,
     read_report,
+    LoopCallback,
+    StreamMetric,
+    Tracker,
 ]

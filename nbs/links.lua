@@ -33,6 +33,10 @@ function Link(link)
   if link.target:match("%.html") then
     return link.content
   end
+  if link.target:match("changelog%.ipynb$") then
+    link.target = "CHANGELOG.md"
+    return link
+  end
   link.target = "nbs/" .. link.target:gsub("^%.?/", "")
   return link
 end

@@ -27,6 +27,7 @@ website:
           - manual/how_it_works.ipynb
           - manual/history_format.ipynb
           - manual/benchmarks.ipynb
+          - changelog.ipynb
       - section: Reference
         contents:
           - api/all.ipynb

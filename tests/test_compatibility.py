@@ -1,18 +1,12 @@
-"""What later releases must keep, and what we rely on in fastai and torch."""
+"""Files of releases 0.1 and 0.2, and what we rely on in fastai and torch."""
 
-import ast
-import importlib
 import inspect
-import json
-import pickle
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
-import cloudpickle
 import numpy as np
 import pytest
-import released
 import torch
 from accelerate.state import AcceleratorState
 from fastai.callback.core import Callback
@@ -25,33 +19,6 @@ from torch.nn.parallel import DistributedDataParallel
 from fastai_distmetrics import all as dm
 
 FIXTURES = Path(__file__).parent / "fixtures"
-
-
-@pytest.mark.parametrize("pinned", sorted(FIXTURES.glob("*/names.json")), ids=lambda path: path.parent.name)
-def test_every_released_name_keeps_its_path_and_arguments(pinned):
-    for path, old in json.loads(pinned.read_text()).items():
-        found = released.find(path)
-        assert old is None or released.still_takes(old, released.arguments(found)), path
-        module, _, name = path.partition(":")
-        assert name.partition(".")[0] in importlib.import_module(f"fastai_distmetrics.{module}").__all__, path
-
-
-def test_an_old_path_can_be_patched_and_sent_like_a_module():
-    from fastai_distmetrics import probes
-    from fastai_distmetrics.profiling import probes as home
-
-    real = home.workers_mib
-    with mock.patch.object(probes, "workers_mib", int):
-        assert home.workers_mib is int
-    assert home.workers_mib is real and pickle.loads(cloudpickle.dumps(probes)) is probes
-
-
-def test_the_pin_tells_an_addition_from_a_break():
-    old = ["a", "b=1", "*", "c=2"]
-    for new in (["a", "b=1", "d=0", "*", "c=2"], ["a", "b=1", "*", "e=0", "c=2"], ["a", "b=1", "c=2"]):
-        assert released.still_takes(old, new)
-    for new in (["a", "d=0", "b=1", "*", "c=2"], ["a", "b=2", "*", "c=2"], ["a", "b=1"], [*old, "d"]):
-        assert not released.still_takes(old, new)
 
 
 @pytest.mark.slow
@@ -74,11 +41,6 @@ def test_a_learner_exported_by_release_0_1_validates_and_trains():
     history = dm.read_history("history.csv")
     assert history.valid_loss[1] < loss and {"cpu_max", "py_used", "train_s", "kappa"} <= set(history)
     assert learn.dist_save_model.best == history.roc_auc.max()
-
-
-@pytest.mark.parametrize("module", ["vision.all", "text.all", "tabular.all", "collab", "distributed"])
-def test_no_name_of_fastai_is_shadowed(module):
-    assert not set(dm.__all__) & set(vars(importlib.import_module(f"fastai.{module}")))
 
 
 def test_a_history_of_release_0_1_opens_whole_and_takes_more_rows():
@@ -131,18 +93,6 @@ def test_the_private_parts_that_we_rely_on():
     with mock.patch("fastai.torch_core.maybe_gather") as gather:
         learn.to_detach(torch.ones(1))
     gather.assert_called_once()
-
-
-EXTENSION_POINTS = {"LoopCallback", "Ranks", "Activity", "Step", "Tracker", "StreamMetric", "CountMetric", "ItemReport"}
-EXTENSION_POINTS |= {"TableMetric", "OverlapMetric", "CurveMetric", "ProbabilityMetric", "RegressionMetric"}
-
-
-def test_the_source_exports_only_public_names_and_extension_points():
-    """Whatever is in an `__all__` has to be kept for good. `moved` adds the released internals on import."""
-    for path in Path(dm.__file__).parent.rglob("*.py"):
-        for node in ast.parse(path.read_text()).body:
-            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
-                assert set(ast.literal_eval(node.value)) <= {*dm.__all__, *EXTENSION_POINTS, "main"}, path
 
 
 @pytest.mark.slow

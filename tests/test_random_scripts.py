@@ -149,7 +149,7 @@ def test_random_scripts(ranks, tmp_path):
 
 
 def test_the_usual_scripts_have_every_callback_and_every_kind_of_fit():
-    public = [getattr(dm, name) for name in dm.__all__]
+    public = [getattr(dm, name) for name in set(dm.__all__) - {"LoopCallback", "Tracker"}]  # only bases
     assert {kind.__name__ for kind in public if isinstance(kind, type) and issubclass(kind, Callback)} <= set(CALLBACKS)
     assert {name for script in USUAL if script.ranks > 1 for name in script.callbacks} == set(CALLBACKS)
     assert {script.fit for script in USUAL} == set(FITS)

@@ -291,11 +291,3 @@ def phrases(
             texts = [*texts[:_MAX_NAMED], f"{len(texts) - _MAX_NAMED} more {part.value} differ"]
         said += texts
     return said
-
-
-def differences(
-    saved: FitDescription,  # The checkpoint's
-    here: FitDescription,  # This fit's
-) -> list[str]:
-    "`compare`, in words."
-    return phrases(compare(saved, here))

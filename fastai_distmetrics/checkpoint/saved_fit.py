@@ -41,7 +41,6 @@ from fastai_distmetrics.checkpoint.set_aside import SetAside
 from fastai_distmetrics.checkpoint.training_pass import TrainingPass, why_whole_epochs
 from fastai_distmetrics.control.vote import SaveClock, StepVote
 from fastai_distmetrics.core.models import device_of, unwrapped
-from fastai_distmetrics.loop.run import run_of
 from fastai_distmetrics.loop.stateful import StateDict, stateful_callbacks
 from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.ranks.ranks import ranks_of
@@ -92,8 +91,7 @@ class SavedFit:
         self._parts = FitParts(learn)
         self._fetched_optimiser: StateDict | None = None  # between the two loads in mid-epoch, which share its tensors
 
-        run = run_of(learn)
-        self.clock = SaveClock(every_s, self.ranks, None if run is None else run.shared(StepVote))
+        self.clock = SaveClock(every_s, self.ranks, learn._run.shared(StepVote))
         self._snapshot: _Snapshot | None = None  # taken, and not yet written
         self._saved_at = None if self.pending is None else self.pending.position  # this fit's position in the file
         if script.infinite_at_start is None:

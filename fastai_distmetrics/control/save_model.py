@@ -45,7 +45,7 @@ class DistSaveModel(Tracker):
     _settings = (*Tracker._settings, "every_epoch", "at_end", "with_opt")
     needs_whole_model = True
     best_file: str | None  # the one to load when the fit ends
-    best_digest: str | None = None  # of what it wrote there; releases 0.1 and 0.2 kept none
+    best_digest: str | None  # of what it wrote there; the states of releases 0.1 and 0.2 have none
     _spare: SpareCopy | None = None  # during a fit; only rank 0's holds anything
 
     def __init__(

@@ -27,6 +27,7 @@ from fastai_distmetrics.loop.activity import Kind, Scope
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Step, outermost
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
+from fastai_distmetrics.old_exports import stored_class
 from fastai_distmetrics.ranks.ranks import require_same
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
@@ -71,8 +72,6 @@ class DistStop(LoopCallback):
     shares = (Exit, FitOutcome, StepVote, WorkerShield)
     on_every_rank = True
     reason: str | None  # set on all ranks once they have agreed to stop
-
-    exit = False
 
     # These three are this rank's own, and last until `reset`.
     _request: str | None  # why it wants to stop
@@ -233,3 +232,6 @@ class DistStop(LoopCallback):
     def after_cancel_fit(self) -> None:
         if outcome_of(self.learn).state is FitState.STOPPED:
             self.learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
+
+# %% ../../nbs/api/control/stop.ipynb #2620ee3a
+__getattr__ = stored_class  # the exports of release 0.2 have `DistTerminateOnNaN` in this module

@@ -73,12 +73,11 @@ class Tracker(RowCallback):
 
     best: float
     best_epoch: int | None
-    best_step: int | None = None  # with `ValidateEvery`
+    best_step: int | None  # with `ValidateEvery`
     wait: int  # rows since the last improvement
     new_best: bool  # whether the last row was one
 
     _origin = _Origin.EARLIER_FIT
-    _comp_is_guessed = False
     _state_minimises: bool | None = None  # the direction of a loaded state, until a fit has checked it
 
     # Of the row that is being decided on.
@@ -103,11 +102,6 @@ class Tracker(RowCallback):
         self._comp_is_guessed = comp is None
         self.minimises = bool(self.comp(0.0, 1.0))
         set_own(self, **self._empty_state(), new_best=False)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.pop("_loaded", False):  # in an export of release 0.1 or 0.2
-            state["_origin"] = _Origin.LOADED
-        super().__setstate__(state)
 
     @property
     def goal(self) -> str:

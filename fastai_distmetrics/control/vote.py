@@ -89,11 +89,11 @@ class SaveClock:
         self,
         seconds: float | None,  # Between saves; `None` for never
         ranks: Ranks,  # All of them keep a clock
-        vote: StepVote | None = None,  # The run's; without it, the clock makes its own exchanges
+        vote: StepVote,  # The run's
     ) -> None:
         self.seconds, self.ranks, self._vote = seconds, ranks, vote
         self.restart()
-        if vote is not None and seconds is not None:
+        if seconds is not None:
             vote.join(self)
 
     def restart(self) -> None:
@@ -107,17 +107,12 @@ class SaveClock:
         if self.seconds is None:
             return False
         self._steps += 1
-        ballots = self._ballots()
+        ballots = self._vote.ballots(self)
         if ballots is None:
             return False
         wait = ballots[0]
         self._next_vote = self._steps + (wait if self.ranks.size > 1 else 1)  # one process votes for free
         return wait == 0
-
-    def _ballots(self) -> list[int] | None:
-        if self._vote is not None:
-            return self._vote.ballots(self)
-        return self.ranks.gather("checking whether to save", self.ballot()) if self.needs_vote() else None
 
     def needs_vote(self) -> bool:
         return self._steps >= self._next_vote

@@ -73,14 +73,12 @@ def clear_drafts(
 ) -> None:
     "Delete the drafts in its folder that nobody is writing any more."
     path = path.resolve()
-    unsigned = re.compile(rf"\.{re.escape(path.name)}\.[0-9a-f]{{32}}\.tmp")  # as release 0.1 named them
     try:
         names = os.listdir(path.parent)
     except OSError:  # the write that follows will say what is wrong with the folder
         return
     for name in names:
-        writer = _SIGNED.fullmatch(name)
-        if writer or unsigned.fullmatch(name):
+        if writer := _SIGNED.fullmatch(name):
             draft = path.with_name(name)
             with suppress(OSError):  # somebody else was quicker, or it is not ours to delete
                 if _is_abandoned(draft, writer):
@@ -91,8 +89,8 @@ _SIGNED = re.compile(r"\..+\.(?P<machine>[0-9a-f]{12})-(?P<pid>[0-9]{1,9})-(?P<s
 _DAY = 24 * 3600
 
 
-def _is_abandoned(draft: Path, writer: re.Match[str] | None) -> bool:
+def _is_abandoned(draft: Path, writer: re.Match[str]) -> bool:
     "Whether its process has gone or, where that cannot be seen, has not written for a day."
-    if writer is None or writer["machine"] != machine():
+    if writer["machine"] != machine():
         return time.time() - draft.stat().st_mtime > _DAY
     return has_gone(int(writer["pid"]), int(writer["start"]))

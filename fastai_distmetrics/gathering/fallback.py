@@ -124,8 +124,6 @@ class Fallback:
         self._reason = _known_cause(self.learn, [] if self._predicts else self.pool.value_metrics())
         return self._reason is None
 
-    allows_dealing = allows_sharding  # its released name
-
     @contextmanager
     def trying(self) -> Iterator[None]:
         "Around the sharded batches. If they have to be given up, undo what they have left, and start again."

@@ -104,21 +104,16 @@ class Shard(LoaderView):
         self,
         source: Any,  # A fastai or torch loader, or a list of batches
         ranks: Ranks,  # Who shares it
-        deal: bool = True,  # Pass `False` to have every rank take all of it, even if it can be sharded
+        may_shard: bool = True,  # Pass `False` to have every rank take all of it, even if it can be sharded
     ) -> None:
         loader = source.dl if isinstance(source, DistributedDL) else source
         super().__init__(loader, self._load)
         self._ranks = ranks
-        self.is_sharded = deal and can_shard(loader)
+        self.is_sharded = may_shard and can_shard(loader)
         self._started_with: list[Any] | None = None  # the indices of a fastai loader's pass, if we have started one
         self._all_batches = self._next_batches() if self.is_sharded else []
         self.positions = range(ranks.rank, len(self), ranks.size) if self.is_sharded else range(len(self))
         self.order = self._order_digest()
-
-    @property
-    def dealt(self) -> bool:
-        "The released name of `is_sharded`."
-        return self.is_sharded
 
     def __len__(self) -> int:
         return len(self._all_batches if self.is_sharded else self.source)

@@ -83,14 +83,14 @@ class Validation:
     def __init__(
         self,
         pool: Pool,  # Its metrics
-        deal: bool,  # Whether it may be sharded; pass `False` to have every rank evaluate the whole loader
+        may_shard: bool,  # Whether it may be sharded; pass `False` to have every rank evaluate the whole loader
         cleanup: ExitStack,  # Unwound after `after_validate`
     ) -> None:
         self.pool = pool
         self.learn = pool.learn
         self.ranks = pool.ranks
         self.cleanup = cleanup
-        self._may_shard = deal
+        self._may_shard = may_shard
         self._pred_collectors = callbacks_of(self.learn, GatherPredsCallback)
         self._predicts = bool(self._pred_collectors)  # it is a `get_preds`, `predict` or `tta`
         self._fallback = Fallback(pool, self._predicts)

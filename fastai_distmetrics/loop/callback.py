@@ -18,6 +18,7 @@ from fastai_distmetrics.loop.activity import Activity, Kind, Scope
 from fastai_distmetrics.loop.exporting import keep_trainer_out_of_exports
 from fastai_distmetrics.loop.hooks import Hooks
 from fastai_distmetrics.loop.run import Run, run_of
+from fastai_distmetrics.old_exports import upgraded
 from fastai_distmetrics.ranks.ranks import Ranks, ranks_of
 
 _C = TypeVar("_C")
@@ -77,6 +78,9 @@ class LoopCallback(Hooks, Callback):
         keep_trainer_out_of_exports(self.learn)  # for an export that comes before any run
         state: dict[str, Any] = super().__getstate__()
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgraded(type(self), state))
 
     @property
     def ranks(self) -> Ranks:

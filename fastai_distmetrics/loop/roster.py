@@ -99,8 +99,6 @@ class Roster:
         "Whether the ranks are known to have unequal numbers of its class, so that some may lack this one."
         return type(cb).__name__ in self._not_everywhere
 
-    lacks_company = is_missing_on_some_rank  # as released
-
     @contextmanager
     def answering(self) -> Iterator[None]:
         "In this block, it is this roster that the process sends. A `DistributedDL` does not know its learner."

@@ -72,7 +72,7 @@ class CountMetric(StreamMetric):
     states = {**StreamMetric.states, "counted": (None, "sum"), "item_scores": (None, "sum")}
     counted: Tensor  # in binary and multi-label, how many items count for each label
     item_scores: Tensor  # the sum and the number of the items' own scores
-    classes: list[int | str] | None = None
+    classes: list[int | str] | None
     _averages = (*StreamMetric._averages, "samples")
 
     def __init__(

@@ -30,9 +30,6 @@ class OverlapMetric(CountMetric):
     for each image's average over its classes, and the others are for the classes. `counts` is still kept, pooled.
     """
 
-    per_item = False
-    empty: float | str = "skip"
-
     def __init__(
         self,
         average: str | None = "macro",  # As for `CountMetric`, like the next six

@@ -93,7 +93,7 @@ class RegressionMetric(StreamMetric):
 
     states = {**StreamMetric.states, "counts": (None, _merged_on_cpu), "column_sums": (None, _merged_column_sums)}
     column_sums: Tensor | None  # of a pooled target of shape `N,K`: each column's count and sum, for the warning
-    multioutput: str | tuple[float, ...] | None = None
+    multioutput: str | tuple[float, ...] | None
     _multioutputs: tuple[str | None, ...] = (None, "pooled", "uniform_average", "raw_values")
 
     def __init__(

@@ -8,7 +8,6 @@ A streaming metric keeps a small state instead of the predictions. It works in o
 __all__ = ['StreamMetric']
 
 # %% ../../nbs/api/metrics/stream.ipynb #5438ea7b
-import copy
 import math
 import warnings
 import weakref
@@ -44,6 +43,7 @@ from fastai_distmetrics.metrics.inputs import (
     relabel_size,
     relabelled,
 )
+from fastai_distmetrics.old_exports import upgraded
 from fastai_distmetrics.ranks.once import warn_once
 
 # %% ../../nbs/api/metrics/stream.ipynb #7e286b29
@@ -123,12 +123,11 @@ class StreamMetric(MergeableMetric):
     faults: Tensor  # two counts: labels that are out of range, and scores that are NaN
     extremes: Tensor  # minus the lowest score, and the highest, of those that `_note_range` was shown
     higher_is_better: bool | None = True
-    inputs: Inputs | None = None
     _vocab: list[Any] | None
     _name: str
     _averages: tuple[str | None, ...] = (None, "macro", "micro", "weighted", "binary")
-    _kind: str | None = None  # the argument `task`
-    _also_ignored: tuple[int, ...] = ()  # rewritten to `ignore_index` before `_count` sees them
+    _kind: str | None  # the argument `task`
+    _also_ignored: tuple[int, ...]  # rewritten to `ignore_index` before `_count` sees them
     _usual_axis: int | None = None  # where earlier batches had their classes
 
     def __init__(
@@ -204,9 +203,7 @@ class StreamMetric(MergeableMetric):
         return super().__getstate__() | {"_follows": False, "_first_batch": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        "A metric that an earlier release exported may lack some states."
-        empty_states = {name: copy.deepcopy(empty) for name, (empty, _) in self.states.items()}
-        self.__dict__.update(empty_states | state)
+        self.__dict__.update(upgraded(type(self), state))
 
     def accumulate(self, learn: Learner) -> None:
         if self._follows:

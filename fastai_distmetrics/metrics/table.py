@@ -159,7 +159,6 @@ class StreamKappa(TableMetric):
     "Cohen's kappa."
 
     _name = "kappa"
-    weights: str | None = None
 
     def __init__(
         self,

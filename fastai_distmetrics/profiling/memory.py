@@ -27,7 +27,7 @@ from fastai_distmetrics.profiling.growth import LeakCheck
 from fastai_distmetrics.profiling.out_of_memory import note_if_out_of_memory
 from fastai_distmetrics.profiling.probes import Gauge, measured_phase
 from fastai_distmetrics.ranks.once import warn_once
-from fastai_distmetrics.recording.columns import ColumnsCallback, NotedReport
+from fastai_distmetrics.recording.columns import ColumnsCallback
 
 # %% ../../nbs/api/profiling/memory.ipynb #72296ec4
 _MEMORY_COLUMNS = ("cpu_used", "cpu_peak", "cpu_max", "gpu_used", "gpu_peak", "gpu_max", "gpu_reserved", "workers_max")
@@ -156,20 +156,19 @@ class PeakMem(ColumnsCallback):
     def column_values(self) -> dict[str, float]:
         return self._epoch.end_row()
 
-    def rank_report(self) -> dict[Any, Any]:
+    def rank_report(self) -> Any:
         # A leak is judged on each rank, and rides with the figures to rank 0, which prints the warning.
         phases, warning = self._epoch.phases, None
         is_last_row_of_epoch = self.now.kind == Kind.PHASES
         if is_last_row_of_epoch and not self._has_warned:
             warning = self._leak_check.after_epoch(self.learn, phases["epoch"], self.ranks.rank)
-        return NotedReport(phases, warning)
+        return phases, warning
 
     def after_reports(self, reports: list[Any]) -> None:
         del self._records[self._n_earlier :]  # what an earlier row of this epoch has said
-        for rank, report in enumerate(reports):
-            for phase, figures in report.items():
+        for rank, (phases, warning) in enumerate(reports):
+            for phase, figures in phases.items():
                 self._records.append({"epoch": self.learn.epoch, "rank": rank, "phase": phase} | figures)
-            warning = getattr(report, "note", None)  # a subclass may send a plain dict
             if warning:
                 self._has_warned = True
                 warn_once(self.learn, "growth", warning)

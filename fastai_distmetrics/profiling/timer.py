@@ -32,7 +32,7 @@ from fastai_distmetrics.loop.proxies import MetricProxy, recording
 from fastai_distmetrics.profiling.probes import measured_phase
 from fastai_distmetrics.profiling.stragglers import Mark, Pace, seconds_between, slow_rank
 from fastai_distmetrics.ranks.once import warn_once
-from fastai_distmetrics.recording.columns import ColumnsCallback, NotedReport
+from fastai_distmetrics.recording.columns import ColumnsCallback
 
 # %% ../../nbs/api/profiling/timer.ipynb #54559cd1
 _K = TypeVar("_K", bound=Hashable)
@@ -340,15 +340,15 @@ class EpochTimer(ColumnsCallback):
             values["valid_s"] = totals[_VALID_TIME]
         return values
 
-    def rank_report(self) -> dict[Any, Any]:
-        return NotedReport(self._totals, [] if self._pace is None else self._pace.report())
+    def rank_report(self) -> Any:
+        return self._totals, [] if self._pace is None else self._pace.report()
 
     def after_reports(self, reports: list[Any]) -> None:
-        paces = [getattr(report, "note", []) for report in reports]  # a subclass may have reported a plain dict
+        paces = [pace for _, pace in reports]
         if warning := slow_rank(paces, self.hint_after_s):
             self._pace = None
             warn_once(self.learn, "slow rank", warning)
-        for rank, totals in enumerate(reports):
+        for rank, (totals, _) in enumerate(reports):
             self._record_metrics(rank, totals)
             self._warn_of_slow_validation(totals)
         self._sheet.slowest_pass = _Pass()

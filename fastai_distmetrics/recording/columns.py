@@ -46,11 +46,6 @@ def _combined(rule: Combine, values: list[Any]) -> Any:
         return values
     return combine(rule, values)
 
-
-def _mapping_or_empty(declared: Any) -> Mapping[str, Any]:
-    "A subclass may keep something of its own under `higher_is_better` or `digits`."
-    return declared if isinstance(declared, Mapping) else {}
-
 # %% ../../nbs/api/recording/columns.ipynb #55765978
 class ColumnsCallback(RowCallback):
     "Subclass this to add columns to the Recorder."
@@ -83,9 +78,7 @@ class ColumnsCallback(RowCallback):
 
     def before_run(self) -> None:
         if hasattr(self.learn, "recorder"):
-            self._headings = self.row_builder.add_columns(
-                list(self._rules()), _mapping_or_empty(self.higher_is_better), _mapping_or_empty(self.digits)
-            )
+            self._headings = self.row_builder.add_columns(list(self._rules()), self.higher_is_better, self.digits)
 
     def before_training(self) -> None:
         name = type(self).__name__
@@ -134,17 +127,6 @@ class ColumnsCallback(RowCallback):
         return cells
 
 # %% ../../nbs/api/recording/columns.ipynb #86b36370
-class NotedReport(dict[Any, Any]):
-    """A profiler's `rank_report`: a dict of figures, with a `note` beside it.
-
-    The note is an attribute and not a key, since users' subclasses of the profilers read the dict.
-    """
-
-    def __init__(self, figures: Mapping[Any, Any] | None = None, note: Any = None) -> None:
-        super().__init__(figures or {})
-        self.note = note
-
-# %% ../../nbs/api/recording/columns.ipynb #d0d0476b
 def declared_direction(
     heading: str,  # Perhaps with the suffix of a repeated name
 ) -> bool | None:
@@ -154,7 +136,7 @@ def declared_direction(
     while classes:
         cls = classes.pop(0)
         classes += cls.__subclasses__()
-        declared = _mapping_or_empty(cls.higher_is_better)
+        declared = cls.higher_is_better
         for name in (heading, without_suffix):
             if name in declared:
                 higher: bool = declared[name]

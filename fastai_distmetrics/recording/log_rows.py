@@ -29,8 +29,6 @@ class LogRows(RowCallback):
     on_every_rank = False
     _stateattrs = ("_func",)  # it may hold a connection
     _func: Callable[..., Any] | None = None
-    _passes_step = False
-    _safe_names: SafeNames | None = None  # `None` if names go out as they are
 
     def __init__(
         self,

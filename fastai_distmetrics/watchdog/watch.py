@@ -123,12 +123,11 @@ class Watch:
 
     def leaving(
         self,
-        how: str,  # Follows "has left the fit"; shown only if it leaves the others waiting
-        advice: str,  # What to do about it; none for an exception, whose traceback tells the user
+        departure: Departure,  # Shown only if it leaves the others waiting
     ) -> None:
         "Record why this rank is on its way out. The first reason stands."
         departures = self.status.departures
-        departures.setdefault(self.status.run, Departure(how, advice, is_by_exception=not advice))
+        departures.setdefault(self.status.run, departure)
         if len(departures) > _DEPARTURES_KEPT:
             del departures[min(departures)]
 

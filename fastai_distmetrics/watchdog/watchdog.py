@@ -28,7 +28,7 @@ from fastai_distmetrics.loop.hooks import Step, callbacks_of
 from fastai_distmetrics.loop.run import run_of
 from fastai_distmetrics.ranks.rendezvous import noticeboard
 from fastai_distmetrics.watchdog.stacks import Stack, callback_in, is_in_exchange, place_of, stack_of_error
-from fastai_distmetrics.watchdog.status import THE_FIT
+from fastai_distmetrics.watchdog.status import THE_FIT, Departure
 from fastai_distmetrics.watchdog.watch import Watch
 
 # %% ../../nbs/api/watchdog/watchdog.ipynb #905f155c
@@ -113,7 +113,7 @@ class DistWatchdog(LoopCallback):
         if self._watch is not None and cancel is not None:
             stack = stack_of_error(cancel)
             how = f"{self._when_left()}: {place_of(stack, self.learn)} cancelled it"
-            self._watch.leaving(how, self._watch.status.flaw or _advice_on_cancel(stack))
+            self._watch.leaving(Departure(how, self._watch.status.flaw or _advice_on_cancel(stack)))
 
     def after_training(self) -> None:
         if self._watch is not None:
@@ -143,7 +143,7 @@ class DistWatchdog(LoopCallback):
 
     def _note_finished(self, watch: Watch) -> None:
         advice = "Every rank must make the same calls, with the same numbers of epochs and of batches."
-        watch.leaving(f"{self._when_left()}, having finished it", watch.status.flaw or advice)
+        watch.leaving(Departure(f"{self._when_left()}, having finished it", watch.status.flaw or advice))
 
     def _close_after_error(self, watch: Watch, error: BaseException) -> None:
         "If a collective has raised, the fault may be another rank's. The verdict on that becomes a note on `error`."
@@ -151,7 +151,7 @@ class DistWatchdog(LoopCallback):
         place = place_of(stack, self.learn)
         text = " ".join(str(error).split())
         how = f"{self._when_left()}: {place} raised {type(error).__name__}({text[:200]!r})"
-        watch.leaving(how, advice="")
+        watch.leaving(Departure(how, is_by_exception=True))
         involves_other_ranks = watch.board is not None and (place.collective or is_in_exchange(stack))
         if not involves_other_ranks:
             watch.close()

@@ -24,19 +24,19 @@ from resumable import Break, Crash, Items, assert_resumes_exactly, crash, noisy_
 
 import fastai_distmetrics.all as library
 from fastai_distmetrics.all import (
+    DistCheckpoint,
     DistEarlyStopping,
     DistReduceLROnPlateau,
     DistSaveModel,
     DistTerminateOnNaN,
     GatherMetrics,
     HistoryLogger,
+    MergeableMetric,
     StreamF1,
     StreamRocAuc,
     metric_columns,
     read_history,
 )
-from fastai_distmetrics.checkpoint.checkpoint import DistCheckpoint
-from fastai_distmetrics.gathering.merge import MergeableMetric
 from fastai_distmetrics.metrics.regression import RegressionMetric
 
 FITS = {
@@ -278,6 +278,7 @@ def test_every_streaming_metric_and_columns_in_mid_epoch(tmp_path):
 
     def fits(learn):
         kinds = [getattr(library, name) for name in library.__all__ if name.startswith("Stream")]
+        kinds.remove(library.StreamMetric)
         options = {library.StreamFBeta: {"beta": 2}, library.StreamOperatingPoint: {"recall": 0.5}}
         options |= {kind: {"inputs": regression} for kind in kinds if issubclass(kind, RegressionMetric)}
         learn.metrics = [

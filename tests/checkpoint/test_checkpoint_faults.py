@@ -20,13 +20,19 @@ from fastcore.imports import noop
 from harness import run_ranks
 from learners import caught_warnings, weights
 from released_runs import SPLITS, described
-from resumable import Break, crash, noisy_learner, outcome, run_script
+from resumable import Break, crash, differences, noisy_learner, outcome, run_script
 from torch import nn
 
-from fastai_distmetrics.all import DistEarlyStopping, DistSaveModel, DistTerminateOnNaN, HistoryLogger, read_history
-from fastai_distmetrics.checkpoint.checkpoint import DistCheckpoint
-from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointError
-from fastai_distmetrics.checkpoint.identity import describe_fit, differences
+from fastai_distmetrics.all import (
+    CheckpointError,
+    DistCheckpoint,
+    DistEarlyStopping,
+    DistSaveModel,
+    DistTerminateOnNaN,
+    HistoryLogger,
+    read_history,
+)
+from fastai_distmetrics.checkpoint.identity import describe_fit
 
 FILE = Path("models/checkpoint.pth")
 FIXTURE = Path(__file__).parents[1] / "fixtures/0.2"

@@ -9,9 +9,9 @@ import pytest
 from harness import run_ranks
 from learners import caught_warnings
 from released_runs import SPLITS, described, fine_tuned, skip_if_torch_draws_otherwise
+from resumable import differences
 
 from fastai_distmetrics.all import read_history
-from fastai_distmetrics.checkpoint.identity import differences
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/0.2"
 of_each_release = pytest.mark.parametrize("fixture", [FIXTURE, FIXTURE.with_name("0.3")], ids=["0.2", "0.3"])

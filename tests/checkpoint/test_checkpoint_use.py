@@ -23,12 +23,19 @@ from learners import On, caught_warnings, raising
 from resumable import Break, Crash, Items, assert_resumes_exactly, crash, noisy_learner, outcome, run_script
 from torch import nn
 
-from fastai_distmetrics.all import DistEarlyStopping, DistStop, GatherMetrics, HistoryLogger, read_history
-from fastai_distmetrics.checkpoint.checkpoint import DistCheckpoint
-from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointError, CheckpointFile
+from fastai_distmetrics.all import (
+    CheckpointError,
+    DistCheckpoint,
+    DistEarlyStopping,
+    DistStop,
+    GatherMetrics,
+    HistoryLogger,
+    ValidateEvery,
+    ValidateOn,
+    read_history,
+)
+from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointFile
 from fastai_distmetrics.checkpoint.packing import checksum, packed, unpacked
-from fastai_distmetrics.recording.validate_every import ValidateEvery
-from fastai_distmetrics.recording.validate_on import ValidateOn
 
 
 def two_epochs(learn):

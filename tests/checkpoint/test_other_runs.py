@@ -23,12 +23,17 @@ from fastai.vision.augment import aug_transforms
 from harness import run_ranks
 from learners import caught_warnings, weights
 from released_runs import described, fine_tuned
-from resumable import Break, Crash, crash, noisy_learner, outcome, run_script
+from resumable import Break, Crash, crash, differences, noisy_learner, outcome, run_script
 
-from fastai_distmetrics.all import DistCheckpoint, DistEarlyStopping, DistSaveModel, DistTerminateOnNaN, NamedRun
+from fastai_distmetrics.all import (
+    CheckpointError,
+    DistCheckpoint,
+    DistEarlyStopping,
+    DistSaveModel,
+    DistTerminateOnNaN,
+    NamedRun,
+)
 from fastai_distmetrics.checkpoint import claim
-from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointError
-from fastai_distmetrics.checkpoint.identity import differences
 
 FILE = Path("models/checkpoint.pth")
 FIXTURE = Path(__file__).parents[1] / "fixtures/0.2"

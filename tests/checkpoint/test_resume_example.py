@@ -37,7 +37,7 @@ def test_stopped_by_sigterm_to_torchrun_resumed_and_exported(tmp_path):
     folder, paths = tmp_path / "broken", [str(TESTS.parent / "examples"), os.environ["PYTHONPATH"]]
     settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "300"}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc_per_node=2", str(TESTS / "preempted.py"), *argv(folder), "--workers=1"]
+    command = [*torchrun, "--nproc_per_node=2", str(TESTS / "support/preempted.py"), *argv(folder), "--workers=1"]
     environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(paths)}
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert ended.stdout.count("ended in good order: status 143") == 2, ended.stdout + ended.stderr

@@ -8,9 +8,9 @@ from fastai import optimizer
 from fastai.callback.core import CancelFitException
 from fastai.callback.schedule import ParamScheduler, SchedLin
 from learners import On
-from resumable import noisy_learner
+from resumable import differences, noisy_learner
 
-from fastai_distmetrics.checkpoint.identity import describe_fit, differences
+from fastai_distmetrics.checkpoint.identity import describe_fit
 from fastai_distmetrics.checkpoint.setting_text import learning_rate_as_typed, optimiser_as_typed
 
 

@@ -25,7 +25,7 @@ from learners import caught_warnings, classifier, weights
 from resumable import Break, Items, noisy_learner, run_script
 
 import fastai_distmetrics.all as dm
-from fastai_distmetrics.checkpoint.using import export_plain, load_checkpoint
+from fastai_distmetrics.all import export_plain, load_checkpoint
 
 
 def test_a_branch_goes_on_as_the_learner_itself_would():

@@ -16,8 +16,7 @@ from harness import distributed, run_ranks
 from learners import On, table, weights
 from offline import keep_wandb_offline, tensorboard_events, wandb_history, wandb_records, wandb_run
 
-from fastai_distmetrics.all import DistSaveModel, GatherMetrics, PeakMem
-from fastai_distmetrics.control.rank_zero import RankZero
+from fastai_distmetrics.all import DistSaveModel, GatherMetrics, PeakMem, RankZero
 
 
 def fitted(folder, first=(), later=()):

@@ -20,9 +20,15 @@ from learners import On, Trail, assert_same, caught_warnings, classifier, raisin
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fastai_distmetrics.all import DistEarlyStopping, DistStop, DistTerminateOnNaN, GatherMetrics, PeakMem
-from fastai_distmetrics.checkpoint.checkpoint import DistCheckpoint
-from fastai_distmetrics.control.rank_zero import RankZero
+from fastai_distmetrics.all import (
+    DistCheckpoint,
+    DistEarlyStopping,
+    DistStop,
+    DistTerminateOnNaN,
+    GatherMetrics,
+    PeakMem,
+    RankZero,
+)
 
 OUTER = [f"{side}_{part}" for side in ("before", "after") for part in ("fit", "epoch", "train", "validate")]
 

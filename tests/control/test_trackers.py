@@ -16,8 +16,14 @@ from harness import distributed, run_ranks
 from learners import On, caught_warnings, classifier, scripted, table, weights
 from torchmetrics import KLDivergence
 
-from fastai_distmetrics.all import DistEarlyStopping, DistReduceLROnPlateau, DistSaveModel, GatherMetrics, TorchMetric
-from fastai_distmetrics.recording.validate_every import ValidateEvery
+from fastai_distmetrics.all import (
+    DistEarlyStopping,
+    DistReduceLROnPlateau,
+    DistSaveModel,
+    GatherMetrics,
+    TorchMetric,
+    ValidateEvery,
+)
 
 
 def regret(pred, y, scale=1):

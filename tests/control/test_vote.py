@@ -6,9 +6,8 @@ import pytest
 from harness import counted_collectives, distributed, run_ranks
 from learners import On, classifier
 
-from fastai_distmetrics.all import DistStop
+from fastai_distmetrics.all import DistStop, LoopCallback
 from fastai_distmetrics.control.vote import SaveClock, StepVote
-from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import outermost
 
 
@@ -18,12 +17,11 @@ class Clocked(LoopCallback):
     order = 110
     shares = (StepVote,)
 
-    def __init__(self, seconds, shares_the_vote=True):
-        self.seconds, self.shares_the_vote, self.due = seconds, shares_the_vote, []
+    def __init__(self, seconds):
+        self.seconds, self.due = seconds, []
 
     def before_training(self):
-        vote = self.learn._run.shared(StepVote) if self.shares_the_vote else None
-        self.clock = SaveClock(self.seconds, self.ranks, vote)
+        self.clock = SaveClock(self.seconds, self.ranks, self.learn._run.shared(StepVote))
 
     @outermost
     def around_step(self, work):
@@ -51,9 +49,9 @@ def steps_with_an_exchange(*cbs):
 @pytest.mark.slow
 def test_the_clock_uses_the_votes_of_dist_stop():
     def run(rank):
-        return [steps_with_an_exchange(DistStop(), Clocked(600, shared)) for shared in (True, False)]
+        return steps_with_an_exchange(DistStop(), Clocked(600))
 
-    assert run_ranks(2, run) == [[[1, 10, 20, 30, 40, 50], [1, 10, 20, 26, 30, 40, 50, 51]]] * 2
+    assert run_ranks(2, run) == [[1, 10, 20, 30, 40, 50]] * 2
 
 
 @pytest.mark.slow

@@ -92,10 +92,10 @@ def test_a_writer_that_cannot_be_seen_gets_a_day():
     with mock.patch("socket.gethostname", return_value="elsewhere"), mock.patch("os.getpid", return_value=1):
         with mock.patch("os.replace"), mock.patch("pathlib.Path.unlink"):
             write()
-    foreign.touch(), Path(f".best.pth.{'0' * 32}.tmp").touch()  # the second as release 0.1 named it
+    foreign.touch()
     age(drafts(), hours=23)
     write()
-    assert len(drafts()) == 3
+    assert len(drafts()) == 2
     age(drafts(), hours=25)
     write()
     assert drafts() == {foreign}

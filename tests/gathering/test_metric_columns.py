@@ -17,8 +17,7 @@ from sklearn import metrics as skm
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassHammingDistance, MulticlassRecall
 
-from fastai_distmetrics.all import DistEarlyStopping, GatherMetrics, MergeableMetric, StreamF1
-from fastai_distmetrics.gathering.metric_columns import metric_columns
+from fastai_distmetrics.all import DistEarlyStopping, GatherMetrics, MergeableMetric, StreamF1, metric_columns
 
 CALLS = Counter()
 

@@ -23,8 +23,7 @@ from harness import run_ranks
 from learners import Trail, assert_same, caught_warnings, classifier, weights
 from processes import has_ended, note_pids, noted_pids, until
 
-from fastai_distmetrics.all import GatherMetrics
-from fastai_distmetrics.launch.launch import dist_launch
+from fastai_distmetrics.all import GatherMetrics, dist_launch
 from fastai_distmetrics.ranks.ranks import Ranks
 
 

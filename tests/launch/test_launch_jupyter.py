@@ -19,7 +19,7 @@ from fastai.torch_core import rank_distrib
 from learners import On, classifier, table
 from processes import note_pids, until
 from fastai_distmetrics.all import DistStop, GatherMetrics, PeakMem
-from fastai_distmetrics.launch.launch import dist_launch
+from fastai_distmetrics.all import dist_launch
 
 class Trouble(Exception):
     pass

@@ -7,7 +7,7 @@ from harness import distributed, run_ranks
 from learners import On, caught_warnings, classifier, raising, weights
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.all import LoopCallback
 from fastai_distmetrics.ranks.one_process import on_its_own
 from fastai_distmetrics.ranks.ranks import ranks_of
 

@@ -12,8 +12,8 @@ from launched import all_callbacks
 from learners import On, classifier, raising
 
 from fastai_distmetrics import all as dm
+from fastai_distmetrics.all import LoopCallback
 from fastai_distmetrics.core import patching
-from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import outermost
 from fastai_distmetrics.loop.loaders import LoaderView
 
@@ -127,7 +127,7 @@ def test_memory_and_seconds_are_short_on_screen_and_whole_in_the_file(capsys):
 
 def test_a_subclass_keeps_its_own_attributes_under_names_that_we_use():
     class Own(dm.ColumnsCallback):
-        columns, digits, higher_is_better = ["a"], 3, True
+        columns = ["a"]
 
         def before_epoch(self):
             self.now, self.shares = 12.5, [0.3, 0.7]
@@ -145,20 +145,6 @@ def test_a_loop_of_the_users_own():
     learn(["before_fit", "before_epoch", "before_validate"])
     learn.one_batch(3, learn.dls.valid.one_batch())
     assert learn.iter == 3
-
-
-def test_a_profilers_subclass_still_gets_the_released_reports():
-    class Memory(dm.PeakMem):
-        def after_reports(self, reports):
-            seen.append(list(reports[0]))
-
-    class Timer(dm.EpochTimer):
-        def rank_report(self):
-            return super().rank_report() | {("train", "own", ""): 1.0}
-
-    seen, learn = [], classifier(cbs=[Memory(), Timer()])
-    learn.fit(1)
-    assert seen == [["train", "valid", "epoch"]] and len(learn.recorder.values) == 1
 
 
 @pytest.mark.parametrize(

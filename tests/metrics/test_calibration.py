@@ -11,7 +11,7 @@ from learners import assert_same, caught_warnings
 from sklearn import metrics as skm
 from sklearn.calibration import calibration_curve
 
-from fastai_distmetrics.metrics.calibration import StreamBrier, StreamECE
+from fastai_distmetrics.all import StreamBrier, StreamECE
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

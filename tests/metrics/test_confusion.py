@@ -12,7 +12,7 @@ from learners import classifier
 from sklearn import metrics as skm
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.metrics.confusion import StreamConfusion
+from fastai_distmetrics.all import StreamConfusion
 
 
 @pytest.mark.parametrize("shape", [(90,), (90, 2), (6, 3, 4, 5), (900, 40)])

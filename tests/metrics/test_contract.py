@@ -24,11 +24,17 @@ from torchmetrics.functional import calibration_error
 
 import fastai_distmetrics.metrics
 from fastai_distmetrics import all as dm
+from fastai_distmetrics.all import (
+    StreamBrier,
+    StreamConfusion,
+    StreamECE,
+    StreamExplainedVariance,
+    StreamMetric,
+    StreamPearson,
+    StreamR2,
+    StreamRMSE,
+)
 from fastai_distmetrics.gathering.merge import State, merge_plan, merge_states
-from fastai_distmetrics.metrics.calibration import StreamBrier, StreamECE
-from fastai_distmetrics.metrics.confusion import StreamConfusion
-from fastai_distmetrics.metrics.regression import StreamExplainedVariance, StreamPearson, StreamR2, StreamRMSE
-from fastai_distmetrics.metrics.stream import StreamMetric
 from fastai_distmetrics.ranks import comm
 from fastai_distmetrics.ranks.ranks import Ranks
 

@@ -9,10 +9,8 @@ from operations import Operations
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.metrics.calibration import StreamBrier, StreamECE
-from fastai_distmetrics.metrics.confusion import StreamConfusion
+from fastai_distmetrics.all import StreamBrier, StreamConfusion, StreamECE, StreamRMSE
 from fastai_distmetrics.metrics.inputs import counting_device, plain_pair
-from fastai_distmetrics.metrics.regression import StreamRMSE
 
 PER_ITEM = partial(dm.StreamDice, per_item=True, classes=[1])
 

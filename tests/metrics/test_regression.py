@@ -10,7 +10,7 @@ from learners import assert_same
 from scipy.stats import pearsonr
 from sklearn import metrics as skm
 
-from fastai_distmetrics.metrics.regression import StreamExplainedVariance, StreamPearson, StreamR2, StreamRMSE
+from fastai_distmetrics.all import StreamExplainedVariance, StreamPearson, StreamR2, StreamRMSE
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 ALL = StreamRMSE, StreamR2, StreamExplainedVariance, StreamPearson

@@ -23,9 +23,8 @@ from learners import On, caught_warnings, classifier, raising
 from planted import block
 from torch.utils.checkpoint import checkpoint
 
-from fastai_distmetrics.all import GatherMetrics, PeakMem, TraceMalloc, ValidateEvery, ValidateOn
+from fastai_distmetrics.all import GatherMetrics, PeakMem, TraceMalloc, ValidateEvery, ValidateOn, memory_holders
 from fastai_distmetrics.profiling import growth
-from fastai_distmetrics.profiling.holders import memory_holders
 
 MIB = 2**20
 REST = "(other live tensors)"

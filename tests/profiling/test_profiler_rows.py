@@ -6,8 +6,7 @@ from harness import distributed, run_ranks
 from learners import On, caught_warnings, classifier, table
 from planted import Clock, block, slowed
 
-from fastai_distmetrics.all import EpochTimer, GatherMetrics, PeakMem, TraceMalloc, ValidateEvery
-from fastai_distmetrics.gathering.evaluate import dist_evaluate
+from fastai_distmetrics.all import EpochTimer, GatherMetrics, PeakMem, TraceMalloc, ValidateEvery, dist_evaluate
 from fastai_distmetrics.recording.rows import RowCallback
 
 

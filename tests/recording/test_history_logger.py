@@ -31,8 +31,7 @@ from hypothesis import strategies as st
 from learners import Fixed, On, classifier, raising, scripted, table
 from scipy.sparse import csr_matrix
 
-from fastai_distmetrics.all import GatherMetrics, HistoryError, HistoryLogger, PeakMem, read_history
-from fastai_distmetrics.control.rank_zero import RankZero
+from fastai_distmetrics.all import GatherMetrics, HistoryError, HistoryLogger, PeakMem, RankZero, read_history
 from fastai_distmetrics.recording.store import Fit, HistoryFile
 
 FILE = Path("history.csv")

@@ -10,8 +10,7 @@ from fastai.metrics import accuracy
 from harness import distributed, run_ranks
 from learners import Fixed, caught_warnings, classifier, scripted, table
 
-from fastai_distmetrics.all import DistEarlyStopping, GatherMetrics
-from fastai_distmetrics.recording.log_rows import LogRows
+from fastai_distmetrics.all import DistEarlyStopping, GatherMetrics, LogRows
 
 
 def test_a_row_is_flat_and_holds_only_numbers():

@@ -20,10 +20,10 @@ from fastai_distmetrics.all import (
     DistSaveModel,
     GatherMetrics,
     HistoryLogger,
+    ValidateEvery,
+    ValidateOn,
     read_history,
 )
-from fastai_distmetrics.recording.validate_every import ValidateEvery
-from fastai_distmetrics.recording.validate_on import ValidateOn
 
 GUIDE = Path(__file__).parents[2] / "nbs/guides/long_epochs.ipynb"
 

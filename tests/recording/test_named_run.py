@@ -35,6 +35,7 @@ from fastai_distmetrics.all import (
     DistTerminateOnNaN,
     GatherMetrics,
     HistoryLogger,
+    LoopCallback,
     NamedRun,
     RankZero,
     ValidateEvery,
@@ -42,7 +43,6 @@ from fastai_distmetrics.all import (
     read_history,
     read_runs,
 )
-from fastai_distmetrics.loop.callback import LoopCallback
 
 small = partial(classifier, n_valid=4, n_train=8)
 

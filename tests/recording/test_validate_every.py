@@ -25,14 +25,14 @@ from fastai_distmetrics.all import (
     EpochTimer,
     GatherMetrics,
     HistoryLogger,
+    LogRows,
     PeakMem,
     StreamF1,
     TraceMalloc,
+    ValidateEvery,
+    ValidateOn,
     read_history,
 )
-from fastai_distmetrics.recording.log_rows import LogRows
-from fastai_distmetrics.recording.validate_every import ValidateEvery
-from fastai_distmetrics.recording.validate_on import ValidateOn
 
 
 def places(own, epochs=2, **kwargs):

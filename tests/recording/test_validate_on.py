@@ -12,8 +12,7 @@ from harness import distributed, run_ranks
 from learners import On, Trail, assert_same, caught_warnings, classifier, raising, table
 from torchmetrics.classification import MulticlassHammingDistance
 
-from fastai_distmetrics.all import CacheValidation, DistEarlyStopping, GatherMetrics, StreamF1, TorchMetric
-from fastai_distmetrics.recording.validate_on import ValidateOn
+from fastai_distmetrics.all import CacheValidation, DistEarlyStopping, GatherMetrics, StreamF1, TorchMetric, ValidateOn
 
 
 def part(learn, start, stop):

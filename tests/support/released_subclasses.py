@@ -2,9 +2,7 @@
 
 import torch
 
-from fastai_distmetrics.all import ColumnsCallback, EpochTimer, MergeableMetric, StreamRMSE
-from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.metrics.stream import StreamMetric
+from fastai_distmetrics.all import ColumnsCallback, EpochTimer, LoopCallback, MergeableMetric, StreamMetric, StreamRMSE
 
 
 class Hits(MergeableMetric):

@@ -20,6 +20,7 @@ from learners import ignore, weights
 from torch import nn
 
 from fastai_distmetrics.all import DistCheckpoint, DistStop
+from fastai_distmetrics.checkpoint.identity import compare, phrases
 
 
 class Items:
@@ -104,6 +105,11 @@ def outcome(learn):
         "iters": list(recorder.iters),
         "values": [[repr(value) for value in row] for row in recorder.values],
     }
+
+
+def differences(saved, here):
+    """Between two descriptions of a fit, in words."""
+    return phrases(compare(saved, here))
 
 
 def run_script(path, fits, *breaks, cbs=list, every=None, **kwargs):

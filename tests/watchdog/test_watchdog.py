@@ -20,12 +20,18 @@ from hanging import BY_EXCEPTION, BY_WATCHDOG, run_until_exit
 from harness import counted_collectives, distributed, run_ranks
 from learners import On, classifier, raising, scripted, weights
 
-from fastai_distmetrics.all import GatherMetrics, RankZero, ValidateEvery, ValidateOn, dist_lr_find
-from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.all import (
+    DistWatchdog,
+    GatherMetrics,
+    LoopCallback,
+    RankZero,
+    ValidateEvery,
+    ValidateOn,
+    dist_lr_find,
+)
 from fastai_distmetrics.watchdog.stacks import Place
 from fastai_distmetrics.watchdog.status import RankState, Status
 from fastai_distmetrics.watchdog.verdict import verdict_on
-from fastai_distmetrics.watchdog.watchdog import DistWatchdog
 
 TIMEOUT = 1
 
