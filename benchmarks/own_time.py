@@ -16,14 +16,14 @@ from overhead import learner
 
 from fastai_distmetrics import all as dm
 from fastai_distmetrics.all import LoopCallback
-from fastai_distmetrics.loop.run import Run
+from fastai_distmetrics.loop.run import Run, current_run
 
 STEPS, EPOCHS = 100, 8
 spent: defaultdict[tuple[int, str], float] = defaultdict(float)  # by epoch and phase
 
 
 def charged(learn: Any, sign: int, work: Any, *args: Any) -> Any:
-    key, start = (learn.epoch, learn._run.now.kind), perf_counter()
+    key, start = (learn.epoch, current_run(learn).now.kind), perf_counter()
     try:
         return work(*args)
     finally:

@@ -39,11 +39,11 @@ from torch import nn
 
 from fastai_distmetrics import __version__
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.core.devices import stream_module
+from fastai_distmetrics.core.models import stream_module
 from fastai_distmetrics.ranks import comm
+from fastai_distmetrics.ranks.comm import dumps
 from fastai_distmetrics.ranks.one_process import as_one_process
 from fastai_distmetrics.ranks.ranks import Ranks
-from fastai_distmetrics.ranks.wire import dumps
 
 # %% ../nbs/api/check.ipynb #ff7d0399
 class _Trail(Metric):

@@ -15,31 +15,33 @@ from types import ModuleType
 from typing import Any
 
 # %% ../nbs/api/old_exports.ipynb #774acaa3
-_GONE = {
-    "0.1": "cache columns counts curves decisions gather logger memory merge rows stop stream timer "
-    "torch_metric tracker",
-    "0.2": "core.callback control.checkpoint control.decisions diagnostics diagnostics.memory diagnostics.timer "
-    "diagnostics.trace diagnostics.watchdog",
-}
-_NOT_IN_ALL = {  # the module of each other name that a user's subclass may have taken into an export
-    "CountMetric": "metrics.counts",
-    "CurveMetric": "metrics.curves",
-    "RowCallback": "recording.rows",
-    "TableMetric": "metrics.table",
-    "ratio": "metrics.stream",
-}
+_GONE = (
+    # Release 0.1
+    "bins cache cells columns comm console counts curves decisions gather history logger lr_find memory merge nested "
+    "plots pool probes rows shard sheets stop store stream tally timer torch_metric tracker "
+    # Release 0.2
+    "core.callback core.ranks core.run control.checkpoint control.checkpoint_file control.decisions control.launch "
+    "diagnostics diagnostics.holders diagnostics.memory diagnostics.timer diagnostics.trace diagnostics.watchdog "
+    # Release 0.3
+    "loop.activity"
+)
+_RENAMED = {"_rate": "_items_per_second", "checked": "valid_labels"}
 
 
-def stored_class(name: str) -> Any:
-    "Today's class of that name."
-    if name not in _NOT_IN_ALL and not name[0].isupper():  # Python asks for `__path__` and for submodules too
-        raise AttributeError(name)
-    return getattr(import_module(f"fastai_distmetrics.{_NOT_IN_ALL.get(name, 'all')}"), name)
+def _stored_name(name: str) -> Any:
+    "What has that name today, in whichever module."
+    if not name.startswith("__"):  # Python asks for `__path__` and the like
+        name = _RENAMED.get(name, name)
+        public = import_module("fastai_distmetrics.all")
+        for path, module in [("fastai_distmetrics.all", public), *sys.modules.items()]:
+            if path.startswith("fastai_distmetrics.") and name in vars(module):
+                return vars(module)[name]
+    raise AttributeError(f"fastai_distmetrics no longer has {name!r}")
 
 
-for _path in " ".join(_GONE.values()).split():
+for _path in _GONE.split():
     _stand_in = ModuleType(f"fastai_distmetrics.{_path}")
-    vars(_stand_in)["__getattr__"] = stored_class
+    vars(_stand_in)["__getattr__"] = _stored_name
     sys.modules[_stand_in.__name__] = _stand_in
 
 # %% ../nbs/api/old_exports.ipynb #6e2e62c0
@@ -62,6 +64,7 @@ def upgraded(kind: type, attributes: dict[str, Any]) -> dict[str, Any]:
     added = {name: value for base in ours for name, value in _ADDED.get(base, {}).items() if not hasattr(kind, name)}
     if "StreamMetric" in ours:  # a release may add states
         added |= {name: copy.deepcopy(empty) for name, (empty, _) in getattr(kind, "states", {}).items()}
-    if "Tracker" in ours and attributes.pop("_loaded", False):
-        added["_origin"] = import_module("fastai_distmetrics.control.tracker")._Origin.LOADED
+    if "Tracker" in ours and attributes.get("_loaded"):
+        added |= {"_origin": _stored_name("_Origin").LOADED}
+        attributes = {name: value for name, value in attributes.items() if name != "_loaded"}
     return added | attributes

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from fastai.callback.core import CancelTrainException
 from fastai.callback.tracker import TrackerCallback
 
-from fastai_distmetrics.checkpoint.claim import is_writer, locked, require_not_elsewhere, require_own_name
+from fastai_distmetrics.checkpoint.claim import locked, require_not_elsewhere, require_own_name
 from fastai_distmetrics.checkpoint.going_on import keeping_settings, reopen_fit
 from fastai_distmetrics.checkpoint.position import Position, Stage
 from fastai_distmetrics.checkpoint.refusals import name_the_runs
@@ -26,17 +26,15 @@ from fastai_distmetrics.checkpoint.script import Action, Script, script_of
 from fastai_distmetrics.checkpoint.seeding import seed_loader
 from fastai_distmetrics.control.vote import StepVote
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.generators import seed_generators
 from fastai_distmetrics.core.models import device_of
-from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.loop.activity import Call, Kind
+from fastai_distmetrics.core.patching import get_own, patched
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Step, callbacks_of, outermost
+from fastai_distmetrics.loop.hooks import Call, Kind, Step, callbacks_of, outermost
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
-from fastai_distmetrics.loop.run import run_of
-from fastai_distmetrics.ranks.once import warn_once
-from fastai_distmetrics.ranks.ranks import require_same
+from fastai_distmetrics.loop.run import current_run
+from fastai_distmetrics.ranks.one_process import writes_files
+from fastai_distmetrics.ranks.ranks import require_same, warn_once
 
 # %% ../../nbs/api/checkpoint/checkpoint.ipynb #15274121
 class _Start(NamedTuple):
@@ -45,22 +43,6 @@ class _Start(NamedTuple):
     intervals: tuple[int | None, float | None]  # `every` and `every_s`
     has_file: bool  # on its own node
     looks_for_a_run: bool  # whether this is its first fit, and is to resume if it can
-
-
-class _Order:
-    """`DistCheckpoint.order`, which is lower for the `before_fit` that starts a run.
-
-    A second job has to be refused before `CSVLogger` empties the first job's file. fastai has no earlier event, but it
-    sorts the callbacks anew for each. A subclass's own `before_fit` keeps the usual place.
-    """
-
-    USUAL = 110  # after the callbacks that restore the best weights, and inside `DistStop`
-    AT_START = 25  # after `NamedRun` has set the path
-
-    def __get__(self, cb: LoopCallback | None, kind: type | None = None) -> int:
-        if cb is None or cb.learn is None or hasattr(kind, "before_fit"):
-            return self.USUAL
-        return self.AT_START if run_of(cb.learn) is None else self.USUAL
 
 # %% ../../nbs/api/checkpoint/checkpoint.ipynb #c899bd08
 class DistCheckpoint(LoopCallback):
@@ -78,7 +60,7 @@ class DistCheckpoint(LoopCallback):
     interrupted cell's first fit that has the same settings, or else that of the interrupted fit.
     """
 
-    order = _Order()
+    order = 110  # after the callbacks that restore the best weights, and inside `DistStop`
     shares = (FitOutcome, StepVote)
     on_every_rank = True
     needs_whole_model = True
@@ -115,15 +97,15 @@ class DistCheckpoint(LoopCallback):
 
     # The start of a fit
 
-    def before_run(self) -> None:
+    def around_run(self, work: Step) -> None:
         "Refuse a second job before any of fastai's callbacks opens a file."
-        is_fit = self.learn._run.call == Call.FIT and self.learn.opt is not None
-        if is_fit and callbacks_of(self.learn, DistCheckpoint)[-1] is self:
+        if current_run(self.learn).call == Call.FIT and callbacks_of(self.learn, DistCheckpoint)[-1] is self:
             self.ranks.together("locking the checkpoint", self._lock)
+        work()
 
     def _lock(self) -> None:
         require_own_name(self.learn, self.file)
-        if is_writer(self.learn) and self._locked != self.file:
+        if writes_files(self.learn) and self._locked != self.file:
             self.until_run_ends(locked(self.file, name_the_runs(self.learn)))
             self.until_run_ends(patched(self, _locked=self.file))
 

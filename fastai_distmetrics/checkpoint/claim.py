@@ -16,27 +16,18 @@ from pathlib import Path
 
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
-from fastai.torch_core import rank_distrib
 
 from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointError, CheckpointFile
 from fastai_distmetrics.checkpoint.identity import Part, compare, describe_fit
 from fastai_distmetrics.checkpoint.position import Position
 from fastai_distmetrics.checkpoint.refusals import name_the_runs, replaced_path
 from fastai_distmetrics.control.save_model import DistSaveModel
-from fastai_distmetrics.ranks.once import warn_once
-from fastai_distmetrics.ranks.ranks import ranks_of
+from fastai_distmetrics.ranks.one_process import writes_files
+from fastai_distmetrics.ranks.ranks import ranks_of, warn_once
 
 _WAIT_S = 3.0  # for a job that is about to end, or only skips its fits
 
 # %% ../../nbs/api/checkpoint/claim.ipynb #b7756965
-def is_writer(
-    learn: Learner,  # In a fit
-) -> bool:
-    "As for `learn.save`: outside `distrib_ctx` each process is its own rank 0, but only the first one writes."
-    ranks = ranks_of(learn)
-    return ranks.rank == 0 and (ranks.size > 1 or rank_distrib() == 0)
-
-
 @contextmanager
 def locked(
     path: Path,  # A checkpoint, which need not exist
@@ -104,7 +95,7 @@ def keep_replaced(
     file: CheckpointFile,  # It need not exist
 ) -> None:
     "Copy the file aside and say so. One without a step of training does not take the place of the last copy."
-    if not is_writer(learn) or not file.path.is_file():
+    if not writes_files(learn) or not file.path.is_file():
         return
     with suppress(CheckpointError, OSError):  # a damaged file, or one of a later release, is worth keeping too
         checkpoint = file.load()

@@ -33,8 +33,8 @@ from fastai_distmetrics.checkpoint.setting_text import (
     stored_hyper,
     stored_optimiser,
 )
-from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.models import unwrapped
+from fastai_distmetrics.core.patching import get_own
 from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.recording.rows import headings
 

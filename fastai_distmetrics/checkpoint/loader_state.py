@@ -14,7 +14,7 @@ from fastai.learner import Learner
 from fastai_distmetrics.checkpoint.packing import checksum, packed, unpacked
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.loop.stateful import StateDict, Stateful, has_state_dict
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/checkpoint/loader_state.ipynb #2ed13c54
 def _stateful_in(dl: object) -> dict[str, Stateful]:

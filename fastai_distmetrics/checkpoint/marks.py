@@ -20,8 +20,8 @@ import numpy as np
 from fastcore.foundation import L
 from torch import Tensor
 
+from fastai_distmetrics.core.items import lists_of_length, sample_of, spread
 from fastai_distmetrics.core.nested import as_plain_tensor
-from fastai_distmetrics.core.sampling import lists_of_length, sample_of, spread
 
 # %% ../../nbs/api/checkpoint/marks.ipynb #f5347eec
 _MAX_ITEMS = 512  # of one list

@@ -17,14 +17,14 @@ from fastai.learner import Learner, Metric
 from torch import nn
 
 from fastai_distmetrics.checkpoint.packing import can_pack
-from fastai_distmetrics.core.attributes import get_own, set_own
+from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.gathering.merge import MergeableMetric
 from fastai_distmetrics.loop.proxies import MetricProxy
 from fastai_distmetrics.loop.stateful import StateDict, Stateful, has_state_dict
 from fastai_distmetrics.metrics.bins import Binning
 from fastai_distmetrics.metrics.inputs import Task
 from fastai_distmetrics.metrics.kept import KeptRows
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/checkpoint/metric_state.ipynb #0f152368
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))  # hooks and the like, in a metric that is a module

@@ -29,7 +29,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastai_distmetrics.control.early_stopping import DistEarlyStopping
 from fastai_distmetrics.control.reduce_lr import DistReduceLROnPlateau
-from fastai_distmetrics.core.attributes import get_own
+from fastai_distmetrics.core.patching import get_own
 
 # %% ../../nbs/api/checkpoint/owners.ipynb #489a1025
 _MAX_VALUES = 8  # in one setting

@@ -20,7 +20,6 @@ from fastai.learner import Learner
 from torch.nn.parameter import is_lazy
 
 from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint
-from fastai_distmetrics.checkpoint.claim import is_writer
 from fastai_distmetrics.checkpoint.fetching import Fetcher, outline_of
 from fastai_distmetrics.checkpoint.identity import bare_model
 from fastai_distmetrics.checkpoint.learner_state import (
@@ -41,9 +40,10 @@ from fastai_distmetrics.checkpoint.set_aside import SetAside
 from fastai_distmetrics.checkpoint.training_pass import TrainingPass, why_whole_epochs
 from fastai_distmetrics.control.vote import SaveClock, StepVote
 from fastai_distmetrics.core.models import device_of, unwrapped
+from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.loop.stateful import StateDict, stateful_callbacks
-from fastai_distmetrics.ranks.once import warn_once
-from fastai_distmetrics.ranks.ranks import ranks_of
+from fastai_distmetrics.ranks.one_process import writes_files
+from fastai_distmetrics.ranks.ranks import ranks_of, warn_once
 from fastai_distmetrics.recording.logger import HistoryLogger
 
 # %% ../../nbs/api/checkpoint/saved_fit.ipynb #9e10f3e2
@@ -78,7 +78,7 @@ class SavedFit:
         self.learn = learn
         self.script = script
         self.ranks = ranks_of(learn)
-        self._writes = is_writer(learn)
+        self._writes = writes_files(learn)
         self._why_whole_epochs = why_whole_epochs(learn.dls.train, unwrapped(learn.model))
 
         self.pending: Checkpoint | None = None
@@ -91,7 +91,7 @@ class SavedFit:
         self._parts = FitParts(learn)
         self._fetched_optimiser: StateDict | None = None  # between the two loads in mid-epoch, which share its tensors
 
-        self.clock = SaveClock(every_s, self.ranks, learn._run.shared(StepVote))
+        self.clock = SaveClock(every_s, self.ranks, current_run(learn).shared(StepVote))
         self._snapshot: _Snapshot | None = None  # taken, and not yet written
         self._saved_at = None if self.pending is None else self.pending.position  # this fit's position in the file
         if script.infinite_at_start is None:

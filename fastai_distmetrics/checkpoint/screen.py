@@ -15,10 +15,11 @@ from fastcore.imports import noop
 
 from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint
 from fastai_distmetrics.checkpoint.packing import unpacked
-from fastai_distmetrics.core.attributes import get_own
+from fastai_distmetrics.core.combining import EMPTY
+from fastai_distmetrics.core.patching import get_own
 from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.recording.console import without_tensors
-from fastai_distmetrics.recording.rows import EMPTY, headings
+from fastai_distmetrics.recording.rows import headings
 
 # %% ../../nbs/api/checkpoint/screen.ipynb #e52c27cd
 def start_progress_bar(

@@ -20,7 +20,7 @@ from fastcore.imports import ipython_shell
 from torch.nn.parameter import is_lazy
 
 from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint, CheckpointError, CheckpointFile
-from fastai_distmetrics.checkpoint.claim import is_writer, keep_replaced
+from fastai_distmetrics.checkpoint.claim import keep_replaced
 from fastai_distmetrics.checkpoint.identity import (
     EPOCHS,
     Difference,
@@ -41,7 +41,8 @@ from fastai_distmetrics.checkpoint.packing import unpacked
 from fastai_distmetrics.checkpoint.plain_settings import FROZEN, frozen_layers
 from fastai_distmetrics.checkpoint.position import Position, Stage
 from fastai_distmetrics.checkpoint.refusals import is_named, name_the_runs, other_settings
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.one_process import writes_files
+from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/checkpoint/script.ipynb #80ed6dfb
 class Action(Enum):
@@ -233,7 +234,7 @@ class Script:
 
     def _require_own_save(self, learn: Learner, resume: bool) -> None:
         "The lock lasts for one fit, so another job may have trained with the file since the last one."
-        if not is_writer(learn):
+        if not writes_files(learn):
             return
         found = self.file.stored_checksum()
         would_overwrite = bool(self._fits) and self.progress is Progress.CAUGHT_UP and not self.is_interrupted

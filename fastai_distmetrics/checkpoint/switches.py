@@ -30,10 +30,10 @@ from fastai_distmetrics.checkpoint.owners import (
     numbered,
     transforms_of,
 )
-from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.core.nested import with_parts
+from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.loop.stateful import StateDict
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/checkpoint/switches.ipynb #502e47d9
 def _losses(learn: Learner) -> dict[str, object]:

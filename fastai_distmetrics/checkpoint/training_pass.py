@@ -25,8 +25,13 @@ from torch.utils import data
 from fastai_distmetrics.checkpoint.position import Position
 from fastai_distmetrics.checkpoint.seeding import seed_loader
 from fastai_distmetrics.core.generators import SeedKey, seed_generators, seeds_for
-from fastai_distmetrics.loop.loader_copy import copy_fastai_loader, copy_torch_loader, inherits_methods, start_pass
-from fastai_distmetrics.loop.loaders import LoaderView
+from fastai_distmetrics.loop.loaders import (
+    LoaderView,
+    copy_fastai_loader,
+    copy_torch_loader,
+    inherits_methods,
+    start_pass,
+)
 from fastai_distmetrics.ranks.ranks import Ranks
 
 # %% ../../nbs/api/checkpoint/training_pass.ipynb #77b2b1d5

@@ -15,7 +15,6 @@ from pathlib import Path
 import cloudpickle
 import torch
 from fastai.learner import Learner
-from fastai.torch_core import rank_distrib
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -35,8 +34,8 @@ from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.loop.stateful import Stateful
-from fastai_distmetrics.ranks.once import warn_once
-from fastai_distmetrics.ranks.ranks import ranks_of
+from fastai_distmetrics.ranks.one_process import writes_files
+from fastai_distmetrics.ranks.ranks import ranks_of, warn_once
 
 # %% ../../nbs/api/checkpoint/using.ipynb #1d4f94e0
 _MAX_NAMED = 3
@@ -154,7 +153,7 @@ def export_plain(
     if warning := export_warning(learn):
         warn_once(learn, "export after a signal", warning)
     with as_plain_learner(learn):
-        if rank_distrib() == 0:
+        if writes_files(learn):
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as file, warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # as fastai does

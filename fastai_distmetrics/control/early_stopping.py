@@ -15,14 +15,15 @@ from typing import Any
 from fastai.callback.core import CancelFitException
 from torch import Tensor
 
-from fastai_distmetrics.control.fastai_saver import switch_off_empty_savers
+from fastai_distmetrics.control.fastai_callbacks import switch_off_empty_savers
 from fastai_distmetrics.control.scored import ScoredWeights
 from fastai_distmetrics.control.tracker import Comp, Tracker
 from fastai_distmetrics.core.arguments import flag, number, optional
-from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.nested import copied
+from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.loop.hooks import Step
+from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.recording.rows import Row, place
 
@@ -83,7 +84,7 @@ class DistEarlyStopping(Tracker):
         super().before_training()
         self.reason = self.stopped_epoch = self.stopped_step = None
         if self.restore_best:
-            self.learn._run.shared(ScoredWeights).is_wanted = True
+            current_run(self.learn).shared(ScoredWeights).is_wanted = True
 
     def after_row(self, row: Row) -> None:
         super().after_row(row)
@@ -95,7 +96,7 @@ class DistEarlyStopping(Tracker):
         if value is None:
             return
         if self.improves(value) and self.restore_best and self.ranks.rank == 0:
-            self.learn._run.shared(ScoredWeights).warn_if_changed(self, "the weights that it restores are")
+            current_run(self.learn).shared(ScoredWeights).warn_if_changed(self, "the weights that it restores are")
             self.best_weights = copied(unwrapped(self.learn.model).state_dict(), "cpu")
         if self.learn.epoch < self.warmup:
             self.wait = 0

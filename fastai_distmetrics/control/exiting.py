@@ -8,11 +8,6 @@ A stopped fit returns like a finished one, so the script would go on with a half
 __all__ = []
 
 # %% ../../nbs/api/control/exiting.ipynb #72df2002
-from collections.abc import Callable
-from functools import partial
-
-from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.loop.activity import Kind
 from fastai_distmetrics.loop.hooks import Hooks
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState
 from fastai_distmetrics.loop.run import Run
@@ -36,36 +31,17 @@ class Exit(Hooks):
     ) -> None:
         self.signal: int | None = None  # the one that this rank has had
         self._run = run
-        self._is_armed = False
 
     def arm(self) -> None:
-        "Call it on all ranks. No event follows the `after_fit` that ends the run, so this wraps the call of that one."
-        if not self._is_armed:
-            self._is_armed = True
-            learn = self._run.learn
-            self._run.cleanup.enter_context(patched(learn, _call_one=partial(self._call_one, learn._call_one)))
+        "Call it on all ranks."
+        if self._exit not in self._run.endings:
+            self._run.endings.append(self._exit)
 
-    def _call_one(self, fire: Callable[[str], None], event: str) -> None:
-        run = self._run
-        if event != "after_fit" or run.now.kind != Kind.IDLE:  # a callback's evaluation fires it too
-            fire(event)
-            return
-
-        def end_fit() -> int | None:
-            fire(event)
-            return self.signal
-
-        ranks, outcome = ranks_of(run.learn), run.shared(FitOutcome)
-
-        def record_exit() -> None:
-            for record in outcome.before_late_exit:
-                record()
-
-        by_rank = ranks.together("ending the fit", end_fit)
-        signals = [number for number in by_rank if number is not None]
+    def _exit(self) -> None:
+        ranks, outcome = ranks_of(self._run.learn), self._run.shared(FitOutcome)
+        signals = [number for number in ranks.gather("ending the fit", self.signal) if number is not None]
         is_stopped = outcome.state is FitState.STOPPED
         if signals and not is_stopped:  # the fit is whole, but the script may have more of them
-            ranks.together("recording the stop", record_exit)
+            ranks.together("recording the stop", lambda: [record() for record in outcome.before_late_exit])
         if signals or is_stopped:
-            run.learn._end_cleanup()  # all that fastai had left to do
             raise SystemExit(128 + signals[0] if signals else _TRY_AGAIN)

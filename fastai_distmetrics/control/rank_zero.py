@@ -26,26 +26,23 @@ from fastai.callback.core import (
     CancelTrainException,
     CancelValidException,
 )
+from fastai.callback.training import GradientClip
 from fastai.learner import Learner
 from fastai.torch_core import rank_distrib
 from fastcore.foundation import L
 from torch import Tensor
 
 from fastai_distmetrics.core.arguments import whole_number
-from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.core.models import device_of, unwrapped
 from fastai_distmetrics.core.nested import as_plain_tensor
-from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.loop.activity import Kind
+from fastai_distmetrics.core.patching import get_own, patched, set_own
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Step, outermost, own_error
-from fastai_distmetrics.loop.run import run_of
+from fastai_distmetrics.loop.hooks import Kind, Step, outermost, own_error
+from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.loop.stateful import CallbackState, StateDict
-from fastai_distmetrics.ranks.failures import CANCELS
-from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.ranks.one_process import on_its_own
-from fastai_distmetrics.ranks.ranks import require_same
+from fastai_distmetrics.ranks.ranks import CANCELS, require_same
 
 _STEP_EVENTS = frozenset(
     event for event in Callback._methods if event.endswith(("batch", "pred", "loss", "backward", "step"))
@@ -67,6 +64,7 @@ class _Report(NamedTuple):
     hypers: list[dict[str, Any]]  # of its optimiser, for each parameter group
     cancel: int | None  # the place in `CANCELS` of what the callback has raised; pickle cannot send those classes
     cancel_text: str
+    acts_in_steps: bool  # if not, the weights can differ only as the ranks' hardware does
 
 # %% ../../nbs/api/control/rank_zero.ipynb #16facb4f
 class RankZero(LoopCallback):
@@ -117,7 +115,15 @@ class RankZero(LoopCallback):
             cb.learn = learn
 
     def before_training(self) -> None:
+        if self.ranks.size > 1 and isinstance(self.cb, GradientClip):  # its first steps may well change nothing
+            raise self._changes_a_step()
         require_same("how often RankZero checks", self.ranks.gather(f"starting {self!r}", self.every))
+
+    def _changes_a_step(self) -> ValueError:
+        return ValueError(
+            f"{self!r} changes weights, gradients or hyperparameters in a step, on rank 0 alone, so the ranks' models "
+            f"drift apart. Add {type(self.cb).__name__} on every rank, without RankZero."
+        )
 
     # Events, on every rank.
 
@@ -150,7 +156,7 @@ class RankZero(LoopCallback):
 
     def _other_ranks_have(self, event: str) -> bool:
         "`validate` fires its last two events even while one rank is failing, and that rank is then alone."
-        if event in ("after_epoch", "after_fit") and sys.exception() and self not in self.learn._run.started:
+        if event in ("after_epoch", "after_fit") and sys.exception() and self not in current_run(self.learn).started:
             return False
         return self.ranks.size > 1
 
@@ -167,7 +173,8 @@ class RankZero(LoopCallback):
 
     def around_step(self, work: Step) -> None:
         work()
-        if self.learn.train_iter % self.every == 0 and self.phase == Kind.TRAIN and self.ranks.size > 1:
+        step = self.learn.train_iter
+        if (step == 1 or step % self.every == 0) and self.phase == Kind.TRAIN and self.ranks.size > 1:
             self._check(_A_STEP)
 
     # Running the callback, on rank 0.
@@ -177,12 +184,10 @@ class RankZero(LoopCallback):
 
     def _run_members(self, event: str) -> None:
         learn, members = self.learn, self._active_members()
-        run = run_of(learn)
         sparing = nullcontext() if event in _STEP_EVENTS else _sparing_metrics_and_shuffles(learn)
         with on_its_own(learn), self._with_own_rng_state(), sparing, self._listed_in_learner(members, event):
             for cb in sorted(members, key=lambda cb: cb.order):
-                with nullcontext() if run is None else run.calling(cb, event):
-                    _fire(cb, event)
+                _fire(cb, event)
 
     @contextmanager
     def _with_own_rng_state(self) -> Iterator[None]:
@@ -230,7 +235,7 @@ class RankZero(LoopCallback):
         reports = self.ranks.together(f"{self!r} in {when}", partial(self._report, when, held))
         first = reports[0]
         if any(report.checksum != first.checksum for report in reports):
-            self._copy_weights_of_rank_0(when)
+            self._copy_weights_of_rank_0(when, first.acts_in_steps)
         self._copy_hypers(first.hypers, reports[self.ranks.rank].hypers)
         if first.cancel is not None:
             if self.learn.opt and self.phase == Kind.TRAIN:
@@ -245,14 +250,14 @@ class RankZero(LoopCallback):
         tensors = model.state_dict().values() if when == "after_fit" else model.parameters()
         hypers = [dict(group) for group in opt.hypers] if opt else []
         cancel = None if held is None else CANCELS.index(type(held))
-        return _Report(_checksum(tensors), hypers, cancel, str(held))
+        acts_in_steps = any(_handles(cb, event) for cb in self._active_members() for event in _STEP_EVENTS)
+        return _Report(_checksum(tensors), hypers, cancel, str(held), acts_in_steps)
 
-    def _copy_weights_of_rank_0(self, when: str) -> None:
+    def _copy_weights_of_rank_0(self, when: str, acts_in_steps: bool) -> None:
         model = unwrapped(self.learn.model)
         model.load_state_dict(self.ranks.from_first("sending rank 0's weights", model.state_dict))
-        if when == _A_STEP:
-            cause = f"The ranks' weights drifted apart, and all have taken rank 0's. If {self!r} changes weights"
-            warn_once(self.learn, "drift", f"{cause}, gradients or rates in a step, add it without RankZero.")
+        if when == _A_STEP and acts_in_steps:
+            raise self._changes_a_step()
 
     def _copy_hypers(self, of_rank_0: list[dict[str, Any]], own: list[dict[str, Any]]) -> None:
         if not of_rank_0:

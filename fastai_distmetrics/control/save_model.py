@@ -20,19 +20,19 @@ import numpy as np
 from fastai.callback.core import Callback
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner, load_model, save_model
-from fastai.torch_core import rank_distrib
 from fastcore.imports import noop
 
 from fastai_distmetrics.control.scored import ScoredWeights
 from fastai_distmetrics.control.spare_copy import SpareCopy, digest_of
 from fastai_distmetrics.control.tracker import Comp, Tracker
 from fastai_distmetrics.core.arguments import file_name, flag, whole_number
-from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.core.models import device_of, unwrapped
-from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.core.patching import get_own, patched, set_own
 from fastai_distmetrics.loop.hooks import Step
+from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.loop.stateful import StateDict
+from fastai_distmetrics.ranks.one_process import as_first_rank
 
 _OWN_FILE = "Give each job and each saver a file of its own, with NamedRun or with DistSaveModel's fname."
 
@@ -87,7 +87,7 @@ class DistSaveModel(Tracker):
     def before_training(self) -> None:
         super().before_training()
         if self._keeps_best:
-            self.learn._run.shared(ScoredWeights).is_wanted = True
+            current_run(self.learn).shared(ScoredWeights).is_wanted = True
             self.until_run_ends(patched(self, _spare=self.until_run_ends(closing(SpareCopy()))))
 
     def around_phases(self, work: Step) -> None:
@@ -116,12 +116,10 @@ class DistSaveModel(Tracker):
             set_own(self, **earlier_best)  # the file still holds that one
             raise
         self.say(f"Better model found at {self._place} with {self.goal} at {self.best:g}: {self.fname}.pth")
-        self.learn._run.shared(ScoredWeights).warn_if_changed(self, f"{self.fname}.pth is")
+        current_run(self.learn).shared(ScoredWeights).warn_if_changed(self, f"{self.fname}.pth is")
 
-    def _save(self, name: str) -> tuple[str | None, str | None]:
+    def _save(self, name: str) -> tuple[str, str | None]:
         "Return the file, and its digest if it is to be loaded."
-        if self.ranks.size == 1 and rank_distrib():
-            return None, None  # as `learn.save`, which does nothing off rank 0
         path = self._path_of(name)  # a logger may have renamed the file on rank 0 alone
         digest = self.ranks.from_first("saving the model", lambda: self._write(path))
         self.last_saved_path = path
@@ -129,7 +127,7 @@ class DistSaveModel(Tracker):
 
     def _write(self, path: Path) -> str | None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
+        with replacing(path) as file, as_first_rank():
             save_model(file, unwrapped(self.learn.model), self.learn.opt, self.with_opt)
             if not self._keeps_best:
                 return None

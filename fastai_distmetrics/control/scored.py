@@ -15,11 +15,9 @@ from torch.nn.parameter import is_lazy
 from fastai_distmetrics.control.tracker import Tracker
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.nested import as_plain_tensor
-from fastai_distmetrics.loop.activity import Kind
-from fastai_distmetrics.loop.hooks import Hooks, Step
+from fastai_distmetrics.loop.hooks import Hooks, Kind, Step
 from fastai_distmetrics.loop.run import Run
-from fastai_distmetrics.ranks.once import warn_once
-from fastai_distmetrics.ranks.ranks import ranks_of
+from fastai_distmetrics.ranks.ranks import ranks_of, warn_once
 
 # %% ../../nbs/api/control/scored.ipynb #7d1c514e
 def _norms(model: nn.Module) -> dict[str, float]:

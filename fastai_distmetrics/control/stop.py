@@ -16,18 +16,18 @@ from typing import NamedTuple
 from fastai.callback.core import CancelFitException
 
 from fastai_distmetrics.control.exiting import Exit
-from fastai_distmetrics.control.fastai_saver import switch_off_empty_savers
+from fastai_distmetrics.control.fastai_callbacks import switch_off_empty_savers
 from fastai_distmetrics.control.signalled import forget_signals, remember_signal, signal_of
 from fastai_distmetrics.control.signals import listening
+from fastai_distmetrics.control.terminate_on_nan import DistTerminateOnNaN  # noqa: F401 (exports of 0.2 have it here)
 from fastai_distmetrics.control.vote import StepVote
 from fastai_distmetrics.control.workers import WorkerShield
 from fastai_distmetrics.core.arguments import ArgumentError, flag, number, optional, whole_number
-from fastai_distmetrics.core.attributes import set_own
-from fastai_distmetrics.loop.activity import Kind, Scope
+from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Step, outermost
+from fastai_distmetrics.loop.hooks import Kind, Scope, Step, outermost
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
-from fastai_distmetrics.old_exports import stored_class
+from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.ranks.ranks import require_same
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
@@ -116,7 +116,7 @@ class DistStop(LoopCallback):
     # Where requests come from.
 
     def before_training(self) -> None:
-        run = self.learn._run
+        run = current_run(self.learn)
         self._has_trained = False
         if self._since is None:
             self._since = time.monotonic()
@@ -144,7 +144,7 @@ class DistStop(LoopCallback):
         self.request(f"{name} was received")
         first = self._signal or int(signal.Signals[name])
         set_own(self, _signal=first)
-        self.learn._run.shared(Exit).signal = first
+        current_run(self.learn).shared(Exit).signal = first
         self._remember(first)
 
     def _remember(self, received: int) -> None:
@@ -170,9 +170,9 @@ class DistStop(LoopCallback):
         learn = self.learn
         if self.phase == Kind.TRAIN:
             if self._voter.needs_vote():
-                requests = learn._run.shared(StepVote).ballots(self._voter)
+                requests = current_run(learn).shared(StepVote).ballots(self._voter)
                 steps = f"{learn.iter + 1} of {learn.n_iter} steps"
-                self._stop_if_asked(requests, f"Stopping in epoch {learn.epoch}, after {steps}")
+                self._stop_if_asked(requests or [], f"Stopping in epoch {learn.epoch}, after {steps}")
         elif self._is_epochs_validation() and learn.iter + 1 < learn.n_iter and self._must_leave_validation():
             self._has_left_validation = True
             raise CancelFitException(self._request)
@@ -232,6 +232,3 @@ class DistStop(LoopCallback):
     def after_cancel_fit(self) -> None:
         if outcome_of(self.learn).state is FitState.STOPPED:
             self.learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
-
-# %% ../../nbs/api/control/stop.ipynb #2620ee3a
-__getattr__ = stored_class  # the exports of release 0.2 have `DistTerminateOnNaN` in this module

@@ -16,13 +16,11 @@ from fastai.callback.core import CancelFitException
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fastai_distmetrics.control.fastai_saver import switch_off_empty_savers
+from fastai_distmetrics.control.fastai_callbacks import switch_off_empty_savers
 from fastai_distmetrics.control.non_finite_loss import LossAlarm, is_finite
-from fastai_distmetrics.core.attributes import set_own
-from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.loop.activity import Kind
+from fastai_distmetrics.core.patching import patched, set_own
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Step
+from fastai_distmetrics.loop.hooks import Kind, Step
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
 
 # %% ../../nbs/api/control/terminate_on_nan.ipynb #09f5d0e6

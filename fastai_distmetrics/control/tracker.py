@@ -18,13 +18,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastai_distmetrics.core.arguments import flag, function, number, one_of, optional, text
-from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.core.combining import combine
 from fastai_distmetrics.core.direction import higher_by_name
-from fastai_distmetrics.loop.activity import Kind
+from fastai_distmetrics.core.patching import get_own, set_own
+from fastai_distmetrics.loop.hooks import Kind
 from fastai_distmetrics.loop.run import run_of
 from fastai_distmetrics.loop.stateful import StateDict
-from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.ranks.ranks import require_same
 from fastai_distmetrics.recording.columns import declared_direction
 from fastai_distmetrics.recording.rows import Row, RowCallback, headings, place
@@ -189,12 +188,6 @@ class Tracker(RowCallback):
         for value in values:
             if not isinstance(value, int | float | None):
                 raise TypeError(f"{type(self).__name__}: the monitor {self.monitor!r} is {_not_a_number(value)}")
-        is_exact = row.gathered or self.monitor in (*row.combined, "train_loss", "epoch_s")
-        if len(values) > 1 and not is_exact:
-            inexact = f"The {self.rank_reduce} of the ranks' values of {self.monitor} is not the exact metric"
-            warn_once(
-                self.learn, "not gathered", f"{inexact}. All ranks decide alike; add GatherMetrics() to be exact."
-            )
         if any(isinstance(value, float) and math.isnan(value) for value in values):
             return math.nan
         takes_first = self.rank_reduce == "rank0" or self.monitor in row.combined

@@ -30,7 +30,7 @@ from fastai_distmetrics.control.fork_server import shield_fork_server
 from fastai_distmetrics.control.signals import blocked, can_catch, catch
 from fastai_distmetrics.loop.hooks import Hooks, Step, outermost
 from fastai_distmetrics.loop.run import Run
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/control/workers.ipynb #f987ced0
 @dataclass(eq=False)

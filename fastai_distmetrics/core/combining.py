@@ -108,3 +108,19 @@ def nearly_equal(
         return a.shape == b.shape and np.allclose(a, b, rtol=1e-6, atol=0, equal_nan=True)
 
     return len(first) == len(second) and all(map(alike, first, second))
+
+# %% ../../nbs/api/core/combining.ipynb #be7f120a
+class _Empty(float):
+    "An empty cell: blank on screen and in `CSVLogger`'s file, and NaN to whatever computes with it."
+
+    def __repr__(self) -> str:
+        return ""
+
+    def __format__(self, spec: str) -> str:
+        return ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, ("nan",)
+
+
+EMPTY = _Empty("nan")

@@ -8,10 +8,12 @@ Checkpoints and histories are written to a hidden *draft* beside the file, which
 __all__ = []
 
 # %% ../../nbs/api/core/files.ipynb #b09bf529
+import hashlib
 import io
 import os
 import re
 import shutil
+import socket
 import time
 import uuid
 from collections.abc import Iterator
@@ -19,7 +21,29 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from fastai_distmetrics.core.processes import has_gone, machine, start_time
+import psutil
+
+# %% ../../nbs/api/core/files.ipynb #b8ca1941
+def machine() -> str:
+    "The same for two processes only if each can see the other by its id."
+    parts: list[object] = [socket.gethostname()]
+    with suppress(OSError):  # on Linux, hosts and containers may share a name, and users may be hidden from each other
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text()]
+        parts += [os.readlink("/proc/self/ns/pid"), os.stat("/proc/self").st_uid]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def start_time(pid: int | None = None) -> int:
+    "In seconds after boot; by default, that of this process."
+    return round(abs(psutil.boot_time() - psutil.Process(pid).create_time()))
+
+
+def has_gone(pid: int, start: int) -> bool:
+    "Whether that process of this machine has ended. `False` if that cannot be seen."
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE or abs(start_time(pid) - start) > 2
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
 
 # %% ../../nbs/api/core/files.ipynb #c2bbbb0b
 @contextmanager

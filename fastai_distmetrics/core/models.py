@@ -8,6 +8,8 @@
 __all__ = []
 
 # %% ../../nbs/api/core/models.ipynb #14299abe
+from types import ModuleType
+
 import torch
 from fastai.learner import Learner
 from fastai.torch_core import default_device, get_model
@@ -64,3 +66,13 @@ def set_buffers(
             buffer.data.copy_(saved)  # through `data`, or a backward pass that is still to come would refuse it
         else:  # a cache that grows with the inputs, say
             own[name] = saved
+
+# %% ../../nbs/api/core/models.ipynb #27096d3c
+def stream_module(
+    device: torch.device,  # Any device
+) -> ModuleType | None:
+    "Its module, such as `torch.cuda`, if it has streams, events and pinned memory. The CPU and MPS have none."
+    if device.type == "cpu":  # `torch.cpu` has streams in name only
+        return None
+    module: ModuleType | None = getattr(torch, device.type, None)
+    return module if hasattr(module, "current_stream") else None

@@ -16,7 +16,7 @@ import torch
 from fastcore.foundation import L
 from torch import Tensor
 
-from fastai_distmetrics.core.attributes import set_own
+from fastai_distmetrics.core.patching import set_own
 
 # %% ../../nbs/api/core/nested.ipynb #6cc07236
 def parts_of(nest: object) -> list[Any] | None:

@@ -12,9 +12,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fastai_distmetrics.core.attributes import get_own
-
 ABSENT: Any = object()  # as a value for `patched`, it takes the attribute away
+
+# %% ../../nbs/api/core/patching.ipynb #97ce0d0b
+def get_own(obj: object, name: str, default: Any = None) -> Any:
+    "The attribute that has been set on `obj` itself, or `default`."
+    return vars(obj).get(name, default)
+
+
+def set_own(obj: object, /, **values: Any) -> None:
+    "Set attributes on `obj` itself, with no search and no warning."
+    vars(obj).update(values)
 
 # %% ../../nbs/api/core/patching.ipynb #514e2ba2
 def _assign(state: dict[str, Any], attrs: dict[str, Any]) -> None:

@@ -10,11 +10,13 @@ __all__ = []
 # %% ../../nbs/api/core/source_lines.ipynb #9993d6d7
 import os
 import re
+import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from types import FunctionType, MethodType
 
 import fastai
 
@@ -26,6 +28,9 @@ _KNOWN_LIBRARY = re.compile(r"/(site|dist)-packages/(torch\w*|numpy|pandas|scipy
 # These two are libraries even when they run from a checkout.
 _FASTAI = f"{Path(fastai.__file__).parent}{os.sep}"
 _THIS_PACKAGE = f"{Path(core.__path__[0]).parent}{os.sep}"
+
+
+_CALLABLES = (FunctionType, MethodType, partial)
 
 
 class _Owner(Enum):
@@ -66,3 +71,22 @@ def is_users_class(kind: type) -> bool:
     "Whether `kind` comes from anywhere but fastai, torch, Python's built-ins and this package."
     package = kind.__module__.partition(".")[0]
     return package not in ("fastai", "fastai_distmetrics", "torch", "builtins", "functools")
+
+# %% ../../nbs/api/core/source_lines.ipynb #21dfb4fe
+def is_own_code(obj: object) -> bool:
+    "Whether this function, or this object's class, is written in the user's own files."
+    if isinstance(obj, FunctionType):
+        return _owner_of(obj.__code__.co_filename) is _Owner.USER
+    module = type(obj).__module__
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return _owner_of(file) is _Owner.USER if file else module.partition(".")[0] not in sys.stdlib_module_names
+
+
+def users_methods(obj: object, names: Iterable[str] | None = None) -> list[FunctionType]:
+    "The functions behind its methods `names`, or all of them, from a user's class or set on the instance."
+    holders = [obj, *filter(is_users_class, type(obj).__mro__)]
+    found = [value for holder in holders for name, value in vars(holder).items() if names is None or name in names]
+    unwrapped = [
+        getattr(value, "__func__", getattr(value, "func", value)) for value in found if isinstance(value, _CALLABLES)
+    ]
+    return [func for func in unwrapped if isinstance(func, FunctionType)]

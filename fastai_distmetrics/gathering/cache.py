@@ -8,28 +8,31 @@ Validation batches are the same every epoch, yet fastai decodes and copies them 
 __all__ = ['CacheValidation']
 
 # %% ../../nbs/api/gathering/cache.ipynb #f2058179
+import dis
 import math
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import Any
 
 import cloudpickle
 import torch
-from fastai.distributed import DistributedDL
 from torch import Tensor
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.core.devices import stream_module
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
-from fastai_distmetrics.core.models import device_of
+from fastai_distmetrics.core.models import device_of, stream_module
 from fastai_distmetrics.core.nested import as_plain_tensor, copied, map_leaves, retyped
 from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.core.snapshot import SMALL, Rebound, Snapshot
+from fastai_distmetrics.core.source_lines import is_own_code
 from fastai_distmetrics.gathering.shard import Shard
-from fastai_distmetrics.loop.activity import Kind
 from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.loop.hooks import Kind
 from fastai_distmetrics.loop.loaders import LoaderView
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.loop.run import current_run
+from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/gathering/cache.ipynb #80812844
 @dataclass
@@ -104,13 +107,43 @@ def _load_with_own_rng(dl: Iterable[Any], device: torch.device) -> Iterator[Any]
         yield batch
 
 # %% ../../nbs/api/gathering/cache.ipynb #886219c4
-class _Key(NamedTuple):
-    "Which validation set a cache is for."
+def _is_searched(obj: object) -> bool:
+    "For settings: all but Python's own objects and tables, which change as they are read."
+    if isinstance(obj, FunctionType):
+        return is_own_code(obj)
+    return type(obj).__module__.partition(".")[0] not in {*sys.stdlib_module_names, "pandas", "PIL"}
 
-    name: str  # "valid", or the name of an evaluation
-    is_padded: bool  # whether fastai's `DistributedDL` loads it
+
+def _drawn_by(transform: object) -> set[str]:
+    "The attributes in which one of fastai's random transforms keeps what it has drawn for a batch."
+    methods = [vars(kind)["before_call"] for kind in type(transform).__mro__ if "before_call" in vars(kind)]
+    steps = [step for method in methods if isinstance(method, FunctionType) for step in dis.get_instructions(method)]
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
 
 
+class _Settings:
+    "All that a loader, its dataset and its transforms hold, as it was when a pass ended."
+
+    def __init__(self, loader: object) -> None:
+        self._snapshot = Snapshot([loader], SMALL, follows=_is_searched, widest=64)
+
+    def have_changed(self) -> bool:
+        "But for what a pass over this loader, or over one that shares its transforms, changes by itself."
+        passing = {id(vars(obj)): _drawn_by(obj) for obj in self._snapshot.objects if hasattr(obj, "__dict__")}
+        for change in self._snapshot.changes():
+            if not isinstance(change, Rebound):
+                return True
+            if change.key in _OF_A_PASS or change.key in passing.get(id(change.holder), ()):
+                continue
+            new = change.read()  # a tensor is a new one after a trip to another device
+            if not (isinstance(new, Tensor) and isinstance(change.old, Tensor) and new.cpu().equal(change.old.cpu())):
+                return True
+        return False
+
+
+_OF_A_PASS = ("rng", "it", "_DataLoader__idxs", "_iterator", "split_idx", "_n_inp", "_types", "_device")
+
+# %% ../../nbs/api/gathering/cache.ipynb #d5365c40
 @dataclass
 class _Cache:
     """One whole pass over one loader, on this rank.
@@ -120,37 +153,27 @@ class _Cache:
     """
 
     loader: Iterable[Any]
-    positions: range | None = None  # this rank's shard, under `GatherMetrics`
-    order: int | None = None  # a digest of which items are in which batch, under `GatherMetrics`
+    positions: range | None = None  # this rank's shard, on several ranks
+    order: int | None = None  # a digest of which items are in which batch, on several ranks
     batches: list[Any] | None = field(default_factory=list)  # `None` if they did not fit
-    items_seen: list[int] = field(default_factory=list)  # at each batch; a `DistributedDL` drops its padding by this
     size: int = 0  # the bytes that the whole pass takes, kept or not
+    settings: _Settings | None = None
 
     @classmethod
     def empty_for(cls, dl: Iterable[Any]) -> "_Cache":
         return cls(dl.source, dl.positions, dl.order) if isinstance(dl, Shard) else cls(dl)
 
-    def has_the_items_of(self, other: "_Cache") -> bool:
-        return self.loader is other.loader and self.positions == other.positions
-
-    def serve(self, dl: Iterable[Any]) -> Iterator[Any]:
-        "Copies of the batches, with `dl` counting them as if it had loaded them."
-        for batch, items_seen in zip(self.batches or (), self.items_seen, strict=True):
-            if isinstance(dl, DistributedDL):
-                dl.i = items_seen
-            yield map_leaves(_hand_out, batch)
-
 
 def _mib(size: int) -> int:
     return math.ceil(size / 2**20)
 
-# %% ../../nbs/api/gathering/cache.ipynb #d5365c40
+# %% ../../nbs/api/gathering/cache.ipynb #1e80202a
 class CacheValidation(LoopCallback):
     "Keep the validation batches, after all transforms, for the rest of the fit."
 
-    order = 13  # inside `GatherMetrics`, so that each rank keeps its own shard
+    order = 13  # inside the gathering, so that each rank keeps its own shard
     _stateattrs = ("_caches",)
-    _caches: dict[_Key, _Cache] | None = None  # `None` outside a fit
+    _caches: dict[str, _Cache] | None = None  # `None` outside a fit
 
     def __init__(
         self,
@@ -167,30 +190,29 @@ class CacheValidation(LoopCallback):
         caches, now = self._caches, self.now
         if caches is None or now.kind != Kind.VALIDATE or not now.name:
             return dl
-        key = _Key(now.name, is_padded=isinstance(dl, DistributedDL))
-        fresh = _Cache.empty_for(dl)
-        if key in caches and not caches[key].has_the_items_of(fresh):
-            del caches[key]
-        cache = caches.get(key)
-
-        can_serve = cache is not None and cache.batches is not None
-        is_reshuffled = cache is not None and cache.order != fresh.order
-        if key.is_padded or is_reshuffled:
-            # A `DistributedDL` makes collectives, and a new shuffle gives a rank other items than it has kept.
-            # Either way, all ranks use their cache, or none does.
-            can_serve = all(self.ranks.gather("CacheValidation", can_serve))
-
-        if cache is None:
-            batches = self._fill(dl, fresh, caches, key)
-        elif can_serve:
-            batches = cache.serve(dl)
+        fresh, cache = _Cache.empty_for(dl), caches.get(now.name)
+        if cache is not None and (cache.loader is not fresh.loader or cache.positions != fresh.positions):
+            cache = None
+        is_stale = cache is not None and cache.settings is not None and cache.settings.have_changed()
+        can_serve = cache is not None and cache.batches is not None and not is_stale
+        if cache is not None and cache.order != fresh.order:
+            # A new shuffle gives a rank other items than it has kept. So all ranks use their cache, or all load anew.
+            is_alone = current_run(self.learn).roster.is_missing_on_some_rank(self)
+            can_serve = not is_alone and all(self.ranks.gather("CacheValidation", can_serve))
+            is_stale = not can_serve
+        if cache is not None and can_serve:
+            batches: Iterator[Any] = (map_leaves(_hand_out, batch) for batch in cache.batches or ())
+        elif cache is None or is_stale:
+            caches.pop(now.name, None)
+            batches = self._fill(dl, fresh, caches, now.name)
         else:
             batches = _load_with_own_rng(dl, device_of(self.learn))
         view = LoaderView(dl, lambda: batches)
-        view.if_slow = None if cache is None else "Raise CacheValidation's max_mib"  # a first pass has to load
+        is_too_large = cache is not None and cache.batches is None
+        view.if_slow = "Raise CacheValidation's max_mib" if is_too_large else None  # otherwise, this pass has to load
         return view
 
-    def _fill(self, dl: Iterable[Any], cache: _Cache, caches: dict[_Key, _Cache], key: _Key) -> Iterator[Any]:
+    def _fill(self, dl: Iterable[Any], cache: _Cache, caches: dict[str, _Cache], name: str) -> Iterator[Any]:
         "Load the batches, and keep them in `cache` while they fit. At the end, that joins `caches`."
         taken = sum(other.size for other in caches.values() if other.batches is not None)
         for batch in _load_with_own_rng(dl, device_of(self.learn)):
@@ -199,11 +221,12 @@ class CacheValidation(LoopCallback):
                 cache.batches = None
             if cache.batches is not None:
                 cache.batches.append(map_leaves(lambda leaf: _keep(leaf, self.cache_device), batch))
-                cache.items_seen.append(dl.i if isinstance(dl, DistributedDL) else 0)
             yield batch
-        caches[key] = cache
+        caches[name] = cache
         if cache.batches is None:
-            self._warn_of_budget(key.name, cache.size, taken)
+            self._warn_of_budget(name, cache.size, taken)
+        else:
+            cache.settings = _Settings(cache.loader)
 
     def _warn_of_budget(self, name: str, needed: int, taken: int) -> None:
         which = "the validation set" if name == "valid" else f"the set {name!r}"

@@ -7,27 +7,25 @@ Where a sharded validation might not give the values of one process, every rank 
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/gathering/fallback.ipynb #e5c33f5e
-from collections.abc import Iterator, Sequence
+# %% ../../nbs/api/gathering/fallback.ipynb #7e74f61f
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from fastai.callback.core import Callback, GatherPredsCallback
+from fastai.callback.core import GatherPredsCallback
 from fastai.learner import Learner
 from torch import nn
 
-from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.core.models import device_of, unwrapped
-from fastai_distmetrics.core.source_lines import is_users_class
-from fastai_distmetrics.gathering.pool import Pool
+from fastai_distmetrics.core.snapshot import LARGE, SMALL, Rebound, Snapshot
+from fastai_distmetrics.core.source_lines import is_own_code, is_users_class, users_methods
+from fastai_distmetrics.gathering.pool import CombinesItself, Pool
 from fastai_distmetrics.gathering.shard import ItemSkipped
-from fastai_distmetrics.loop.hooks import StartAgain
-from fastai_distmetrics.loop.snapshot import SMALL, Snapshot
-from fastai_distmetrics.ranks.once import warn_once
-
-_STEP_EVENTS = ("before_batch", "after_pred", "after_loss", "after_batch", "around_step")
+from fastai_distmetrics.loop.hooks import STEP_EVENTS, Hooks, StartAgain, callbacks_of
+from fastai_distmetrics.ranks.one_process import as_one_process
+from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/gathering/fallback.ipynb #59bf022f
 class CannotShard(BaseException):
@@ -45,47 +43,79 @@ class CannotShard(BaseException):
         self.cure = cure
 
 # %% ../../nbs/api/gathering/fallback.ipynb #40a5adec
-def _runs_users_code_in_steps(cb: Callback) -> bool:
-    "An event that is set on the instance counts too, as in `Callback(after_batch=...)`."
-    if not (cb.run and cb.run_valid):
-        return False
-    if any(get_own(cb, event) is not None for event in _STEP_EVENTS):
-        return True
-    users_classes = filter(is_users_class, type(cb).__mro__)
-    return any(event in vars(kind) for kind in users_classes for event in _STEP_EVENTS)
-
-
-def _who_sees_the_batches(learn: Learner) -> str | None:
-    "The first part of the user's own that does, in words."
-    for cb in learn.cbs:
-        if _runs_users_code_in_steps(cb):
+def _who_sees_the_batches(learn: Learner, cbs: Any, loss_func: Any = None) -> str | None:
+    "The first of these, or of the model's hooks, that runs the user's code in a validation step."
+    for cb in cbs:
+        if cb.run and cb.run_valid and users_methods(cb, STEP_EVENTS):
             return f"the callback {cb!r}"
     if any(layer._forward_hooks or layer._forward_pre_hooks for layer in unwrapped(learn.model).modules()):
         return "a hook"
-    if is_users_class(type(learn.loss_func)):
-        return "the loss function"
+    return "the loss function" if is_users_class(type(loss_func)) else None
+
+
+def _text_encoders(model: nn.Module) -> list[nn.Module]:
+    "That of fastai's text classifier has a hidden state, but resets it for each batch."
+    return [layer for layer in model.modules() if type(layer).__name__ == "SentenceEncoder"]
+
+
+def _known_cause(pool: Pool, predicts: bool) -> CannotShard | None:
+    learn, model = pool.learn, unwrapped(pool.learn.model)
+    if hasattr(model, "reset") and not _text_encoders(model):
+        cause = "the model has a reset(), and so may carry state from batch to batch"
+        return CannotShard(cause, "rename that method if it carries none")
+    if predicts:
+        return None
+    doubt = "{} may collect {!r} from the batches, and would see only its own rank's"
+    for name in pool.value_metrics()[:1]:
+        if who := _who_sees_the_batches(learn, learn.cbs, learn.loss_func):
+            cure = (
+                f"compute it in a Metric class; or, if it is not from the batches, pass GatherMetrics(local=[{name!r}])"
+            )
+            return CannotShard(doubt.format(who, name), cure)
+    for cb in callbacks_of(learn, Hooks):
+        for name in cb.collected_columns()[:1]:
+            if who := _who_sees_the_batches(learn, [cb]):
+                return CannotShard(doubt.format(who, name), f"give it a rule, as in columns = {{{name!r}: 'sum'}}")
     return None
 
+# %% ../../nbs/api/gathering/fallback.ipynb #a88544ba
+class _Unreadable:
+    def _refuse(self, *args: Any) -> Any:
+        raise RuntimeError("it was read")
 
-def _may_carry_state(model: nn.Module) -> bool:
-    resets_itself = any(type(layer).__name__ == "SentenceEncoder" for layer in model.modules())  # a text classifier
-    return hasattr(model, "reset") and not resets_itself
+    __getattribute__ = __bool__ = __eq__ = _refuse  # any other use raises by itself
 
 
-def _known_cause(learn: Learner, value_metrics: Sequence[str]) -> CannotShard | None:
-    if _may_carry_state(unwrapped(learn.model)):
-        return CannotShard(
-            "the model has a reset(), and so may carry state from batch to batch",
-            "rename that method if it carries none",
-        )
-    collector = _who_sees_the_batches(learn) if value_metrics else None
-    if collector is None:
-        return None
-    name = value_metrics[0]
-    return CannotShard(
-        f"{collector} may collect {name!r} from the batches, and would see only its own rank's",
-        f"compute it in a Metric class; or, if it does not come from the batches, pass GatherMetrics(local=[{name!r}])",
-    )
+def _state_of_model(learn: Learner) -> Snapshot:
+    "Of the loss function, and of the layers that are not torch's own."
+    model = unwrapped(learn.model)
+    exempt = {layer for encoder in _text_encoders(model) for layer in encoder.modules()}
+    layers = [layer for layer in model.modules() if not type(layer).__module__.startswith("torch.nn.")]
+    roots = [layer for layer in layers if layer not in exempt] + [learn.loss_func] * is_own_code(learn.loss_func)
+    return Snapshot(roots, LARGE, follows=lambda obj: is_own_code(obj) and not callable(obj))
+
+
+def _carries_state(learn: Learner, before: Snapshot) -> bool:
+    changes = list(before.changes())
+    rebound = [(change, change.read()) for change in changes if isinstance(change, Rebound)]
+    if not changes or len(rebound) < len(changes):  # what is changed in place has been read
+        return bool(changes)
+    device = device_of(learn)
+    rng_state = generator_state(device)
+    try:
+        for change, _ in rebound:
+            change.write(_Unreadable())
+        with as_one_process():
+            pred = unwrapped(learn.model)(*learn.xb)
+            if len(learn.yb) and is_own_code(learn.loss_func):
+                learn.loss_func(pred, *learn.yb)
+    except Exception:
+        return True
+    finally:
+        for change, value in rebound:
+            change.write(value)
+        set_generator_state(rng_state, device)
+    return False
 
 # %% ../../nbs/api/gathering/fallback.ipynb #4d6a642c
 # For each learner, the loaders on which sharding has failed, with the classes of its callbacks and metrics at the time.
@@ -95,67 +125,68 @@ _failed_before: WeakKeyDictionary[Learner, WeakKeyDictionary[Any, list[type]]] =
 class Fallback:
     """Whether to shard one validation, and what to do if that turns out wrong.
 
-    `Validation` calls `allows_sharding`, runs the sharded batches inside `trying`, and ends with `explain`. If the
-    batches have to start again, it asks `allows_sharding` a second time, and the answer is then no.
+    `Validation` calls `allows_sharding`, runs the batches and `check` inside `trying`, and ends with `explain`. If the
+    batches have to start again, it asks `allows_sharding` a second time.
 
     A failed try is remembered for that learner and loader, until the learner's callbacks or metrics change. So later
     epochs do not pay for it again. A cause that is seen beforehand costs nothing, and is looked for each time.
     """
 
-    def __init__(
-        self,
-        pool: Pool,  # Its metrics; the learner's `dl` is its loader
-        predicts: bool,  # Whether it is for `get_preds`, where no metric is read
-    ) -> None:
-        self.pool = pool
-        self.learn = pool.learn
-        self._loader = pool.learn.dl
-        self._predicts = predicts
+    def __init__(self, pool: Pool, predicts: bool) -> None:
+        self.pool, self.learn = pool, pool.learn
+        self.reason: CannotShard | None = None  # what this validation has found, for `explain`
+        self._loader, self._predicts = pool.learn.dl, predicts
         self._setup = [type(part) for part in (*self.learn.cbs, *self.learn.metrics)]
         self._failed_loaders = _failed_before.setdefault(self.learn, WeakKeyDictionary())
         self._can_remember = not isinstance(self._loader, list | tuple)  # those take no weak reference
         self._has_failed = self._can_remember and self._failed_loaders.get(self._loader) == self._setup
-        self._reason: CannotShard | None = None  # what this validation has found, for `explain`
 
     def allows_sharding(self) -> bool:
         "Asked of a loader that could be sharded, after `before_validate`, where callbacks may have added hooks."
         if self._has_failed:
             return False
-        self._reason = _known_cause(self.learn, [] if self._predicts else self.pool.value_metrics())
-        return self._reason is None
+        self.reason = _known_cause(self.pool, self._predicts)
+        return self.reason is None
 
     @contextmanager
     def trying(self) -> Iterator[None]:
-        "Around the sharded batches. If they have to be given up, undo what they have left, and start again."
+        "Around the batches. If they have to be given up, undo what they have left, and start again."
         device = device_of(self.learn)
         collectors = [cb for cb in self.learn.cbs if is_users_class(type(cb)) or isinstance(cb, GatherPredsCallback)]
-        callbacks = Snapshot(collectors, SMALL)
-        metrics = Snapshot(member.metric for member in self.pool.members)
+        self._model = _state_of_model(self.learn)
+        snapshots = self._model, Snapshot(collectors, SMALL), Snapshot(member.metric for member in self.pool.members)
         rng_state = generator_state(device)
         try:
             yield
-        except ItemSkipped:
-            self._reason = CannotShard(
-                "the loader skips items, which shifts its batches", "take those items out of the dataset"
-            )
-        except CannotShard as reason:
-            self._reason = CannotShard(reason.cause, reason.cure)  # without the traceback, which holds batches
-        else:
             return
-        callbacks.restore()
-        metrics.restore()
+        except CombinesItself as found:
+            self.pool.make_local(found.name)
+        except ItemSkipped:
+            cause = "the loader skips items, which shifts its batches"
+            self.reason, self._has_failed = CannotShard(cause, "take those items out of the dataset"), True
+        except CannotShard as reason:  # kept without its traceback, which holds batches
+            self.reason, self._has_failed = CannotShard(reason.cause, reason.cure), True
+        for snapshot in snapshots:
+            snapshot.restore()
         set_generator_state(rng_state, device)
         self.pool.start_again()
-        self._has_failed = True
         raise StartAgain
+
+    def check(self) -> None:
+        "After a rank's sharded batches: raise if one of them may have depended on those before it."
+        for name in self.pool.remembering():
+            cause = f"the function of the metric {name!r} has a state, which changes from batch to batch"
+            raise CannotShard(cause, "keep that in a MergeableMetric")
+        if _carries_state(self.learn, self._model):
+            raise CannotShard("the model or the loss function carries a value from one batch to the next")
 
     def explain(self) -> None:
         "After the whole pass has worked: say why once, and remember to go straight to it."
-        if self._reason is None:
+        if self.reason is None:
             return
         if self._has_failed and self._can_remember:
             self._failed_loaders[self._loader] = self._setup
-        message = f"Every rank evaluates the whole loader, which is exact but slower, because {self._reason.cause}."
-        if self._reason.cure:
-            message += f" To share the work again, {self._reason.cure}."
-        warn_once(self.learn, self._reason.cause, message)
+        message = f"Every rank evaluates the whole loader, which is exact but slower, because {self.reason.cause}."
+        if self.reason.cure:
+            message += f" To share the work again, {self.reason.cure}."
+        warn_once(self.learn, self.reason.cause, message)

@@ -8,36 +8,34 @@ A *rank* is one of the processes that train together, usually one for each GPU. 
 __all__ = ['GatherMetrics']
 
 # %% ../../nbs/api/gathering/gather.ipynb #bbc2faea
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from fastai.callback.core import CancelEpochException, CancelFitException
-from fastai.learner import Metric
+from fastai.distributed import DistributedDL, DistributedTrainer
+from fastai.learner import Learner, Metric
 from torch.utils import data
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.core.attributes import set_own
+from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.gathering.data import keep_torch_loader, require_same_split
 from fastai_distmetrics.gathering.pool import Pool
 from fastai_distmetrics.gathering.validation import Validation
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Step, callbacks_of
+from fastai_distmetrics.loop.hooks import Call, Hooks, Kind, Step, callbacks_of
 from fastai_distmetrics.loop.loaders import on_models_device
 from fastai_distmetrics.loop.proxies import recording
+from fastai_distmetrics.loop.run import Run, in_every_run
 from fastai_distmetrics.ranks.comm import share_buffers
-from fastai_distmetrics.ranks.once import warn_once
 from fastai_distmetrics.ranks.one_process import as_one_process
-from fastai_distmetrics.ranks.ranks import require_same, trainer_of
+from fastai_distmetrics.ranks.ranks import ranks_of, require_same, trainer_of
 
 # %% ../../nbs/api/gathering/gather.ipynb #8b83af8c
 class GatherMetrics(LoopCallback):
     "Give every rank the metrics and predictions of one process."
-
-    on_every_rank = True
-    order = 12  # after `DistributedTrainer`
-    _stateattrs = ("_pool", "_validation")
-    _pool: Pool | None = None  # of the phase that is under way
-    _validation: Validation | None = None
 
     def __init__(
         self,
@@ -51,60 +49,93 @@ class GatherMetrics(LoopCallback):
         self.local_metrics = list(local)
         self.split_loader = arguments.flag("split", split)
 
-    def before_run(self) -> None:
-        learn = self.learn
-        learn._run.metrics_are_gathered = True
-        trainer = trainer_of(learn)
-        if trainer is not None and self.ranks.size > 1:
-            learn.dls.loaders[1:] = trainer.old_dls[1:]  # only the training loader stays fastai's
-            self.until_run_ends(on_models_device(learn, trainer.old_dls))
+# %% ../../nbs/api/gathering/gather.ipynb #a5b73a94
+_last_options: WeakKeyDictionary[DistributedTrainer, GatherMetrics] = WeakKeyDictionary()
 
-    def before_training(self) -> None:
-        if not self._is_in_charge():
-            return
-        trainer = trainer_of(self.learn)
-        if trainer is not None and _loses_collate_fn(trainer.old_dls[0]):
-            warn_once(
-                self.learn,
-                "collate_fn",
-                "On several ranks, fastai trains without the torch loader's collate_fn, while validation keeps it. "
-                "Use fastai's own loader: DataLoader(dataset, bs=bs, shuffle=True, create_batch=collate_fn).",
-            )
+
+def options_of(learn: Learner) -> GatherMetrics:
+    "Its last `GatherMetrics`; or else the last that it has had in this `distrib_ctx`, as from `fit(cbs=)`."
+    trainer, own = trainer_of(learn), callbacks_of(learn, GatherMetrics)
+    if own and trainer is not None:
+        _last_options[trainer] = own[-1]
+    return own[-1] if own else _last_options.get(trainer or learn, _DEFAULTS)
+
+
+_DEFAULTS = GatherMetrics()
+
+
+@in_every_run
+class Gathering(Hooks):
+    "Shards each validation, and pools the metrics of both phases."
+
+    order = 12  # as if after `DistributedTrainer`
+
+    def __init__(self, run: Run) -> None:
+        self._run, self.learn = run, run.learn
+        self._pool: Pool | None = None  # of the phase that is under way
+        self._validation: Validation | None = None
+
+    def around_run(self, work: Step) -> None:
+        trainer, ranks = trainer_of(self.learn), ranks_of(self.learn)
+        if trainer is not None:
+            options_of(self.learn)
+            self._run.cleanup.enter_context(patched(trainer, _wrap_dl=partial(self._wrap, trainer._wrap_dl)))
+            if ranks.size > 1 and self._run.call in (Call.FIT, Call.LR_FIND):
+                require_same_split(ranks, self.learn.dls.loaders)
+        work()
+
+    def _wrap(self, fastais: Callable[[Any], DistributedDL], loader: Any) -> Any:
+        "In place of the trainer's `_wrap_dl`. Only a fit's training loader stays fastai's to share out."
+        learn, run = self.learn, self._run
+        run.cleanup.enter_context(on_models_device(learn, [loader]))
+        is_for_training = run.now.kind == Kind.TRAIN or (run.now.kind == Kind.IDLE and loader is learn.dls.loaders[0])
+        if not is_for_training or run.call not in (Call.FIT, Call.LR_FIND):
+            return loader
+        wrapped = fastais(loader)
+        if type(loader) is data.DataLoader:
+            keep_torch_loader(wrapped, loader, ranks_of(learn))
+        return wrapped
+
+    def _new_pool(self, metrics: Sequence[Metric]) -> Pool:
+        return Pool(self.learn, metrics, ranks_of(self.learn), options_of(self.learn).local_metrics)
 
     def around_train(self, work: Step) -> None:
-        if not self._is_in_charge():
-            with as_one_process(self.ranks.size == 1):  # outside `distrib_ctx`, fastai would still try to gather
-                work()
-            return
-        pool = self._training_pool()
+        learn, pool = self.learn, None
+        recorder = getattr(learn, "recorder", None)
         with ExitStack() as stack:
-            if pool is not None:
-                stack.enter_context(recording(self.learn, metrics=list(pool.members)))
+            if ranks_of(learn).size > 1 and recorder is not None and recorder.train_metrics and recorder.metrics:
+                pool = self._new_pool(recorder.metrics)
+                stack.enter_context(recording(learn, metrics=list(pool.members)))
             try:
-                with self._during(pool):
+                with patched(self, _pool=pool, _validation=None):
                     work()
-            except (CancelFitException, CancelEpochException):  # no validation follows to make the models one again
-                share_buffers(self.learn.model)
+            except (CancelFitException, CancelEpochException):
+                share_buffers(learn.model)
                 raise
+        share_buffers(learn.model)  # the validation, which would, may be cancelled
         if pool is not None:
-            self.ranks.together("training", pool.raise_held)
-            self._warn_of_replay(pool)
+            pool.ranks.together("training", pool.raise_held)
+            pool.explain()
 
     def around_validate(self, work: Step) -> None:
-        if not self._is_in_charge():
-            with as_one_process(self.ranks.size == 1), self._during(None):
+        learn, ranks = self.learn, ranks_of(self.learn)
+        if ranks.size == 1:
+            with as_one_process(), patched(self, _pool=None, _validation=None):
                 work()
             return
         if self._validation is not None:
             self._validation.refuse("a callback evaluates inside a validation step", "move that to after_validate")
-        with self.ranks.sharing_failure("validation"), ExitStack() as cleanup:
-            pool = self._validation_pool(cleanup)
-            validation = Validation(pool, self.split_loader, cleanup)
-            with self._during(pool, validation):
+        recorder = getattr(learn, "recorder", None)
+        with ranks.sharing_failure("validation"), ExitStack() as cleanup:
+            records = recorder is not None and recorder.run and recorder.valid_metrics
+            pool = self._new_pool([learn.recorder.loss, *learn.recorder.metrics] if records else [])
+            if records:
+                cleanup.enter_context(recording(learn, loss=pool.members[0], metrics=list(pool.members[1:])))
+            validation = Validation(pool, options_of(learn).split_loader, cleanup)
+            with patched(self, _pool=pool, _validation=validation):
                 work()
                 pool.raise_held()
         validation.close()
-        self._warn_of_replay(pool)
 
     def wrap_loader(self, dl: Any) -> Any:
         return dl if self._validation is None else self._validation.plan(dl)
@@ -114,7 +145,7 @@ class GatherMetrics(LoopCallback):
             with self._validation.over_batches():
                 work()
         elif (pool := self._pool) is not None:
-            require_same("their metrics", self.ranks.gather("starting to train", pool.signature()))
+            require_same("their metrics", pool.ranks.gather("starting to train", pool.signature()))
             work()  # a rank that fails here must leave, for the launcher to end the rest: they wait in DDP
             pool.settle(pool.finish)
         else:
@@ -129,63 +160,6 @@ class GatherMetrics(LoopCallback):
         if self._pool is not None:
             self._pool.end_step()
 
-    def after_cancel_batch(self) -> None:
+    def cancelled_step(self) -> None:
         if self._validation is not None:  # the Recorder would now score this rank's previous batch again
             self._validation.refuse("a callback cancels a validation batch", "take those items out of the dataset")
-
-    def _is_in_charge(self) -> bool:
-        "Whether there are other ranks, and this callback is not a second copy."
-        return self.ranks.size > 1 and callbacks_of(self.learn, GatherMetrics)[0] is self
-
-    def _is_local(self, metric: Metric) -> bool:
-        marked = any(mark is metric or mark == metric.name for mark in self.local_metrics)
-        return marked or getattr(metric, "stay_local", False)
-
-    def _training_pool(self) -> Pool | None:
-        recorder = getattr(self.learn, "recorder", None)
-        if recorder is None or not (recorder.train_metrics and recorder.metrics):
-            return None
-        return Pool(self.learn, recorder.metrics, self.ranks, self._is_local)
-
-    def _validation_pool(self, cleanup: ExitStack) -> Pool:
-        "Of the loss and the metrics, whose proxies the Recorder sees until `cleanup`. It is empty if none is recorded."
-        recorder = getattr(self.learn, "recorder", None)
-        if recorder is None or not (recorder.run and recorder.valid_metrics):
-            return Pool(self.learn, [], self.ranks, self._is_local)
-        pool = Pool(self.learn, [recorder.loss, *recorder.metrics], self.ranks, self._is_local)
-        cleanup.enter_context(recording(self.learn, loss=pool.members[0], metrics=list(pool.members[1:])))
-        return pool
-
-    @contextmanager
-    def _during(self, pool: Pool | None, validation: Validation | None = None) -> Iterator[None]:
-        "Say which phase is under way. A callback may evaluate inside a phase, so the outer one comes back after."
-        outer_pool, outer_validation = self._pool, self._validation
-        set_own(self, _pool=pool, _validation=validation)
-        try:
-            yield
-        finally:
-            set_own(self, _pool=outer_pool, _validation=outer_validation)
-
-    def _warn_of_replay(self, pool: Pool) -> None:
-        for name in pool.differing:
-            warn_once(
-                self.learn,
-                f"inexact {name}",
-                f"The training value of {name!r} is not exact, because that metric reads more than the batch, such as "
-                "a hook's output. Make it a MergeableMetric.",
-            )
-        names = [member.name for member in pool.replayed if member.name not in pool.differing]
-        if pool.replays and names:
-            warn_once(
-                self.learn,
-                "replay",
-                f"GatherMetrics replays every rank's batches for {', '.join(names)}, because it does not know how to "
-                "merge such a metric. That is exact but slow, as each batch is sent to all ranks. To avoid it, declare "
-                "the state in a MergeableMetric. If the metric combines the ranks itself, in `value`, pass "
-                f"GatherMetrics(local=[{names[0]!r}]).",
-            )
-
-# %% ../../nbs/api/gathering/gather.ipynb #a5b73a94
-def _loses_collate_fn(loader: object) -> bool:
-    "fastai's `DistributedDL` rebuilds a plain torch loader as its own kind, without that argument."
-    return type(loader) is data.DataLoader and loader.collate_fn not in (data.default_collate, data.default_convert)

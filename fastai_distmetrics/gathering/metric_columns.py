@@ -17,11 +17,11 @@ from fastai.learner import AvgMetric, Learner, Metric, ValueMetric
 from fastai.torch_core import find_bs
 from torch import Tensor
 
-from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.core.combining import combine
 from fastai_distmetrics.core.direction import declared_by, ends_like_an_error
 from fastai_distmetrics.core.nested import as_plain_tensor, map_leaves
-from fastai_distmetrics.gathering.merge import MergeableMetric, MergePlan, merge_plan, warn_if_per_rank
+from fastai_distmetrics.core.patching import get_own, set_own
+from fastai_distmetrics.gathering.merge import MergeableMetric, MergePlan, merge_plan
 from fastai_distmetrics.gathering.torch_metric import TorchMetric
 
 # %% ../../nbs/api/gathering/metric_columns.ipynb #3aadefe3
@@ -85,7 +85,6 @@ class _Averaged(MergeableMetric):
         self.func = func
 
     def accumulate(self, learn: Learner) -> None:
-        warn_if_per_rank(self, learn)
         size = find_bs(learn.yb)
 
         def weighted(leaf: Any) -> Any:

@@ -10,25 +10,160 @@ __all__ = []
 # %% ../../nbs/api/gathering/pool.ipynb #317e5146
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from enum import StrEnum
+from functools import cache, partial
+from types import MethodType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+import torch
+from fastai.distributed import DistributedDL
 from fastai.learner import AvgSmoothLoss, Learner, Metric, ValueMetric
-from fastai.torch_core import to_detach
+from fastai.torch_core import find_bs, to_detach
+from fastcore.basics import detuplify
+from fastcore.imports import noop
 from torch import Tensor
 
-from fastai_distmetrics.core.combining import nearly_equal, outline
-from fastai_distmetrics.core.generators import seeded
-from fastai_distmetrics.core.nested import map_leaves
-from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.core.combining import EMPTY, nearly_equal, outline
+from fastai_distmetrics.core.generators import generator_state, seeded, set_generator_state
+from fastai_distmetrics.core.models import device_of
+from fastai_distmetrics.core.nested import leaves, map_leaves
+from fastai_distmetrics.core.patching import get_own, patched
+from fastai_distmetrics.core.snapshot import LARGE, SMALL, Snapshot, has_reset
+from fastai_distmetrics.core.source_lines import is_own_code
 from fastai_distmetrics.gathering.merge import LossTrail, State, merge_plan, merge_states
-from fastai_distmetrics.gathering.replay import Batch, Replay
+from fastai_distmetrics.loop.loaders import LoaderView
 from fastai_distmetrics.loop.proxies import MetricProxy
 from fastai_distmetrics.loop.stateful import StateDict
-from fastai_distmetrics.ranks.failures import blaming, culprit_of
+from fastai_distmetrics.ranks.comm import noticing_collectives
 from fastai_distmetrics.ranks.one_process import as_one_process
-from fastai_distmetrics.ranks.ranks import Ranks, require_same
+from fastai_distmetrics.ranks.ranks import Ranks, blaming, culprit_of, require_same, warn_once
+
+Batch = dict[str, Any]  # the learner's attributes for one step: xb, yb, pred, loss and iter
+
+# %% ../../nbs/api/gathering/pool.ipynb #f242522d
+class _LazyInputs:
+    "A mixin for a learner's class, whose `xb` is fetched when it is read."
+
+    yb: Any
+    _fetch_inputs: Callable[[], Any]
+
+    @property
+    def xb(self) -> Any:
+        return self._fetch_inputs()
+
+    @property
+    def y(self) -> Any:  # fastai's reads `xb` too
+        return detuplify(self.yb)
+
+
+@cache
+def _with_lazy_inputs(kind: type) -> type:
+    return type(kind.__name__, (_LazyInputs, kind), {})
+
+
+def _lazy_twin(learn: Learner) -> Learner:
+    "An object with the very same attributes as `learn`, so that what a metric sets on it reaches the learner."
+    twin: Any = object.__new__(_with_lazy_inputs(learn.__class__))
+    twin.__dict__ = vars(learn)
+    return twin
+
+# %% ../../nbs/api/gathering/pool.ipynb #27cb51e5
+class _StepInputs:
+    "Every rank's inputs of one step. They are sent when any rank asks for them, and at most once."
+
+    def __init__(self, own: Any, ranks: Ranks) -> None:
+        self._own = own
+        self._ranks = ranks
+        self.by_rank: list[Any] | None = None
+
+    def send_if_wanted(self, wanted_here: bool) -> None:
+        if self.by_rank is None and any(self._ranks.gather("asking for a batch's inputs", wanted_here)):
+            self.by_rank = self._ranks.gather("sending a batch's inputs", self._own)
+
+    def of_rank(self, rank: int) -> Any:
+        self.send_if_wanted(True)
+        assert self.by_rank is not None
+        return self.by_rank[rank]
+
+# %% ../../nbs/api/gathering/pool.ipynb #3ed314be
+class Replay:
+    """One phase's exchange of batches.
+
+    At first the inputs stay behind, and metrics are shown a twin of the learner that fetches them when they are read.
+    Once that has happened, the inputs travel with the rest of each later batch, which saves an exchange a step.
+    """
+
+    def __init__(
+        self,
+        learn: Learner,  # Whose batches they are
+        ranks: Ranks,  # Who shares them
+    ) -> None:
+        self.learn = learn
+        self.ranks = ranks
+        self._sends_inputs = False
+        self._twin = _lazy_twin(learn)
+
+    def batches(
+        self,
+        mine: Batch | None,  # This rank's batch of this step, if it had one
+    ) -> Iterator[tuple[Learner, Batch]]:
+        "Every rank's in rank order, each with the learner to show a metric. Take them all: an exchange follows."
+        if self._sends_inputs:
+            for batch in self.ranks.gather("replaying a batch", mine):
+                if batch is not None:
+                    yield self.learn, batch
+            return
+        inputs = _StepInputs(None if mine is None else mine.pop("xb"), self.ranks)
+        for rank, batch in enumerate(self.ranks.gather("replaying a batch", mine)):
+            if batch is not None:
+                yield self._twin, batch | {"_fetch_inputs": partial(inputs.of_rank, rank)}
+        inputs.send_if_wanted(False)
+        self._sends_inputs = inputs.by_rank is not None
+
+# %% ../../nbs/api/gathering/pool.ipynb #4b9ebfeb
+def _detached_batch(learn: Learner) -> Batch:
+    def detached(leaf: Any) -> Any:
+        return leaf.detach() if isinstance(leaf, Tensor) and leaf.requires_grad else leaf
+
+    batch: Batch = map_leaves(detached, {"xb": learn.xb, "yb": learn.yb, "pred": learn.pred, "loss": learn.loss})
+    return batch | {"iter": learn.iter}
+
+
+def _n_real(learn: Learner, size: int) -> int:
+    "How many of this training batch's `size` items are not padding. They come first."
+    dl = learn.dl
+    while isinstance(dl, LoaderView):
+        dl = dl.source
+    if not isinstance(dl, DistributedDL):
+        return size
+    in_shard = dl.n - dl.rank * dl.n_padded // dl.world_size
+    if dl.bs is None:  # its items are whole batches
+        return size if learn.iter < in_shard else 0
+    return int(min(size, max(0, in_shard - learn.iter * dl.bs)))
+
+
+def _first_items(learn: Learner, batch: Batch, n: int, size: int) -> Batch | None:
+    "With their own loss, where the loss function can give it. `None` if the predictions have no row for each item."
+
+    def has_rows(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf.shape[:1] == (size,)
+
+    if not any(map(has_rows, leaves(batch["pred"]))):
+        return None
+    first: Batch = map_leaves(lambda leaf: leaf[:n] if has_rows(leaf) else leaf, batch)
+    with ExitStack() as stack, torch.no_grad(), suppress(Exception):  # MixUp's works only on the whole batch
+        device = device_of(learn)
+        stack.callback(set_generator_state, generator_state(device), device)
+        stack.callback(Snapshot([learn.loss_func], LARGE).restore if is_own_code(learn.loss_func) else noop)
+        first["loss"] = learn.loss_func(first["pred"], *first["yb"])
+    return first
+
+
+def _to_detach(b: Any, cpu: bool = True, gather: bool = True) -> Any:
+    "In place of the learner's own, which asks a `DistributedDL` to gather and to take its padding off."
+    return to_detach(b, cpu, gather=False)
 
 # %% ../../nbs/api/gathering/pool.ipynb #36e05c6a
 class _Treatment(StrEnum):
@@ -36,30 +171,57 @@ class _Treatment(StrEnum):
 
     MERGED = "merged"  # its state is known: each rank accumulates its own batches, and the states are merged
     REPLAYED = "replayed"  # its state is not known: every rank shows it all ranks' batches
-    LOCAL = "local"  # it does not: it is a `ValueMetric`, or the user has marked it
+    LOCAL = "local"  # it does not: it is a `ValueMetric`, or it combines the ranks itself, or the user has marked it
 
 
+class CombinesItself(BaseException):
+    "A metric's `value` has made a collective. Shown all ranks' batches, it would count each once for every rank."
+
+    travels_whole = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
+
+
+_found_local: WeakKeyDictionary[Learner, set[str]] = WeakKeyDictionary()  # the names of such metrics
 _NOT_AGREED = object()
+
+
+def is_local(learn: Learner, metric: Metric, marks: Sequence[str | Metric]) -> bool:
+    "Whether it is to see only this rank's batches."
+    marks = [*marks, *_found_local.get(learn, ())]
+    return any(mark is metric or mark == metric.name for mark in marks) or getattr(metric, "stay_local", False)
+
+
+def _state_of_functions(metric: Any) -> Snapshot:
+    "Of the user's functions that it, or a metric inside it, calls on each batch."
+    chain = [metric]
+    while isinstance(inner := get_own(chain[-1], "metric"), Metric) and inner not in chain:
+        chain.append(inner)
+    functions = [get_own(part, name) for part in chain for name in ("func", "inputs")]
+    functions = [func for func in functions if isinstance(func, partial | MethodType) or is_own_code(func)]
+    return Snapshot(functions, LARGE, follows=lambda obj: is_own_code(obj) or has_reset(obj), widest=SMALL)
 
 
 class _Member(MetricProxy):
     "What the Recorder sees of a metric while it is pooled."
 
-    def __init__(self, inner: Metric, pool: "Pool", is_local: Callable[[Metric], bool]) -> None:
+    def __init__(self, inner: Metric, pool: "Pool") -> None:
         super().__init__(inner)
         self.pool: Pool = weakref.proxy(pool)
-        self.is_marked_local = is_local(self.metric)
-        self.state: State | None = None  # of a merged metric
+        self.culprit = f"metric {self.name!r}"
+        self.is_marked_local = is_local(pool.learn, self.metric, pool.marks)
+        if type(self.metric) is AvgSmoothLoss and not self.is_marked_local:
+            self.inner = self.metric = LossTrail(self.metric)
+        plan = None if self.is_marked_local else merge_plan(self.metric)
         if self.is_marked_local or isinstance(self.metric, ValueMetric):
             self.treatment = _Treatment.LOCAL
         else:
-            if type(self.metric) is AvgSmoothLoss:
-                self.inner = self.metric = LossTrail(self.metric)
-            plan = merge_plan(self.metric)
             self.treatment = _Treatment.REPLAYED if plan is None else _Treatment.MERGED
-            if plan is not None:
-                self.state = State(self.name, *plan)
-        self.culprit = f"metric {self.name!r}"
+        self.state = None if plan is None else State(self.name, *plan)  # of a merged metric
+        self.functions = Snapshot([])  # as they were before its first batch
+        self.is_random: bool | None = None  # whether a replayed metric draws numbers, which differ between the ranks
         self.agreed_value: Any = _NOT_AGREED  # rank 0's, once the phase has ended
         self.last_value: Any = None  # as it was last read on this rank
 
@@ -71,6 +233,32 @@ class _Member(MetricProxy):
         "The Recorder still decides which batches count. Its call to the first member hands the batch to all."
         if self is self.pool.members[0]:
             self.pool.take_batch()
+
+    def feed(self, learn: Learner) -> None:
+        "Show the metric the learner's batch."
+        state, pool = self.state, self.pool
+        if state is not None and state.n_batches == 0 and pool.is_sharded:
+            self.functions = _state_of_functions(self.metric)
+            if pool.ranks.rank != 0:
+                state.empty()
+        if self.treatment is _Treatment.REPLAYED and self.is_random is None:
+            before = generator_state(device_of(learn))
+            self.inner.accumulate(learn)
+            self.is_random = generator_state(device_of(learn)) != before
+        else:
+            self.inner.accumulate(learn)
+        if state is not None:
+            state.end_batch()
+
+    def refuse_collective(self) -> None:
+        if self.treatment is not _Treatment.LOCAL:
+            raise RuntimeError(
+                "it makes a collective, such as all_reduce, and so would count an item once for each rank. Take that "
+                f"out, since the ranks are combined for you, or pass GatherMetrics(local=[{self.name!r}])."
+            )
+
+    def note_collective(self) -> None:
+        raise CombinesItself(self.name)
 
     @property
     def value(self) -> Any:
@@ -88,19 +276,8 @@ class _Member(MetricProxy):
             self.state.load_state_dict(state)
 
 # %% ../../nbs/api/gathering/pool.ipynb #1b90084b
-def _detached(leaf: Any) -> Any:
-    return leaf.detach() if isinstance(leaf, Tensor) and leaf.requires_grad else leaf
-
-
-def _detached_batch(learn: Learner) -> Batch:
-    batch: Batch = map_leaves(_detached, {"xb": learn.xb, "yb": learn.yb, "pred": learn.pred, "loss": learn.loss})
-    batch["iter"] = learn.iter
-    return batch
-
-
-def _to_detach(b: Any, cpu: bool = True, gather: bool = True) -> Any:
-    "In place of the learner's own, which asks a `DistributedDL` to gather and to take its padding off."
-    return to_detach(b, cpu, gather=False)
+_READS_MORE = "it reads more than the batch, such as a hook's output. Make it a MergeableMetric"
+_NOT_CUT = "fastai's padding cannot be taken out of what it reads. Use drop_last=True"
 
 
 class _Report(NamedTuple):
@@ -109,38 +286,39 @@ class _Report(NamedTuple):
     values: list[Any] | None  # from rank 0 only
     replayed: list[Any]  # an outline of each replayed metric's value, which should be alike on all ranks
     n_steps: int | None  # only where all ranks should have taken the same steps
+    unknown: dict[str, str]
 
-# %% ../../nbs/api/gathering/pool.ipynb #86744c1a
+
 class Pool:
     """Feeds one phase's batches to the metrics, and leaves every rank with the values of one process.
 
     Each step calls `take_batch`, through the Recorder, and then `end_step`. The phase ends with `settle(finish)`.
-    What there is to pool depends on two attributes, which `Validation` sets before the first batch:
 
+    What there is to pool depends on two attributes, which `Validation` sets before the first batch:
     - `is_sharded`: each rank has its own batches of the same data, as in training. States are merged, batches replayed.
     - Only `same_data`: every rank sees every batch, so there is nothing to pool.
-    - Neither: the ranks have different data. Rank 0's states are copied to the others.
+    - Neither: the ranks' batches may differ. Rank 0's states are copied to the others.
 
     In all three, every rank reports rank 0's values, so that they are equal to the last bit.
     """
 
     def __init__(
         self,
-        learn: Learner,  # Whose batches they are
+        learn: Learner,
         metrics: Sequence[Metric],  # As the Recorder sees them
-        ranks: Ranks,  # Who shares the batches
-        is_local: Callable[[Metric], bool],  # Picks the metrics to leave alone
+        ranks: Ranks,
+        marks: Sequence[str | Metric] = (),  # The metrics to leave alone, or their names
     ) -> None:
-        self.learn = learn
-        self.ranks = ranks
-        self.members = [_Member(metric, self, is_local) for metric in metrics]
-        self.replayed = [member for member in self.members if member.treatment is _Treatment.REPLAYED]
-        self.is_sharded = True
-        self.same_data = True
+        self.learn, self.ranks, self.marks = learn, ranks, marks
+        self.members = [_Member(metric, self) for metric in metrics]
+        self.is_sharded = self.same_data = True
         self.is_feeding = False  # whether a metric's `accumulate` is under way
-        self.differing: list[str] = []  # the replayed metrics whose values have differed between ranks
-        self._not_replayed = [member for member in self.members if member.treatment is not _Treatment.REPLAYED]
         self._replay = Replay(learn, ranks)
+        self._forget()
+
+    def _forget(self) -> None:
+        self.replayed = [member for member in self.members if member.treatment is _Treatment.REPLAYED]
+        self.unknown: dict[str, str] = {}  # the metrics that cannot have the value of one process, and why
         self._n_steps = 0
         self._to_replay: Batch | None = None  # this rank's batch, between `take_batch` and `end_step`
         self._held_error: Exception | None = None
@@ -150,13 +328,18 @@ class Pool:
         "Whether the ranks exchange their batches after each step."
         return self.is_sharded and bool(self.replayed)
 
+    def make_local(self, name: str) -> None:
+        "From now on, for this learner."
+        _found_local.setdefault(self.learn, set()).add(name)
+        for member in self.members:
+            if member.name == name:
+                member.treatment, member.state, member.is_marked_local = _Treatment.LOCAL, None, True
+
     def start_again(self) -> None:
         "Forget the batches so far. What survives a metric's `reset` is the caller's to put back."
-        self._n_steps = 0
-        self._to_replay = None
-        self._held_error = None
-        self.differing = []
+        self._forget()
         for member in self.members:
+            member.functions.restore()
             member.agreed_value = _NOT_AGREED
             member.reset()
             if member.state is not None:
@@ -170,14 +353,17 @@ class Pool:
         "The names of the `ValueMetric`s, but for those marked local."
         return [m.name for m in self.members if m.treatment is _Treatment.LOCAL and not m.is_marked_local]
 
+    def remembering(self) -> list[str]:
+        "The names of the merged metrics whose function has changed a state of its own."
+        return [member.name for member in self.members if any(member.functions.changes())]
+
     @contextmanager
     def holding_errors(self) -> Iterator[None]:
         "Keep this block's exception for `raise_held`."
         try:
             yield
         except Exception as error:
-            if self._held_error is None:
-                self._held_error = error
+            self._held_error = self._held_error or error
 
     def raise_held(self) -> None:
         "Raise the first exception of a metric, if there was one."
@@ -190,28 +376,45 @@ class Pool:
 
     def take_batch(self) -> None:
         "Feed the learner's batch to the merged and local metrics, and set it aside for the replayed ones."
-        learn, replays = self.learn, self.replays
-        batch = _detached_batch(learn) if replays or learn.training else None
-        members = self._not_replayed if replays else self.members
-        self._feed(members, learn, batch if learn.training else None)  # a training batch still has its graph
-        self._to_replay = batch if replays else None
+        learn, members = self.learn, self.members
+        batch = _detached_batch(learn) if self.replays or learn.training else None  # one in training has a graph
+        if self.replays:
+            members = [member for member in members if member.treatment is not _Treatment.REPLAYED]
+        elif not self.is_sharded and learn.iter % self.ranks.size != self.ranks.rank:
+            members = [member for member in members if not member.is_marked_local]  # each still gets its own shard
+        if batch is not None and learn.training:
+            self._feed([member for member in members if member.treatment is _Treatment.LOCAL], learn, batch)
+            batch = self._take_real_items(batch, [m for m in members if m.treatment is not _Treatment.LOCAL])
+        else:
+            self._feed(members, learn, None)
+        self._to_replay = batch if self.replays else None
+
+    def _take_real_items(self, batch: Batch, members: list[_Member]) -> Batch | None:
+        "Feed a training batch without its padding, and return what is left of it."
+        size = find_bs(self.learn.yb)
+        n = _n_real(self.learn, size)
+        if n == size:
+            self._feed(members, self.learn, batch)
+            return batch
+        real = _first_items(self.learn, batch, n, size) if n else None
+        if real is None and n:
+            self.unknown |= {m.name: _NOT_CUT for m in self.members if m.treatment is not _Treatment.LOCAL}
+        for member in members if real is not None and self._held_error is None else ():
+            self._feed([member], self.learn, real)
+            if self._held_error is not None:  # it reads something that still has all the rows
+                self._held_error, self.unknown[member.name] = None, _NOT_CUT
+        return real
 
     def _feed(self, members: list[_Member], learn: Learner, batch: Batch | None) -> None:
         "Call each one's `accumulate`, with `batch`, if there is one, in place of the learner's."
-        if self._held_error is not None:
+        if self._held_error is not None or not members:
             return
         showing_batch = nullcontext() if batch is None else patched(self.learn, to_detach=_to_detach, **batch)
-        starts_empty = self.is_sharded and self.ranks.rank != 0
         self.is_feeding = True
         with self.holding_errors(), as_one_process(), showing_batch:
             for member in members:
-                state = member.state
-                with blaming(member.culprit):
-                    if state is not None and starts_empty and state.n_batches == 0:
-                        state.empty()
-                    member.inner.accumulate(learn)
-                    if state is not None:
-                        state.end_batch()
+                with blaming(member.culprit), noticing_collectives(member.refuse_collective):
+                    member.feed(learn)
         self.is_feeding = False
 
     def end_step(self) -> None:
@@ -222,14 +425,16 @@ class Pool:
             for learn, batch in self._replay.batches(mine):
                 self._feed(self.replayed, learn, batch)
 
-    def finish(
-        self,
-        n_steps: int = 0,  # How many steps the busiest rank took
-    ) -> list[Any]:
-        "Merge the states, and return this rank's values of the pooled metrics."
-        while self._n_steps < n_steps:  # join the replay of the steps for which this rank had no batch
+    def catch_up(self, n_steps: int) -> None:
+        "Join the replay of the steps for which this rank had no batch, up to the busiest rank's `n_steps`."
+        while self._n_steps < n_steps:
             self.end_step()
+
+    def finish(self) -> list[Any]:
+        "Merge the states, and return this rank's values of the pooled metrics."
         self.raise_held()
+        if self.learn.training:
+            self.unknown |= dict.fromkeys(self.remembering(), "its function has a state. Make it a MergeableMetric")
         states = [member.state for member in self.members if member.state is not None]
         if not self.same_data and self.ranks.rank != 0:
             for state in states:
@@ -237,37 +442,61 @@ class Pool:
         if self.is_sharded or not self.same_data:
             merge_states(states, self.ranks)
         with as_one_process():
-            values = [None if member.treatment is _Treatment.LOCAL else member.value for member in self.members]
+            values = [None if m.treatment is _Treatment.LOCAL else self._read(m) for m in self.members]
         self.raise_held()
         return values
 
-    def settle(
-        self,
-        work: Callable[[], list[Any]],  # Ends with `finish`
-    ) -> None:
-        "Run `work`, have every rank report rank 0's values, and note which replayed ones differed."
+    def _read(self, member: _Member) -> Any:
+        try:
+            with noticing_collectives(member.note_collective):
+                return member.value
+        except CombinesItself:
+            if not self.learn.training:  # a validation can start again
+                raise
+            _found_local.setdefault(self.learn, set()).add(member.name)
+            self.unknown[member.name] = "it combines the ranks itself. From now on it sees only its own rank's batches"
+            return None
+
+    def settle(self, work: Callable[[], list[Any]]) -> None:
+        "Run `work`, which ends with `finish`, and have every rank report rank 0's values, but for the `unknown` ones."
         reports = self.ranks.together("evaluating the metrics", lambda: self._report(work()))
         require_same("the number of batches that their loaders gave", [report.n_steps for report in reports])
+        self.unknown = {name: why for report in reports for name, why in report.unknown.items()}
         if self.replays and self._differing([report.replayed for report in reports]):
             with seeded(0), as_one_process():  # perhaps only because a value is random, as a bootstrap's is
-                again = [outline(member.value) for member in self.replayed]
-            self.differing = self._differing(self.ranks.gather("comparing the replayed metrics", again))
+                again = self._outlines(lambda member: member.value)
+            differing = self._differing(self.ranks.gather("comparing the replayed metrics", again))
+            self.unknown |= dict.fromkeys(differing, _READS_MORE)
         for member, value in zip(self.members, reports[0].values or [], strict=True):
             if member.treatment is not _Treatment.LOCAL:
-                member.agreed_value = value
+                member.agreed_value = EMPTY if member.name in self.unknown else value
 
     def _report(self, values: list[Any]) -> _Report:
         return _Report(
             values=values if self.ranks.rank == 0 else None,
-            replayed=[outline(member.last_value) for member in self.replayed] if self.replays else [],
+            replayed=self._outlines(lambda member: member.last_value) if self.replays else [],
             n_steps=self._n_steps if self.same_data and not self.is_sharded else None,
+            unknown=self.unknown,
         )
+
+    def _outlines(self, value_of: Callable[[_Member], Any]) -> list[Any]:
+        return [[] if member.is_random else outline(value_of(member)) for member in self.replayed]
 
     def _differing(self, outlines_by_rank: Sequence[list[Any]]) -> list[str]:
         "The names of the replayed metrics whose value is not rank 0's on every rank."
-        first, *others = outlines_by_rank
-        return [
-            member.name
-            for i, member in enumerate(self.replayed)
-            if not all(nearly_equal(first[i], other[i]) for other in others)
-        ]
+        by_member = zip(self.replayed, *outlines_by_rank, strict=True)
+        return [m.name for m, first, *others in by_member if not all(nearly_equal(first, other) for other in others)]
+
+    def explain(self) -> None:
+        "Say once why a cell is empty, and which metrics are slow."
+        for name, why in self.unknown.items():
+            warn_once(self.learn, f"empty {name}", f"The training value of {name!r} is left empty, because {why}.")
+        names = [member.name for member in self.replayed if member.name not in self.unknown]
+        if self.replays and names:
+            warn_once(
+                self.learn,
+                "replay",
+                f"GatherMetrics replays every rank's batches for {', '.join(names)}, because it does not know how to "
+                "merge such a metric. That is exact but slow, as each batch is sent to all ranks. To avoid it, declare "
+                "the state in a MergeableMetric.",
+            )

@@ -18,18 +18,20 @@ from fastai.distributed import DistributedDL
 from fastai.learner import _ConstantFunc
 from torch.utils import data
 
-from fastai_distmetrics.loop.loader_copy import (
+from fastai_distmetrics.core.generators import keeping_loader_rng, seeded
+from fastai_distmetrics.loop.loaders import (
+    LoaderView,
     TorchLoader,
     copy_fastai_loader,
     copy_torch_loader,
     inherits_methods,
     start_pass,
 )
-from fastai_distmetrics.loop.loaders import LoaderView
-from fastai_distmetrics.ranks.ranks import Ranks
+from fastai_distmetrics.ranks.ranks import Ranks, mark_as_shared
 
 _Batches = list[list[Any]]  # for each batch, the indices of its items
 _T = TypeVar("_T")
+WHOLE_SET = "Give every rank the same loader, with all the items: the work is shared out for you."
 
 # %% ../../nbs/api/gathering/shard.ipynb #8c34027a
 def can_shard(
@@ -142,9 +144,15 @@ class Shard(LoaderView):
         except TypeError:  # a sampler may give lists as indices
             return hash(repr(self._all_batches))
 
-    def keys_digest(self) -> int:
+    def keys_digest(self, batches: _Batches | None = None) -> int:
         "Of which items the whole loader has, in any order."
-        return sum(zlib.crc32(repr(index).encode()) for batch in self._all_batches for index in batch)
+        return sum(zlib.crc32(repr(index).encode()) for batch in batches or self._all_batches for index in batch)
+
+    def is_repeatable(self) -> bool:
+        "Whether its next pass would have the same items. A sampler that draws some at random would not."
+        if isinstance(self.source, data.DataLoader):
+            return self.keys_digest(_torch_batches(self.source)) == self.keys_digest()
+        return self.keys_digest(_fastai_batches(self.source, list(self.source.get_idxs()))) == self.keys_digest()
 
     def size(self) -> str:
         "The whole loader's, in words. It must be the same on all ranks."
@@ -160,9 +168,17 @@ class Shard(LoaderView):
         self.order = self._order_digest()
 
     def follow_first(self) -> None:
-        "Take rank 0's order of items, as is needed when ranks shuffle differently."
-        mine = self._all_batches, self.order
-        self._all_batches, self.order = self._ranks.from_first("ordering the items", lambda: mine)
+        "Take rank 0's order of items, as is needed when ranks shuffle differently. Raise if each has a part instead."
+        ranks, mine = self._ranks, (self._all_batches, self.order)
+        sent = ranks.gather("ordering the items", (self.keys_digest(), mine if ranks.rank == 0 else ([], 0)))
+        if len({keys for keys, _ in sent}) > 1:
+            with seeded(0), keeping_loader_rng(self.source):
+                is_repeatable = self.is_repeatable()
+            if all(ranks.gather("comparing the samplers", is_repeatable)):
+                raise mark_as_shared(
+                    ValueError(f"The ranks' samplers give different items to validate on. {WHOLE_SET}")
+                )
+        self._all_batches, self.order = sent[0][1]
         get_idxs = getattr(self.source, "get_idxs", None)
         if isinstance(get_idxs, _ConstantFunc) and isinstance(get_idxs.o, list):
             indices = [index for batch in self._all_batches for index in batch]

@@ -18,9 +18,9 @@ from fastcore.basics import camel2snake
 from torch import Tensor
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.nested import as_plain_tensor, leaves, map_leaves
-from fastai_distmetrics.gathering.merge import MergeableMetric, MergePlan, Rule, warn_if_per_rank
+from fastai_distmetrics.core.patching import set_own
+from fastai_distmetrics.gathering.merge import MergeableMetric, MergePlan, Rule
 
 # %% ../../nbs/api/gathering/torch_metric.ipynb #100bf7b1
 _REDUCTIONS = {"dim_zero_sum": "sum", "dim_zero_min": "min", "dim_zero_max": "max"}
@@ -30,7 +30,7 @@ def _torchmetrics_rules(metric: Any) -> dict[str, Rule] | None:
     "The rule of each of a torchmetrics metric's states; `None` unless all are known."
     if not hasattr(metric, "_reductions"):
         return None
-    if any(hasattr(child, "compute") for child in metric.children()):  # it wraps other metrics
+    if not metric._defaults or any(hasattr(part, "compute") for part in list(metric.modules())[1:]):  # it wraps others
         return None
     rules: dict[str, Rule] = {"_update_count": "sum"}
     for name, empty in metric._defaults.items():
@@ -106,7 +106,6 @@ class TorchMetric(MergeableMetric):
         self.metric.reset()
 
     def accumulate(self, learn: Learner) -> None:
-        warn_if_per_rank(self, learn)
         args = self.inputs(learn.pred, *learn.yb) if self.inputs else (learn.pred, *learn.yb)
         self.metric.update(*map_leaves(self._place, args))
 

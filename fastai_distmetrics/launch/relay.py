@@ -29,7 +29,7 @@ import torch
 from fastcore.imports import ipython_shell, noop
 
 from fastai_distmetrics.launch.processes import is_alive
-from fastai_distmetrics.ranks.failures import relayed_from
+from fastai_distmetrics.ranks.ranks import relayed_from
 from fastai_distmetrics.recording.pickling import reduce_with_rows
 
 # %% ../../nbs/api/launch/relay.ipynb #e359d3e0

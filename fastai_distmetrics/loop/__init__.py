@@ -1,3 +1,7 @@
-from fastai_distmetrics.old_exports import stored_class
+def __getattr__(name: str) -> object:
+    "The exports of release 0.1 have `LoopCallback` in a module of this name."
+    if name != "LoopCallback":
+        raise AttributeError(name)
+    from fastai_distmetrics.loop.callback import LoopCallback
 
-__getattr__ = stored_class  # in the exports of release 0.1, `LoopCallback` is in a module of this name
+    return LoopCallback

@@ -9,53 +9,37 @@ __all__ = []
 
 # %% ../../nbs/api/loop/guard.ipynb #83fec5c6
 import copy
-import inspect
+import dis
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import FunctionType
+from typing import Any
 
 import torch
 from fastai.callback.core import Callback
+from fastai.data.core import DataLoaders
 from fastai.distributed import DistributedDL
 from fastai.learner import Learner, Recorder
 from fastcore.imports import noop
 from torch import nn
 
-from fastai_distmetrics.core.attributes import get_own, set_own
 from fastai_distmetrics.core.generators import generator_state, keeping_loader_rng, set_generator_state
 from fastai_distmetrics.core.models import buffers_of, device_of, set_buffers
-from fastai_distmetrics.core.patching import ABSENT, patched
-from fastai_distmetrics.loop.activity import Caller, Kind
-from fastai_distmetrics.loop.hooks import callbacks_of
+from fastai_distmetrics.core.patching import ABSENT, get_own, patched, set_own
+from fastai_distmetrics.core.snapshot import Contents, Rebound, Snapshot
+from fastai_distmetrics.core.source_lines import is_own_code, users_methods
+from fastai_distmetrics.loop.hooks import Activity, Caller, Hooks, Kind, Step, callbacks_of, callers_of
 from fastai_distmetrics.loop.proxies import MetricProxy
-from fastai_distmetrics.loop.snapshot import Snapshot
-from fastai_distmetrics.loop.switches import watching_switches
+from fastai_distmetrics.loop.run import Run, in_every_run, run_of
+from fastai_distmetrics.ranks.one_process import on_its_own
 from fastai_distmetrics.ranks.ranks import trainer_of
 
 _POSITION = "dl xb yb pred loss loss_grad iter n_iter epoch train_iter pct_train training smooth_loss final_record"
 _FIT_EVENTS = ("before_fit", "before_epoch", "after_epoch", "after_fit")
 _VALIDATION_EVENTS = ("before_validate", "after_validate")
 _DEEPEST = 16  # events inside one another, at which an evaluation is taken to be calling itself
-
-# %% ../../nbs/api/loop/guard.ipynb #4b708112
-def events_under_way(
-    learn: Learner,  # Any learner
-) -> list[Caller]:
-    """The callbacks that this call is inside of, each with its event, innermost first.
-
-    It reads the stack, and so is only for what no `Run` has recorded. `dist_evaluate` must leave the fit of a learner
-    with none of our callbacks intact too, and fastai keeps no sign that a fit or an event is under way.
-    """
-    found = []
-    frame = inspect.currentframe()
-    while frame is not None:
-        code = frame.f_code
-        if code.co_name == "__call__" and code.co_varnames[:2] == ("self", "event_name"):
-            cb = frame.f_locals["self"]
-            if isinstance(cb, Callback) and cb.learn in (learn, None):  # `FetchPredsCallback` takes itself off
-                found.append(Caller(cb, frame.f_locals["event_name"]))
-        frame = frame.f_back
-    return found
 
 # %% ../../nbs/api/loop/guard.ipynb #f3e25d14
 def _callbacks_in_the_fit(learn: Learner, callers: Sequence[Caller]) -> list[Callback]:
@@ -147,21 +131,83 @@ def _keep_model(stack: ExitStack, model: nn.Module) -> None:
 def _set_gradient(parameter: nn.Parameter, gradient: torch.Tensor | None) -> None:
     parameter.grad = None if gradient is None else gradient.to(parameter.device)
 
+# %% ../../nbs/api/loop/guard.ipynb #44afc630
+def _is_searched(obj: object) -> bool:
+    "For switches. Another library's object may be a connection, whose state is not ours to put back."
+    package = type(obj).__module__.partition(".")[0]
+    is_a_part = package in ("fastai", "fasttransform", "torch", "torchvision") or hasattr(type(obj), "state_dict")
+    return is_a_part or is_own_code(obj)
+
+
+def _counters(methods: Sequence[FunctionType]) -> set[str]:
+    "The attributes and globals that they add to, with `+=`."
+    found, is_adding = set(), False
+    for instruction in (instruction for method in methods for instruction in dis.get_instructions(method)):
+        if is_adding and instruction.opname.startswith("STORE"):
+            found.add(instruction.argval)
+        is_adding = instruction.argrepr == "+=" or (is_adding and instruction.opname == "SWAP")
+    return found
+
+
+def _stamp(value: Any) -> tuple[int, ...]:
+    "It differs once something else has taken the place of `value`, or has filled it."
+    size = len(value) if isinstance(value, list | dict | set) else 0
+    return id(value), value._version if isinstance(value, torch.Tensor) and not value.is_inference() else size
+
+
+class _Switches:
+    "Takes the place of a callback's `before_validate`, and notes what that changes."
+
+    def __init__(self, cb: Callback) -> None:
+        self._cb, self._before_validate = cb, cb.before_validate
+        self._changes: list[tuple[Rebound | Contents, Any, tuple[int, ...]]] = []  # with the new value, and its stamp
+
+    def __call__(self) -> None:
+        learn, methods = self._cb.learn, users_methods(self._cb)
+
+        def is_near(obj: object) -> bool:
+            return _is_searched(obj) and not isinstance(obj, Learner | DataLoaders | _Switches)
+
+        def is_far(obj: object) -> bool:
+            return _is_searched(obj) and not isinstance(obj, nn.Module | Callback)
+
+        with_tensors = Snapshot([self._cb, *methods, learn.model], follows=is_near, largest_in_lists=math.inf)
+        others = Snapshot([learn, learn.loss_func, *learn.cbs], largest=0, follows=is_far, widest=64)
+        self._before_validate()
+        counters = _counters(methods)
+        for change in (*with_tensors.changes(), *others.changes()):
+            if isinstance(change, Rebound) and change.key not in counters:
+                self._changes.append((change, change.read(), _stamp(change.read())))
+            elif isinstance(change, Contents) and change.memory is not None:
+                self._changes.append((change, change.holder, _stamp(change.holder)))
+
+    def undo(self) -> None:
+        "But for what has changed again since: the validation has used that, or `after_validate` has put it back."
+        left = [c for c, _, stamp in self._changes if _stamp(c.read() if isinstance(c, Rebound) else c.holder) == stamp]
+        for change in reversed(left):
+            change.undo()
+
+
+@contextmanager
+def undoing_switches(learn: Learner) -> Iterator[None]:
+    "Around extra validations in a run. If these blocks are nested, the outermost undoes."
+    puts_back_later = any(users_methods(cb, ("before_train", "before_epoch", "after_epoch")) for cb in learn.cbs)
+    with ExitStack() as stack:
+        for cb in learn.cbs if puts_back_later else ():
+            if users_methods(cb, ["before_validate"]) and not isinstance(cb.before_validate, _Switches):
+                switches = _Switches(cb)
+                stack.callback(switches.undo)
+                stack.enter_context(patched(cb, before_validate=switches))
+        yield
+
 # %% ../../nbs/api/loop/guard.ipynb #332239aa
 @contextmanager
-def keeping_position(
-    learn: Learner,  # In any state
-    call: str,  # "dist_evaluate", or the method of the learner that the block calls
-    running: str | None,  # The run's `Kind`; `None` if there is no run
-    callers: Sequence[Caller] | None = None,  # The run's; `None` if there is no run
-) -> Iterator[None]:
+def _keeping_position(learn: Learner, call: str, run: Run | None, callers: Sequence[Caller]) -> Iterator[None]:
     """Put back all that an evaluation in this block changes.
 
     One thing may stay changed: after a callback's own `learn.validate()`, the metrics hold its values, as in fastai,
     unless the pass that it has interrupted is still counting with them.
     """
-    if callers is None:
-        callers = events_under_way(learn)[::-1]
     is_dist_evaluate = call == "dist_evaluate"
     records = is_dist_evaluate or call == "validate"  # the others compute no metrics
     recorder = getattr(learn, "recorder", None)
@@ -175,16 +221,90 @@ def keeping_position(
         _use_whole_loaders(stack, learn)
         if recorder is not None:
             _keep_recorder(stack, recorder, records)
-        if running is None and not callers:
-            # No fit is under way. At this mark of inference, `CSVLogger` leaves its file alone and trackers rest.
+        if run is None:  # at this mark of inference, `CSVLogger` leaves its file alone and trackers rest
             stack.enter_context(patched(learn, gather_preds=get_own(learn, "gather_preds")))
         else:
-            if running == Kind.TRAIN or (running is None and learn.training):
-                stack.enter_context(watching_switches(learn))
+            stack.enter_context(undoing_switches(learn))
             _keep_callbacks(stack, learn, callers, is_dist_evaluate)
             _keep_progress_bar(stack, learn)
             if recorder is not None and records:
-                are_counting = running == Kind.VALIDATE or (running == Kind.TRAIN and recorder.train_metrics)
+                are_counting = run.now.kind == Kind.VALIDATE or (run.now.kind == Kind.TRAIN and recorder.train_metrics)
                 if is_dist_evaluate or are_counting:
                     stack.callback(Snapshot([recorder.loss, *learn.metrics]).restore)
         yield
+
+
+class _RepeatedPasses:
+    "The guard puts the RNG state back. Repeated passes at one step, as for dropout's uncertainty, must still differ."
+
+    def __init__(self, run: Run) -> None:
+        self._learn = run.learn
+        self._last: tuple[object, dict[str, Any]] | None = None  # where the last one began, and the state that it left
+
+    @contextmanager
+    def going_on(self) -> Iterator[None]:
+        device = device_of(self._learn)
+        began_at = self._learn.epoch, self._learn.train_iter, generator_state(device)
+        if self._last is not None and self._last[0] == began_at:
+            set_generator_state(self._last[1], device)
+        yield
+        self._last = began_at, generator_state(device)
+
+
+@contextmanager
+def evaluation(
+    learn: Learner,
+    name: str = "",  # What callbacks see as `now.name`
+    call: str = "dist_evaluate",  # Or the method of the learner that the block calls
+) -> Iterator[None]:
+    """A block in which to call `learn.validate` or `get_preds` without disturbing a fit.
+
+    If the callback that asks is missing on some rank, as a logger on rank 0 is, the other ranks will not join in. This
+    rank then evaluates by itself.
+    """
+    run, callers = run_of(learn), list(callers_of(learn))[::-1]
+    with ExitStack() as stack:
+        stack.enter_context(_keeping_position(learn, call, run, callers))
+        if run is not None:
+            stack.enter_context(patched(run, is_ours=True))  # `dist_evaluate` serves a plain learner's fit too
+            stack.enter_context(run.doing(Activity(Kind.ASIDE, name)))
+            if any(run.roster.is_missing_on_some_rank(caller.cb) for caller in callers):
+                stack.enter_context(on_its_own(learn))
+            if call != "dist_evaluate":
+                stack.enter_context(run.shared(_RepeatedPasses).going_on())
+        yield
+
+# %% ../../nbs/api/loop/guard.ipynb #4d1f042a
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+@in_every_run
+class _Autocast(Hooks):
+    "Ends each step with autocast as the step has found it."
+
+    order = 1000
+
+    def __init__(self, run: Run) -> None:
+        self._learn = run.learn
+        self._found: dict[int, list[tuple[str, bool, torch.dtype]]] = {}  # by depth, as each pass starts
+
+    def around_batches(self, work: Step) -> None:
+        kinds = filter(torch.amp.is_autocast_available, {"cpu", "cuda", device_of(self._learn).type})
+        found = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
+        self._found[_autocast_depth()] = found
+        work()
+
+    def around_step(self, work: Step) -> None:
+        depth = _autocast_depth()
+        try:
+            work()
+        finally:
+            if _autocast_depth() > depth:
+                while torch.autocast_decrement_nesting() > depth:
+                    pass
+                torch.clear_autocast_cache()
+                for kind, is_enabled, dtype in self._found.get(depth, ()):
+                    torch.set_autocast_enabled(kind, is_enabled)
+                    torch.set_autocast_dtype(kind, dtype)

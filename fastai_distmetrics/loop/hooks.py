@@ -8,18 +8,83 @@ An event tells a callback that something has happened. A hook hands it a part of
 __all__ = []
 
 # %% ../../nbs/api/loop/hooks.ipynb #949d90f5
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from fastai.callback.core import Callback
 from fastai.learner import Learner
 
 _T = TypeVar("_T")
 
-# %% ../../nbs/api/loop/hooks.ipynb #e7391805
-Step = Callable[[], None]
-
 # %% ../../nbs/api/loop/hooks.ipynb #d14096a4
+class Kind(StrEnum):
+    "The innermost part of the loop that is running."
+
+    IDLE = "idle"  # none of the others: `before_fit`, `after_fit`, or between the passes of `lr_find`
+    EPOCH = "epoch"  # a real fit's `before_epoch` and `after_epoch`
+    PHASES = "phases"  # the same epoch, between its training and its validation, and while its row is built
+    TRAIN = "train"  # a training pass, with `before_train` and `after_train`
+    VALIDATE = "validate"  # any evaluation pass, with `before_validate` and `after_validate`
+    ASIDE = "aside"  # an evaluation that a callback has started, before and after its pass
+
+
+class Scope(StrEnum):
+    "An `around_` hook that is under way. They nest in this order, with one of `TRAIN` and `VALIDATE`."
+
+    EPOCH = "epoch"
+    PHASES = "phases"
+    TRAIN = "train"
+    VALIDATE = "validate"
+    BATCHES = "batches"
+
+# %% ../../nbs/api/loop/hooks.ipynb #61f793e3
+@dataclass(frozen=True)
+class Activity:
+    "What is running."
+
+    kind: str  # a `Kind`
+    name: str = ""  # "train" or "valid" for an epoch's own passes; otherwise what an evaluation was called, if anything
+    loader: Any = None  # of a pass, as the learner was given it
+    recorded: bool = False  # whether it is a real epoch, or one of that epoch's own two passes
+
+# %% ../../nbs/api/loop/hooks.ipynb #35446aef
+class Caller(NamedTuple):
+    "A callback that is in the middle of an event."
+
+    cb: Callback
+    event: str
+
+
+def callers_of(learn: Learner) -> Iterator[Caller]:
+    "The callbacks that this call is inside of, innermost first. Only the stack shows that."
+    frame, last = inspect.currentframe(), None
+    while frame is not None:
+        if frame.f_code.co_name == "__call__" and frame.f_code.co_varnames[:2] == ("self", "event_name"):
+            caller = Caller(frame.f_locals["self"], frame.f_locals["event_name"])
+            # `FetchPredsCallback` takes itself off the learner, and a subclass's `__call__` has a frame too.
+            if isinstance(caller.cb, Callback) and caller.cb.learn in (learn, None) and caller != last:
+                yield caller
+            last = caller
+        frame = frame.f_back
+
+# %% ../../nbs/api/loop/hooks.ipynb #b46ff253
+class Call(StrEnum):
+    "The learner's method that has started a run. `predict`, `tta` and `summary` count as `get_preds`, which they call."
+
+    FIT = "fit"
+    VALIDATE = "validate"
+    GET_PREDS = "get_preds"
+    LR_FIND = "lr_find"
+
+# %% ../../nbs/api/loop/hooks.ipynb #9c9cc43f
+Step = Callable[[], None]
+STEP_EVENTS = ("before_batch", "after_pred", "after_loss", "after_batch", "around_step")  # those of any pass
+
+# %% ../../nbs/api/loop/hooks.ipynb #d28858b1
 class Hooks:
     """What a `Run` calls, beside fastai's events. It calls only the hooks that a subclass overrides.
 
@@ -32,6 +97,14 @@ class Hooks:
     on_every_rank = False  # set it if the class makes exchanges in a fit: a rank without it is then named at once
     needs_whole_model = False  # set it if one rank reads the weights by itself, which FSDP and DeepSpeed do not allow
     shares: tuple[type["Hooks"], ...] = ()
+
+    def collected_columns(self) -> list[str]:
+        "The columns that it may fill from the batches that it sees, with no rule for combining the ranks."
+        return []
+
+    def around_run(self, work: Step) -> None:
+        "A whole fit or evaluation, from before its `before_fit` until all is cleaned up."
+        work()
 
     def before_training(self) -> None:
         "Before the first epoch of a real fit. Raise here, not in `before_fit`, which leaves a `validate` locked."
@@ -66,6 +139,9 @@ class Hooks:
     def around_step(self, work: Step) -> None:
         "One batch, with its events."
         work()
+
+    def cancelled_step(self) -> None:
+        "Precedes `after_cancel_batch`, for the shared objects, which get no events."
 
 # %% ../../nbs/api/loop/hooks.ipynb #03778a65
 class StartAgain(BaseException):

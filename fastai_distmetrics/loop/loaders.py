@@ -10,14 +10,20 @@ __all__ = []
 # %% ../../nbs/api/loop/loaders.ipynb #c30bba09
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from fastai.data.load import DataLoader
-from fastai.learner import Learner
+from fastai.learner import Learner, _ConstantFunc
 from fastai.losses import BaseLoss
+from fastcore.imports import noop
+from torch.utils import data
 
 from fastai_distmetrics.core.models import device_of
+
+TorchLoader = data.DataLoader[Any]
+_T = TypeVar("_T")
 
 # %% ../../nbs/api/loop/loaders.ipynb #2922e7c1
 class LoaderView:
@@ -71,3 +77,91 @@ def on_models_device(
                 stack.callback(setattr, loader, "device", loader.device)
                 loader.device = device
         yield
+
+# %% ../../nbs/api/loop/loaders.ipynb #a57f41b0
+def inherits_methods(
+    loader: object,  # Any loader
+    base: type,  # fastai's or torch's `DataLoader`
+    *methods: str,  # Their names
+) -> bool:
+    "Whether `loader` is a `base` that overrides none of `methods`, in its class or on the instance."
+    if not isinstance(loader, base):
+        return False
+    return all(getattr(getattr(loader, name), "__func__", None) is getattr(base, name) for name in methods)
+
+# %% ../../nbs/api/loop/loaders.ipynb #977d7d7a
+def _shallow_copy(original: _T, **changes: Any) -> _T:
+    """A copy of `original` as it is now, but for `changes`.
+
+    `copy.copy` would lose what `patched` has set, such as a worker init hook, because that hides from pickle by a
+    `__getstate__` on the instance. And torch's loader refuses a new sampler through `setattr`.
+    """
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original), **changes)
+    vars(copy).pop("__getstate__", None)
+    return copy
+
+# %% ../../nbs/api/loop/loaders.ipynb #13a2be3b
+def start_pass(
+    loader: DataLoader,  # An indexed one, with a length
+) -> list[Any]:
+    "Shuffle `loader` and call its `before_iter`, as iterating would. Return the indices of this pass."
+    loader.randomize()
+    loader.before_iter()
+    return list(loader.get_idxs())
+
+
+def copy_fastai_loader(
+    loader: DataLoader,  # After `start_pass`
+    indices: Sequence[Any],  # The copy cuts them into batches as `loader` would
+) -> DataLoader:
+    "A copy that loads only `indices`, and ends the pass that `loader` has started."
+    copy = _shallow_copy(loader, get_idxs=_ConstantFunc(indices), randomize=noop, before_iter=noop)
+    copy.after_iter = loader.after_iter
+    copy.fake_l = _shallow_copy(loader.fake_l, d=copy)  # what fastai gives torch as both loader and dataset
+    copy.fake_l.dataset = copy.fake_l
+    return copy
+
+# %% ../../nbs/api/loop/loaders.ipynb #b39fc32f
+class Indices(Protocol):
+    "A list of indices, or a sampler."
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Any]: ...
+
+
+class _ReplaceableSampler:
+    "torch's iterator keeps its sampler for as long as its workers persist, so each pass puts its indices in here."
+
+    indices: Indices = ()
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.indices)
+
+
+_persistent: WeakKeyDictionary[TorchLoader, dict[str, tuple[TorchLoader, _ReplaceableSampler]]] = WeakKeyDictionary()
+
+
+def copy_torch_loader(
+    loader: TorchLoader,  # Of a map-style dataset
+    indices: Indices,  # A list for each batch; with `batch_size=None`, one index for each
+    purpose: str,  # Passes that may be under way at the same time need different ones
+) -> TorchLoader:
+    """A copy that loads only `indices`, in their order.
+
+    With `persistent_workers`, the workers belong to the copy. So each call with this loader and `purpose` returns the
+    same copy, which lives as long as `loader` does.
+    """
+    workers_persist = loader.persistent_workers and loader.num_workers > 0
+    copies = _persistent.setdefault(loader, {}) if workers_persist else {}
+    if purpose not in copies:
+        sampler = _ReplaceableSampler()
+        sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        copy = _shallow_copy(loader, _iterator=None, in_order=True, **{sampler_name: sampler})
+        copies[purpose] = copy, sampler
+    copy, sampler = copies[purpose]
+    sampler.indices = indices
+    return copy

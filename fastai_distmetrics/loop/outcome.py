@@ -1,4 +1,4 @@
-"""Tell a fit that was cut short from one that is finished
+"""Why it has ended, and after how many steps
 
 Early stopping, a NaN loss and pre-emption all end a fit with `CancelFitException`, but only a pre-empted fit is to be resumed. So the callback that cancels a fit first records why in the run's `FitOutcome`, on every rank, and `DistCheckpoint` reads it there."""
 
@@ -13,8 +13,9 @@ from enum import Enum, auto
 
 from fastai.learner import Learner
 
-from fastai_distmetrics.loop.hooks import Hooks
-from fastai_distmetrics.loop.run import Run
+from fastai_distmetrics.core.patching import get_own, set_own
+from fastai_distmetrics.loop.hooks import Hooks, Step
+from fastai_distmetrics.loop.run import Run, current_run, in_every_run
 
 # %% ../../nbs/api/loop/outcome.ipynb #7ffdeb68
 class FitState(Enum):
@@ -52,5 +53,48 @@ class FitOutcome(Hooks):
 
 def outcome_of(learn: Learner) -> FitOutcome:
     "That of the run which is under way."
-    outcome: FitOutcome = learn._run.shared(FitOutcome)
-    return outcome
+    return current_run(learn).shared(FitOutcome)
+
+# %% ../../nbs/api/loop/outcome.ipynb #3f7aacbf
+def _earlier_steps(learn: Learner) -> int:
+    return int(get_own(learn, "earlier_steps", 0))
+
+
+def total_steps(
+    learn: Learner,  # In a real fit
+) -> int:
+    "Its training steps so far, with those of its earlier fits."
+    return _earlier_steps(learn) + int(learn.train_iter)
+
+# %% ../../nbs/api/loop/outcome.ipynb #ddae37bb
+@in_every_run
+class StepCount(Hooks):
+    """Keeps `learn.earlier_steps` true. It does nothing at a step.
+
+    A fit with `start_epoch` goes on from epochs that this learner has trained, or from those of another process. So it
+    starts from the learner's count or from the steps of the epochs that it skips, whichever is more.
+    """
+
+    order = 0
+
+    def __init__(
+        self,
+        run: Run,  # Has one of these, for all its callbacks
+    ) -> None:
+        self._run = run
+        self._is_first_epoch = True  # of those that are not skipped
+
+    def before_training(self) -> None:
+        self._run.cleanup.callback(self._add_this_fit)  # also after an exception: the weights keep those steps
+
+    def around_phases(self, work: Step) -> None:
+        learn = self._run.learn
+        if self._is_first_epoch and learn.epoch > 0 and learn.train_iter == 0:
+            skipped = learn.epoch * len(learn.dls.train)
+            set_own(learn, earlier_steps=max(_earlier_steps(learn), skipped))
+        self._is_first_epoch = False
+        work()
+
+    def _add_this_fit(self) -> None:
+        learn = self._run.learn
+        set_own(learn, earlier_steps=total_steps(learn))

@@ -19,7 +19,7 @@ from fastai.callback.tracker import TrackerCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner, Recorder
 
-from fastai_distmetrics.core.attributes import set_own
+from fastai_distmetrics.core.patching import set_own
 
 # %% ../../nbs/api/loop/stateful.ipynb #4e8af4e0
 StateDict = dict[str, Any]

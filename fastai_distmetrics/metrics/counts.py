@@ -28,7 +28,7 @@ from fastai_distmetrics.metrics.tally import (
     tally_classes_plain,
     thresholded,
 )
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/metrics/counts.ipynb #49969f95
 Classes = Iterable[int | str] | None

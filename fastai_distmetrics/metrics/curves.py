@@ -26,7 +26,7 @@ from fastai_distmetrics.metrics.curve_state import CurveState
 from fastai_distmetrics.metrics.goal import RATES, Goal, rates_at
 from fastai_distmetrics.metrics.inputs import Array, Ignored, Inputs, Task, TaskKind
 from fastai_distmetrics.metrics.stream import ratio
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/metrics/curves.ipynb #65280c1f
 class _Default(str):

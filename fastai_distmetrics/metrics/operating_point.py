@@ -20,7 +20,7 @@ from fastai_distmetrics.metrics.curves import CurveMetric
 from fastai_distmetrics.metrics.goal import Goal, rates_at
 from fastai_distmetrics.metrics.inputs import Array, Task, TaskKind
 from fastai_distmetrics.metrics.stream import ratio
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/metrics/operating_point.ipynb #82fa5345
 class StreamOperatingPoint(CurveMetric):

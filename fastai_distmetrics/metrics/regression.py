@@ -19,7 +19,7 @@ from torch import Tensor
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.metrics.inputs import Array, Ignored, Inputs, Task, TaskKind, block_size, blocks, equal_to
 from fastai_distmetrics.metrics.stream import StreamMetric, ratio
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/metrics/regression.ipynb #e15c689e
 _TARGET, _PRED, _ERROR = range(3)  # the columns of the moments

@@ -25,7 +25,8 @@ from torch import Tensor
 
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.nested import copied, leaves
-from fastai_distmetrics.gathering.merge import MergeableMetric, warn_if_per_rank
+from fastai_distmetrics.core.source_lines import is_users_class
+from fastai_distmetrics.gathering.merge import MergeableMetric
 from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.metrics.inputs import (
     Array,
@@ -44,7 +45,7 @@ from fastai_distmetrics.metrics.inputs import (
     relabelled,
 )
 from fastai_distmetrics.old_exports import upgraded
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/metrics/stream.ipynb #7e286b29
 _LISTS = list, tuple, CollBase, np.ndarray, pd.Index
@@ -219,7 +220,6 @@ class StreamMetric(MergeableMetric):
 
     def _accumulate_first(self, learn: Learner) -> None:
         "Follow a leader, or else make the states and count the batch."
-        warn_if_per_rank(self, learn)
         leader = self._leader(learn)
         if leader is not None:
             for name in self.states:
@@ -301,9 +301,10 @@ class StreamMetric(MergeableMetric):
         return None
 
     def _recipe(self) -> tuple[object, ...]:
-        "All that decides what is counted. A subclass adds its own arguments, or unlike metrics would share states."
+        "All that decides what is counted. Our subclasses add their arguments. A user's shares with no other."
+        own = id(self) if is_users_class(type(self)) else None
         reading = self.inputs, self._kind, self.axis, self.ignore_index, self._also_ignored
-        return type(self)._count, *reading, self.logits, self.device
+        return own, type(self)._count, *reading, self.logits, self.device
 
     def _note_range(self, pred: Tensor) -> None:
         "For `_count` to call where probabilities that are taken for logits would give a wrong value."

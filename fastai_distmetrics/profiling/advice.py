@@ -16,8 +16,8 @@ import torch
 from fastai.learner import Learner, Metric
 from fastai.metrics import AccumMetric
 
-from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.nested import map_leaves
+from fastai_distmetrics.core.patching import get_own
 from fastai_distmetrics.profiling.holders import memory_holders, path_of_metric
 
 # %% ../../nbs/api/profiling/advice.ipynb #cceefc9c

@@ -25,7 +25,6 @@ from torch import Tensor, nn
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.source_lines import users_line
-from fastai_distmetrics.loop.run import run_of
 from fastai_distmetrics.profiling.census import Census, taking_census
 
 # %% ../../nbs/api/profiling/holders.ipynb #df37ea5b
@@ -154,9 +153,8 @@ def memory_holders(
     arguments.learner(learn)
     parts = list(_parts(learn))
     with taking_census() as census:
-        # No walk passes through another part, nor through the run's own bookkeeping.
+        # No walk passes through another part.
         census.fresh([part for _, part in parts if not _is_a(part, _ENDS_A_PATH)])
-        census.fresh([run_of(learn)])
         census.charge("learn.model", [*learn.model.parameters(), *learn.model.buffers()])
         for path, part in parts:
             _charge_by_attribute(census, path, part, depth=0)

@@ -17,16 +17,15 @@ import pandas as pd
 from fastai.learner import Learner
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.models import device_of
-from fastai_distmetrics.loop.activity import Kind, Scope
-from fastai_distmetrics.loop.hooks import Step
+from fastai_distmetrics.core.patching import set_own
+from fastai_distmetrics.loop.hooks import Kind, Scope, Step
 from fastai_distmetrics.profiling import probes
 from fastai_distmetrics.profiling.epoch_memory import EpochMemory
 from fastai_distmetrics.profiling.growth import LeakCheck
 from fastai_distmetrics.profiling.out_of_memory import note_if_out_of_memory
 from fastai_distmetrics.profiling.probes import Gauge, measured_phase
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 from fastai_distmetrics.recording.columns import ColumnsCallback
 
 # %% ../../nbs/api/profiling/memory.ipynb #72296ec4

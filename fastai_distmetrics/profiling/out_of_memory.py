@@ -12,13 +12,13 @@ from contextlib import suppress
 
 from fastai.learner import Learner
 
-from fastai_distmetrics.core.attributes import get_own, set_own
-from fastai_distmetrics.loop.activity import Kind
+from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.extra_pass import extra_pass
+from fastai_distmetrics.loop.hooks import Kind
+from fastai_distmetrics.loop.run import extra_pass
 from fastai_distmetrics.profiling.advice import batch_shapes, is_out_of_memory, largest_holders
 from fastai_distmetrics.profiling.epoch_memory import EpochMemory
-from fastai_distmetrics.ranks.failures import relayed_from
+from fastai_distmetrics.ranks.ranks import relayed_from
 
 # %% ../../nbs/api/profiling/out_of_memory.ipynb #560205f0
 def _when(learn: Learner, is_training: bool, in_epoch: bool, in_step: bool) -> str:

@@ -21,8 +21,8 @@ from weakref import WeakSet
 import psutil
 import torch
 
-from fastai_distmetrics.loop.activity import Scope
 from fastai_distmetrics.loop.callback import LoopCallback
+from fastai_distmetrics.loop.hooks import Scope
 
 MIB = 2**20
 

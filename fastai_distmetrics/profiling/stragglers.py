@@ -17,7 +17,7 @@ import numpy as np
 from torch import Tensor
 from torch.autograd import Variable
 
-from fastai_distmetrics.loop.activity import Kind
+from fastai_distmetrics.loop.hooks import Kind
 from fastai_distmetrics.ranks.rendezvous import around_collectives
 
 # %% ../../nbs/api/profiling/stragglers.ipynb #9428480d

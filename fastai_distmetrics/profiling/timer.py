@@ -20,18 +20,15 @@ import torch
 from fastai.learner import Learner, Metric
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.core.attributes import set_own
-from fastai_distmetrics.core.devices import stream_module
-from fastai_distmetrics.core.models import device_of
+from fastai_distmetrics.core.models import device_of, stream_module
 from fastai_distmetrics.core.names import unique
 from fastai_distmetrics.core.nested import leaves
-from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.loop.activity import Kind
-from fastai_distmetrics.loop.hooks import Step, outermost
+from fastai_distmetrics.core.patching import patched, set_own
+from fastai_distmetrics.loop.hooks import Kind, Step, outermost
 from fastai_distmetrics.loop.proxies import MetricProxy, recording
 from fastai_distmetrics.profiling.probes import measured_phase
 from fastai_distmetrics.profiling.stragglers import Mark, Pace, seconds_between, slow_rank
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 from fastai_distmetrics.recording.columns import ColumnsCallback
 
 # %% ../../nbs/api/profiling/timer.ipynb #54559cd1

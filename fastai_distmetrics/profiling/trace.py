@@ -18,11 +18,11 @@ from typing import Any
 import pandas as pd
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.core.attributes import set_own
+from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.core.source_lines import users_line
 from fastai_distmetrics.loop.hooks import Step, callbacks_of
 from fastai_distmetrics.profiling.probes import MIB, PYTHON, Window
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 from fastai_distmetrics.recording.columns import ColumnsCallback
 
 # %% ../../nbs/api/profiling/trace.ipynb #4261d881

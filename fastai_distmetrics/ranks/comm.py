@@ -8,25 +8,88 @@ The only module that makes collectives. The rule: every exchange starts with an 
 __all__ = []
 
 # %% ../../nbs/api/ranks/comm.ipynb #aa16b81c
+import io
+import pickle
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastai_distmetrics.core.models import ddp_of
-from fastai_distmetrics.ranks.wire import Bytes
+from fastai_distmetrics.core.nested import as_plain_tensor, retyped
 
 _SLOT = 4096  # bytes that each rank sends first: 8 of length, then the start of its message
 _BUFFERS = 4 * 2**20  # bytes in all the buffers of one collective
+Bytes = NDArray[np.uint8]  # not a memoryview, which can crash Python when the garbage collector frees it
+
+# %% ../../nbs/api/ranks/comm.ipynb #803d36a4
+def _padding(length: int) -> int:
+    "The bytes up to the next multiple of 8, at which a tensor of any type can start."
+    return -length % 8
+
+
+def _rebuild(
+    data: Bytes, dtype: torch.dtype, shape: tuple[int, ...], device: str, kind: type[Tensor], attrs: dict[str, Any]
+) -> Tensor:
+    "A long message's tensors are views of it, to save a copy. A short one's are copied, so that it can be freed."
+    if len(data) and getattr(data.base, "nbytes", 0) > 2**20:
+        tensor = torch.from_numpy(data).view(dtype).view(shape)
+    else:
+        tensor = torch.empty(shape, dtype=dtype)
+        tensor.view(-1).view(torch.uint8).numpy()[:] = data
+    return retyped(tensor.to(device), kind, attrs)
+
+
+class _Pickler(pickle.Pickler):
+    "Sends a tensor's own elements, not its whole storage."
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, Tensor):
+            return NotImplemented
+        tensor = as_plain_tensor(obj)
+        if tensor.layout != torch.strided:  # a sparse one is pickled as usual
+            return NotImplemented
+        flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
+        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())  # type: ignore[arg-type,unused-ignore]
+        return _rebuild, (data, tensor.dtype, tuple(tensor.shape), tensor.device.type, type(obj), vars(obj))
+
+
+def dumps(
+    message: object,  # Anything that can be pickled
+) -> list[Bytes]:
+    "Its bytes, in parts: how many follow and their lengths, then each of them, padded to 8 bytes."
+    head = io.BytesIO()
+    buffers: list[Any] = []
+    _Pickler(head, 5, buffer_callback=buffers.append).dump(message)
+    parts = [np.frombuffer(part, np.uint8) for part in (head.getvalue(), *buffers)]
+    index = np.array([len(parts), *map(len, parts)], "<i8").view(np.uint8)
+    padded = [index]
+    for part in parts:
+        padded += [part, np.zeros(_padding(len(part)), np.uint8)]
+    return padded
+
+# %% ../../nbs/api/ranks/comm.ipynb #a4a615b1
+def loads(
+    data: Bytes,  # The parts from `dumps`, joined
+) -> Any:
+    "The message."
+    n = int(data[:8].view("<i8")[0])
+    lengths = data[8 : 8 + 8 * n].view("<i8").tolist()
+    starts = accumulate((length + _padding(length) for length in lengths), initial=8 + 8 * n)
+    head, *buffers = (data[start : start + length] for start, length in zip(starts, lengths, strict=False))
+    return pickle.loads(head.tobytes(), buffers=buffers)
 
 # %% ../../nbs/api/ranks/comm.ipynb #d4e1c350
 _recent: deque[Any] = deque(maxlen=2)
+_n_own = 0  # the collectives that this module has made
 
 
 def _complete(work: Any, tensor: Tensor) -> None:
@@ -35,6 +98,8 @@ def _complete(work: Any, tensor: Tensor) -> None:
     Otherwise one of gloo's threads may be the one to free the buffers, for which it needs the interpreter. That can
     abort a process that is exiting, and hang `destroy_process_group`.
     """
+    global _n_own
+    _n_own += 1
     work.wait()
     if tensor.is_cpu:
         _recent.append(work)
@@ -151,6 +216,24 @@ COLLECTIVES = [  # the methods of a process group
 ]
 
 
+def collectives_so_far() -> int:
+    "How many this rank has started in the default group, or 0 where the backend does not count."
+    group: Any = dist.group.WORLD
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (RuntimeError, AttributeError):  # the second: the group has been destroyed
+        return 0
+
+
+@contextmanager
+def noticing_collectives(notice: Callable[[], None]) -> Iterator[None]:
+    "Call `notice` after this block, if it has made a collective other than an exchange."
+    before = collectives_so_far() - _n_own
+    yield
+    if collectives_so_far() - _n_own > before:
+        notice()
+
+
 @contextmanager
 def without_collectives(
     message: str,  # The error's text
@@ -164,15 +247,11 @@ def without_collectives(
     def refusal(*args: Any, **kwargs: Any) -> None:
         raise RuntimeError(message)
 
-    group: Any = dist.group.WORLD
-    before = group._get_sequence_number_for_group()
-    with ExitStack() as stack:
+    with noticing_collectives(refusal), ExitStack() as stack:
         for name in COLLECTIVES:
             stack.callback(setattr, dist.ProcessGroup, name, vars(dist.ProcessGroup)[name])
             setattr(dist.ProcessGroup, name, refusal)
         yield
-    if group._get_sequence_number_for_group() != before:
-        raise RuntimeError(message)
 
 # %% ../../nbs/api/ranks/comm.ipynb #ca42743a
 def share_buffers(
@@ -180,6 +259,6 @@ def share_buffers(
 ) -> None:
     "Give every rank the buffers of rank 0 now, as DDP would at the start of the next step."
     if (ddp := ddp_of(model)) is not None:
-        if ddp.will_sync_module_buffers():
+        if ddp.broadcast_buffers and ddp.modules_buffers:
             ddp._sync_buffers()
         ddp.require_forward_param_sync = False

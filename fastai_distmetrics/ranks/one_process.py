@@ -10,37 +10,52 @@ __all__ = []
 # %% ../../nbs/api/ranks/one_process.ipynb #88dc2ce5
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from fastai import torch_core
 from fastai.distributed import DistributedDL
 from fastai.learner import Learner
-from fastai.torch_core import num_distrib
+from fastai.torch_core import num_distrib, rank_distrib
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fastai_distmetrics.core.attributes import get_own
 from fastai_distmetrics.core.models import ddp_of, unwrapped
-from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.ranks.ranks import trainer_of
+from fastai_distmetrics.core.patching import get_own, patched
+from fastai_distmetrics.ranks.ranks import ranks_of, trainer_of
 
 # %% ../../nbs/api/ranks/one_process.ipynb #78651df9
 @contextmanager
-def as_one_process(
-    when: bool = True,  # Pass `False` to change nothing
-) -> Iterator[None]:
-    "Inside this block, fastai believes that there is one process."
-    size = num_distrib()
-    if size <= 1 or not when:
+def _setting(variable: str, value: int, is_needed: bool) -> Iterator[None]:
+    if not is_needed:
         yield
         return
-    os.environ["WORLD_SIZE"] = "1"
+    before, os.environ[variable] = os.environ[variable], str(value)
     try:
         yield
     finally:
-        os.environ["WORLD_SIZE"] = str(size)
+        os.environ[variable] = before
+
+
+def as_one_process() -> AbstractContextManager[None]:
+    "Inside this block, fastai believes that there is one process, and so neither gathers nor waits."
+    return _setting("WORLD_SIZE", 1, num_distrib() > 1)
+
+
+def as_first_rank() -> AbstractContextManager[None]:
+    "Inside this block, fastai saves on this rank, which it otherwise does only on rank 0."
+    return _setting("RANK", 0, rank_distrib() > 0)
+
+# %% ../../nbs/api/ranks/one_process.ipynb #c3a81b9a
+trained_alone: WeakSet[Learner] = WeakSet()  # the learners whose last fit was outside `distrib_ctx`
+
+
+def writes_files(learn: Learner) -> bool:
+    "Whether it is for this process to write the learner's files."
+    ranks = ranks_of(learn)
+    return ranks.rank == 0 and (ranks.size > 1 or rank_distrib() == 0 or learn in trained_alone)
 
 # %% ../../nbs/api/ranks/one_process.ipynb #5a6bc5e6
 @contextmanager

@@ -8,23 +8,118 @@ A callback's `self.ranks` is how it talks to the other ranks. In an *exchange*, 
 __all__ = ['Ranks']
 
 # %% ../../nbs/api/ranks/ranks.ipynb #a544fc8b
+import itertools
+import pickle
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar, cast
+from weakref import WeakKeyDictionary
 
+from fastai.callback.core import CancelEpochException, CancelFitException, CancelTrainException, CancelValidException
 from fastai.distributed import DistributedTrainer
 from fastai.learner import Learner
+from fastai.torch_core import rank_distrib
 from torch import Tensor
 
 from fastai_distmetrics.core.models import ddp_of
+from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.ranks import comm
-from fastai_distmetrics.ranks.failures import Failure, mark_as_shared, next_moment, was_shared_since
-from fastai_distmetrics.ranks.wire import dumps, loads
 
 _T = TypeVar("_T")
-ON_EVERY_RANK = "Add fastai_distmetrics' callbacks on every rank: only rank 0 writes their files."
+ON_EVERY_RANK = "Add such callbacks on every rank: only rank 0 writes their files."
+CANCELS = (CancelFitException, CancelEpochException, CancelTrainException, CancelValidException)
+
+# %% ../../nbs/api/ranks/ranks.ipynb #db5ef36a
+@contextmanager
+def blaming(
+    culprit: str,  # Such as "metric 'dice'"
+) -> Iterator[None]:
+    "Name `culprit` when an exception from this block is reported to the ranks. The innermost block counts."
+    try:
+        yield
+    except Exception as error:
+        if culprit_of(error) is None:
+            set_own(error, _culprit=culprit)
+        raise
+
+
+def culprit_of(error: BaseException | None) -> str | None:
+    "What `blaming` has named for `error`, if anything."
+    return getattr(error, "_culprit", None)
+
+# %% ../../nbs/api/ranks/ranks.ipynb #065e4865
+_moments = itertools.count()
+
+
+def next_moment() -> int:
+    "A number that is higher than any before it."
+    return next(_moments)
+
+
+def mark_as_shared(error: BaseException) -> BaseException:
+    "Note when all ranks learnt of `error`. A plain flag would go stale on an instance that is raised again later."
+    set_own(error, _shared_at=next_moment())
+    return error
+
+
+def was_shared_since(moment: int, error: BaseException) -> bool:
+    "Whether all ranks have learnt of `error` after `moment`."
+    return getattr(error, "_shared_at", -1) > moment
+
+# %% ../../nbs/api/ranks/ranks.ipynb #73a5eb6a
+def _type_to_send(error: BaseException) -> int | bytes:
+    "A place in `CANCELS`, or a pickled class."
+    if type(error) in CANCELS:  # fastai makes these classes in a way that pickle cannot follow
+        return CANCELS.index(type(error))
+    try:
+        return pickle.dumps(type(error))
+    except Exception:  # nor can it follow a class that was defined inside a function
+        return pickle.dumps(RuntimeError)
+
+
+@dataclass
+class Failure:
+    """What a rank sends in place of its value, when it has raised.
+
+    Usually that is only the type and a text, since a user's exception may hold anything. An exception of ours whose
+    fields are needed on every rank sets `travels_whole = True` on its class, and is sent as it is.
+    """
+
+    text: str
+    kind: int | bytes
+    rank: int
+    whole: BaseException | None = None
+
+    @classmethod
+    def of(cls, error: BaseException, what: str, rank: int) -> "Failure":
+        "Describe `error`, which `rank` has raised in the step `what`."
+        text = f"{culprit_of(error) or what} failed on rank {rank}: {type(error).__name__}: {error}"
+        return cls(text, _type_to_send(error), rank, error if getattr(error, "travels_whole", False) else None)
+
+    @property
+    def is_cancel(self) -> bool:
+        return isinstance(self.kind, int)
+
+    def exception(self, own: BaseException | None) -> BaseException:
+        "What to raise on a rank whose own exception, if any, is `own`. Where that will do, it keeps its traceback."
+        if self.whole is not None:
+            return self.whole
+        if own is not None and culprit_of(own) is None and _type_to_send(own) == self.kind:
+            return own
+        error: BaseException = RuntimeError(self.text)
+        with suppress(Exception):  # not every exception can be built from a message
+            kind = CANCELS[self.kind] if isinstance(self.kind, int) else pickle.loads(self.kind)
+            error = kind(self.text)
+        set_own(error, _relayed_from=self.rank)
+        return error
+
+
+def relayed_from(error: BaseException) -> int | None:
+    "The rank on which `error` happened, if it has been rebuilt from a `Failure`."
+    return getattr(error, "_relayed_from", None)
 
 # %% ../../nbs/api/ranks/ranks.ipynb #6a51df7e
 class _Message(NamedTuple):
@@ -67,19 +162,21 @@ class Ranks:
         start = next_moment()
         try:
             mine = _Message(what, func())
-            data = dumps(tuple(mine))
+            data = comm.dumps(tuple(mine))
         except BaseException as error:
             if was_shared_since(start, error):  # by an exchange inside `func`
                 raise
             own = error
             mine = _Message(what, Failure.of(error, what, self.rank))
-            data = dumps(tuple(mine))
+            data = comm.dumps(tuple(mine))
         try:
             received = comm.exchange(data, self.rank, self.size)
         except BaseException as error:  # the link is down, or Ctrl-C came: there is nobody left to tell
             raise mark_as_shared(error) from own
         # `pop` frees each rank's bytes as soon as they are read.
-        messages = [mine if rank == self.rank else _Message(*loads(received.pop(rank))) for rank in range(self.size)]
+        messages = [
+            mine if rank == self.rank else _Message(*comm.loads(received.pop(rank))) for rank in range(self.size)
+        ]
         _raise_any_failure(messages, own)
         require_same(
             "what they are doing",
@@ -162,3 +259,22 @@ def ranks_of(
     """
     distributed = trainer_of(learn) is not None or ddp_of(learn.model) is not None
     return Ranks(*comm.place()) if distributed else Ranks()
+
+# %% ../../nbs/api/ranks/ranks.ipynb #5865eb09
+_said: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
+
+
+def warn_once(
+    learn: object,  # Who keeps the record: a learner, or an object that has none at hand, such as a metric
+    topic: str,  # What the warning is about
+    message: str,  # Its text
+    any_rank: bool = False,  # Pass `True` for something that rank 0 may not know of
+) -> None:
+    "Warn about `topic` the first time, on rank 0."
+    topics = _said.setdefault(learn, set())
+    if topic in topics:
+        return
+    topics.add(topic)
+    rank = ranks_of(learn).rank if isinstance(learn, Learner) else rank_distrib()
+    if any_rank or rank == 0:
+        warnings.warn(message, stacklevel=2)

@@ -134,15 +134,6 @@ def noticeboard() -> Noticeboard:
         _boards[dist.group.WORLD] = Noticeboard()
     return _boards[dist.group.WORLD]
 
-# %% ../../nbs/api/ranks/rendezvous.ipynb #848ae4c7
-def collectives_so_far() -> int:
-    "How many this rank has started in the default group, or 0 where the backend does not count."
-    group: Any = dist.group.WORLD
-    try:
-        return int(group._get_sequence_number_for_group())
-    except (RuntimeError, AttributeError):  # the second: the group has been destroyed
-        return 0
-
 # %% ../../nbs/api/ranks/rendezvous.ipynb #ba4603b8
 @contextmanager
 def around_collectives(

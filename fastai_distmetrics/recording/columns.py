@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 from fastai.callback import progress
 from fastai.learner import Recorder
 
-from fastai_distmetrics.core.combining import combine
-from fastai_distmetrics.ranks.failures import blaming
+from fastai_distmetrics.core.combining import EMPTY, combine
+from fastai_distmetrics.core.snapshot import names_in
+from fastai_distmetrics.core.source_lines import users_methods
+from fastai_distmetrics.loop.hooks import STEP_EVENTS
+from fastai_distmetrics.ranks.ranks import blaming
 from fastai_distmetrics.recording.cells import as_python
-from fastai_distmetrics.recording.rows import EMPTY, RowCallback
+from fastai_distmetrics.recording.rows import RowCallback
 
 Combine = str | Callable[[list[Any]], Any]
 
@@ -75,6 +78,19 @@ class ColumnsCallback(RowCallback):
         if isinstance(self.columns, str):
             return {self.columns: "rank0"}
         return dict.fromkeys(self.columns, "rank0")
+
+    def collected_columns(self) -> list[str]:
+        return [] if isinstance(self.columns, Mapping) else list(self._rules())
+
+    def _require_rules(self, has_changed_in_training: bool) -> None:
+        "Each rank trains on batches of its own, so no rank's own count is that of one process."
+        reads = {name for method in users_methods(self, STEP_EVENTS) for name in names_in(method)}
+        if has_changed_in_training and reads & {"x", "xb", "y", "yb", "pred", "loss", "loss_grad", "bs"}:
+            name = self.collected_columns()[0]
+            raise ValueError(
+                f"{type(self).__name__} reads the training batches, which differ between the ranks, and does not say "
+                f"how to combine its column {name!r}. Give it a rule: columns = {{{name!r}: 'sum'}}, 'mean' or 'rank0'."
+            )
 
     def before_run(self) -> None:
         if hasattr(self.learn, "recorder"):
@@ -138,7 +154,7 @@ def declared_direction(
         classes += cls.__subclasses__()
         declared = cls.higher_is_better
         for name in (heading, without_suffix):
-            if name in declared:
+            if isinstance(declared, Mapping) and name in declared:  # another class's mistake is not this fit's
                 higher: bool = declared[name]
                 return higher
     return None

@@ -13,12 +13,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from fastai.torch_core import rank_distrib
-
 from fastai_distmetrics.core.arguments import ArgumentError, flag, function
 from fastai_distmetrics.core.names import unique
-from fastai_distmetrics.loop.step_count import total_steps
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.loop.outcome import total_steps
+from fastai_distmetrics.ranks.ranks import warn_once
 from fastai_distmetrics.recording.rows import Row, RowCallback, place
 from fastai_distmetrics.recording.safe_names import SafeNames, safe_name
 
@@ -44,8 +42,7 @@ class LogRows(RowCallback):
         self._safe_names = SafeNames() if flag("safe_names", safe_names) else None
 
     def after_row(self, row: Row) -> None:
-        # Outside `distrib_ctx`, `self.ranks` has one process, so each of the launcher's would pass for rank 0.
-        if self.ranks.rank != 0 or rank_distrib() != 0:
+        if self.ranks.rank != 0:
             return
         if self._func is None:
             problem = "This LogRows logs nothing: it has no function, since learn.export() leaves that out"

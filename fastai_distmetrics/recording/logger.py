@@ -20,12 +20,11 @@ from typing import Any, NamedTuple, TypedDict, cast
 
 import pandas as pd
 from fastai.callback.progress import CSVLogger
-from fastai.torch_core import rank_distrib
 
 from fastai_distmetrics.core.arguments import file_name, flag
-from fastai_distmetrics.core.attributes import get_own, set_own
+from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.loop.run import run_of
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 from fastai_distmetrics.recording.rows import Row, RowCallback
 from fastai_distmetrics.recording.sheets import HistoryError
 from fastai_distmetrics.recording.store import Fit, HistoryFile
@@ -184,8 +183,7 @@ class HistoryLogger(RowCallback):
     # The methods from here on do their work on rank 0.
 
     def _start_on_rank_0(self) -> _Start:
-        if rank_distrib() == 0:  # outside `distrib_ctx`, each process is its own first rank, but only one may write
-            self._open_file()
+        self._open_file()
         if self._loaded is not None and self._loaded["fits"]:  # a state from before any fit has none
             return self._resume(self._loaded)
         self._run_id = self._run_id or uuid.uuid4().hex

@@ -16,15 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from fastai.learner import Learner
-from fastai.torch_core import rank_distrib
 
 from fastai_distmetrics.core.arguments import ArgumentError, file_name
-from fastai_distmetrics.core.attributes import set_own
-from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.loop.activity import Call
+from fastai_distmetrics.core.patching import patched, set_own
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Step, callbacks_of
+from fastai_distmetrics.loop.hooks import Call, Step, callbacks_of
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
+from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.ranks.ranks import require_same
 from fastai_distmetrics.recording.rows import RowBuilder
 from fastai_distmetrics.recording.run_files import require_files_inside
@@ -98,11 +96,12 @@ class NamedRun(LoopCallback):
     def _acts(self) -> bool:
         return callbacks_of(self.learn, NamedRun)[-1] is self
 
-    def before_run(self) -> None:
+    def around_run(self, work: Step) -> None:
         "Refuse another run's folder before any of fastai's callbacks opens a file there."
-        if self._acts() and self.learn._run.call == Call.FIT and self.learn.opt is not None:
+        if self._acts() and current_run(self.learn).call == Call.FIT:
             self._take_path(self.learn)  # again, since `learn.path` may have been set in the meantime
             self._on_rank_0(self._check_folder)
+        work()
 
     def before_training(self) -> None:
         if self._acts():
@@ -136,8 +135,6 @@ class NamedRun(LoopCallback):
 
     def _open_record(self) -> None:
         record = self._existing_record()
-        if rank_distrib() != 0:  # outside `distrib_ctx`, each process is its own first rank, but only one may write
-            return
         if record is None:
             record = RunRecord(self.run_name, self.params)
             record.describe_this_job(self.ranks.size)
@@ -161,7 +158,7 @@ class NamedRun(LoopCallback):
             work()
             return
         if not fit.is_training:
-            fit.start_training(self.learn._run.shared(RowBuilder).higher_is_better)
+            fit.start_training(current_run(self.learn).shared(RowBuilder).higher_is_better)
         work()
         fit.entry.epochs_done = self.learn.epoch + 1
 

@@ -13,7 +13,7 @@ from typing import Any
 from fastai.callback.core import Callback
 from fastai.learner import Recorder
 
-from fastai_distmetrics.core.attributes import get_own, set_own
+from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.recording.logger import HistoryLogger
 
 # %% ../../nbs/api/recording/pickling.ipynb #aef8f191

@@ -12,6 +12,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from fastai.callback.core import CancelEpochException, CancelFitException
@@ -20,32 +21,19 @@ from fastai.learner import Recorder
 from fastcore.foundation import L
 from fastprogress.fastprogress import format_time
 
+from fastai_distmetrics.core.combining import EMPTY
 from fastai_distmetrics.core.direction import declared_by
 from fastai_distmetrics.core.names import unique
 from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.loop.activity import Kind
+from fastai_distmetrics.core.snapshot import SMALL, Snapshot
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Hooks, Step, callbacks_of
-from fastai_distmetrics.loop.run import Run
+from fastai_distmetrics.loop.hooks import Hooks, Kind, Step, callbacks_of
+from fastai_distmetrics.loop.run import Run, current_run
 from fastai_distmetrics.ranks.ranks import Ranks, ranks_of, require_same
 from fastai_distmetrics.recording.cells import as_python
 from fastai_distmetrics.recording.console import ConsoleTable, without_tensors
 
 # %% ../../nbs/api/recording/rows.ipynb #ca994869
-class _Empty(float):
-    "An empty cell: blank on screen and in `CSVLogger`'s file, and NaN to whatever computes with it."
-
-    def __repr__(self) -> str:
-        return ""
-
-    def __format__(self, spec: str) -> str:
-        return ""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return float, ("nan",)
-
-
-EMPTY = _Empty("nan")
 OWN_NAMES = ("epoch", "time", "epoch_s", "fit", "started")  # the columns that a history has besides the recorded ones
 
 # %% ../../nbs/api/recording/rows.ipynb #c64bd5e3
@@ -95,7 +83,6 @@ class Row:
 
     by_rank: list[dict[str, Any]]  # for each rank, its value under each heading; `None` for an empty cell
     combined: set[str]  # the headings that are already combined over ranks, and so the same on all
-    gathered: bool = False  # whether the metrics are those of one process
     step: int | None = None  # the fit's training steps so far, if it has `ValidateEvery`
     ends_epoch: bool = True  # if not, training goes on, and no `after_epoch` follows
 
@@ -193,6 +180,15 @@ class RowBuilder(Hooks):
                 if higher is not None:
                     self.higher_is_better[name] = higher
 
+    def around_batches(self, work: Step) -> None:
+        "Refuse a column that has no rule, once its callback is seen to collect from the training batches."
+        ranks, is_training = ranks_of(self.learn), self._run.now.name == "train"
+        without_rules = [cb for cb in self._callbacks() if is_training and ranks.size > 1 and cb.collected_columns()]
+        before = [Snapshot([cb], SMALL) for cb in without_rules]
+        work()
+        for cb, snapshot in zip(without_rules, before, strict=True):
+            ranks.together(f"checking {cb!r}", partial(cb._require_rules, any(snapshot.changes())))
+
     # The row at the end of an epoch.
 
     def around_phases(self, work: Step) -> None:
@@ -208,7 +204,7 @@ class RowBuilder(Hooks):
     def _add_epoch_row(self) -> None:
         recorder = self.learn.recorder
         previous_step = self.last_step
-        row, cells = self._build(_epoch_values(recorder), gathered=self._run.metrics_are_gathered, ends_epoch=True)
+        row, cells = self._build(_epoch_values(recorder), ends_epoch=True)
         recorder.log = L([recorder.log[0], *cells])
         self._is_repeat = row.step is not None and row.step == previous_step
         for cb in self._callbacks():
@@ -242,7 +238,7 @@ class RowBuilder(Hooks):
         training = [recorder.smooth_loss.value.item() if recorder.smooth_loss.count else EMPTY]
         if recorder.train_metrics:  # they are gathered only at the end of an epoch
             training += [EMPTY] * len(self.learn.metrics)
-        row, cells = self._build([*training, *validated], gathered=True, ends_epoch=False)
+        row, cells = self._build([*training, *validated], ends_epoch=False)
         self._show_step_row(row, cells)
         stops = []
         for cb in self._callbacks():
@@ -276,7 +272,7 @@ class RowBuilder(Hooks):
         for cb in self._callbacks():
             cb.before_row()
 
-    def _build(self, values: list[Any], gathered: bool, ends_epoch: bool) -> _BuiltRow:
+    def _build(self, values: list[Any], ends_epoch: bool) -> _BuiltRow:
         "Exchange the Recorder's `values` and the callbacks' columns with the other ranks."
         callbacks = [cb for cb in self._callbacks() if cb.on_every_rank]
         ranks = ranks_of(self.learn) if callbacks else Ranks()  # a lone `LogRows` may be on rank 0 only
@@ -295,7 +291,7 @@ class RowBuilder(Hooks):
         stored = _for_storage(combined)
         steps = [cb._steps_so_far() for cb in callbacks]
         self.last_step = next((step for step in steps if step is not None), None)
-        row = Row([part.values | stored for part in parts], added, gathered, self.last_step, ends_epoch)
+        row = Row([part.values | stored for part in parts], added, self.last_step, ends_epoch)
         cells |= combined
         return _BuiltRow(row, [cells[name] for name in names])
 
@@ -333,7 +329,7 @@ class RowCallback(LoopCallback):
     @property
     def row_builder(self) -> RowBuilder:
         "The one of the run that is under way."
-        run: Run = self.learn._run
+        run: Run = current_run(self.learn)
         return run.shared(RowBuilder)
 
     def before_row(self) -> None:
@@ -344,6 +340,9 @@ class RowCallback(LoopCallback):
         row: Row,  # The same on all ranks
     ) -> None:
         "Follows the epoch's phases, and precedes every `after_epoch`; or follows a validation in mid-epoch."
+
+    def _require_rules(self, has_changed_in_training: bool) -> None:
+        "Raise if its `collected_columns` would show one rank's share."
 
     def _after_repeat(self) -> None:
         "Comes in place of `after_row` if the epoch ends at a step that has a row already."

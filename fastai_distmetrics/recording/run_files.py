@@ -17,7 +17,7 @@ from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 
-from fastai_distmetrics.core.attributes import get_own
+from fastai_distmetrics.core.patching import get_own
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.recording.logger import HistoryLogger
 

@@ -17,11 +17,10 @@ from weakref import WeakKeyDictionary
 
 from fastai.learner import Learner
 
-from fastai_distmetrics.loop.fit_settings import settings_of_fit
 from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.loop.outcome import FitState
-from fastai_distmetrics.ranks.once import warn_once
-from fastai_distmetrics.ranks.ranks import ranks_of
+from fastai_distmetrics.loop.roster import settings_of_fit
+from fastai_distmetrics.ranks.ranks import ranks_of, warn_once
 from fastai_distmetrics.recording.logger import HistoryLogger
 from fastai_distmetrics.recording.run_record import RECORD_NAME, FitEntry, RunRecord, Status
 from fastai_distmetrics.recording.sheets import HistoryError

@@ -24,8 +24,7 @@ import fastai
 import torch
 
 import fastai_distmetrics
-from fastai_distmetrics.core.files import replacing
-from fastai_distmetrics.core.processes import has_gone, machine, start_time
+from fastai_distmetrics.core.files import has_gone, machine, replacing, start_time
 from fastai_distmetrics.recording.run_params import Params
 
 RECORD_NAME = "run.json"

@@ -12,12 +12,11 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from fastai_distmetrics.core.arguments import whole_number
-from fastai_distmetrics.core.attributes import set_own
-from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.core.patching import patched, set_own
+from fastai_distmetrics.core.snapshot import Snapshot
 from fastai_distmetrics.gathering.evaluate import dist_evaluate
-from fastai_distmetrics.loop.activity import Kind
-from fastai_distmetrics.loop.hooks import callbacks_of
-from fastai_distmetrics.loop.snapshot import Snapshot
+from fastai_distmetrics.loop.guard import undoing_switches
+from fastai_distmetrics.loop.hooks import Kind, callbacks_of
 from fastai_distmetrics.ranks.ranks import require_same
 from fastai_distmetrics.recording.columns import ColumnsCallback
 
@@ -39,7 +38,7 @@ class ValidateEvery(ColumnsCallback):
 
     def before_run(self) -> None:
         first = next(cb for cb in callbacks_of(self.learn, ValidateEvery) if cb.run)
-        set_own(self, columns=["step"] if first is self else [])  # several of them share one column
+        set_own(self, columns={"step": "rank0"} if first is self else {})  # several of them share one column
         super().before_run()
 
     def before_training(self) -> None:
@@ -66,7 +65,8 @@ class ValidateEvery(ColumnsCallback):
         ends_epoch = learn.iter + 1 == learn.n_iter  # the epoch's own validation follows
         has_a_row = step == self.row_builder.last_step  # from another `ValidateEvery`
         if not ends_epoch and not has_a_row:
-            self._validate()
+            with undoing_switches(learn):  # the row is built with what the validation has switched
+                self._validate()
 
     def _validate(self) -> None:
         """Validate, and add a row.

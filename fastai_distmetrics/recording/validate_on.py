@@ -17,12 +17,13 @@ from fastai.learner import Metric
 from torch.utils.data import Dataset
 
 from fastai_distmetrics.core.arguments import ArgumentError, text
-from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.direction import declared_by, higher_by_name
 from fastai_distmetrics.core.names import unique
+from fastai_distmetrics.core.patching import set_own
+from fastai_distmetrics.gathering.data import digest
 from fastai_distmetrics.gathering.evaluate import dist_evaluate
 from fastai_distmetrics.loop.hooks import callbacks_of
-from fastai_distmetrics.ranks.once import warn_once
+from fastai_distmetrics.ranks.ranks import warn_once
 from fastai_distmetrics.recording.columns import ColumnsCallback
 
 # %% ../../nbs/api/recording/validate_on.ipynb #24816794
@@ -47,13 +48,15 @@ class ValidateOn(ColumnsCallback):
             )
         self.set_name = name
         self._loader = dl
+        set_own(self, _arguments=((name, digest(dl, loads=False)), {}))  # a cell that is run again makes a new loader
 
     def before_run(self) -> None:
         metrics = list(self.learn.metrics)
         names = unique(["loss", *[metric.name for metric in metrics]])
         columns = [f"{self.set_name}_{name}" for name in names]
         directions = [False, *map(_is_higher_better, metrics)]
-        set_own(self, columns=columns, higher_is_better=dict(zip(columns, directions, strict=True)))
+        set_own(self, columns=dict.fromkeys(columns, "rank0"))
+        set_own(self, higher_is_better=dict(zip(columns, directions, strict=True)))
         super().before_run()
 
     def before_training(self) -> None:

@@ -23,8 +23,8 @@ from torch import Tensor
 
 from fastai_distmetrics.core.direction import declared_by, higher_by_name
 from fastai_distmetrics.core.names import unique
-from fastai_distmetrics.gathering.gather import GatherMetrics
-from fastai_distmetrics.loop.hooks import callbacks_of
+from fastai_distmetrics.gathering.gather import options_of
+from fastai_distmetrics.gathering.pool import is_local
 from fastai_distmetrics.metrics.curves import CurveMetric
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.ranks.ranks import ranks_of
@@ -79,8 +79,7 @@ def _numbers_in(name: str, value: Any) -> dict[str, float]:
 
 def _is_local(learn: Learner, metric: Metric) -> bool:
     "Such a metric may make collectives of its own, so one rank must not call it alone."
-    gatherers = callbacks_of(learn, GatherMetrics) or [GatherMetrics()]
-    return isinstance(metric, ValueMetric) or gatherers[0]._is_local(metric)
+    return isinstance(metric, ValueMetric) or is_local(learn, metric, options_of(learn).local_metrics)
 
 # %% ../../nbs/api/reports/assemble.ipynb #bbe907fe
 class Assembly:

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import AvgMetric, Learner, Metric
-from fastcore.imports import noop
 from torch import Tensor
 
 from fastai_distmetrics.core.combining import nearly_equal, outline
@@ -28,7 +27,6 @@ from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Step, callbacks_of
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.metrics.regression import RegressionMetric
-from fastai_distmetrics.ranks.ranks import trainer_of
 from fastai_distmetrics.reports.items import Describer
 from fastai_distmetrics.reports.means import MeansReader
 from fastai_distmetrics.reports.ranked import CURVES, RankedReader
@@ -151,9 +149,6 @@ class Collector(LoopCallback):
         with ExitStack() as stack:
             for tracker in callbacks_of(learn, TrackerCallback):  # it would miss its column among other `metrics=`
                 stack.enter_context(patched(tracker, run=False))
-            trainer = trainer_of(learn)
-            if trainer is not None:  # on a single rank nothing else keeps it from giving the loader another order
-                stack.enter_context(patched(trainer, before_validate=noop))
             stack.enter_context(learn.added_cbs(self))
             return dist_evaluate(learn, self._loader)
 

@@ -21,7 +21,7 @@ from fastai.losses import BaseLoss
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from fastai_distmetrics.core.attributes import get_own
+from fastai_distmetrics.core.patching import get_own
 
 Definition = dict[str, str]  # by a path such as "func.eps"; "code" has the class or the function
 

@@ -24,8 +24,8 @@ from fastai.metrics import Dice, DiceMulti, JaccardCoeff, JaccardCoeffMulti
 from scipy import sparse
 from torch import Tensor
 
-from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.files import replacing
+from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.metrics import calibration, confusion, counts, overlap, regression, table
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.reports.assemble import Contents

@@ -28,10 +28,10 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 from torch.utils import data
 
-from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.nested import leaves
+from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.gathering.shard import can_shard
-from fastai_distmetrics.loop.loader_copy import copy_fastai_loader, copy_torch_loader, start_pass
+from fastai_distmetrics.loop.loaders import copy_fastai_loader, copy_torch_loader, start_pass
 from fastai_distmetrics.metrics.inputs import Array, Task, TaskKind, equal_to
 from fastai_distmetrics.metrics.regression import RegressionMetric
 from fastai_distmetrics.metrics.stream import StreamMetric, _vocab_of

@@ -11,6 +11,7 @@ __all__ = []
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from fastai.metrics import foreground_acc
 from torch import Tensor, nn
 
 from fastai_distmetrics.core.nested import as_plain_tensor, map_leaves
-from fastai_distmetrics.loop.snapshot import SMALL, Snapshot
+from fastai_distmetrics.core.snapshot import SMALL, Snapshot
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.reports.statistic import Batch, Columns, NotPerItem, Reader, Statistic, is_library_code
 
@@ -90,7 +91,7 @@ class MeansReader(Reader):
         self._can_vectorize = is_library_code(func)  # a user's function might keep a tensor that is void outside `vmap`
 
     def read(self, batch: Batch) -> Columns:
-        before = Snapshot([self.func] if hasattr(self.func, "__dict__") else [], SMALL)
+        before = Snapshot([] if isinstance(self.func, FunctionType) else [self.func], SMALL)
         try:
             whole = float(self._call(batch.pred, batch.yb))
             values = self._of_each_item(batch)

@@ -28,8 +28,8 @@ from matplotlib.figure import Figure
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.names import unique
 from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.loop.run import evaluation
-from fastai_distmetrics.loop.snapshot import Snapshot
+from fastai_distmetrics.core.snapshot import Snapshot
+from fastai_distmetrics.loop.guard import evaluation
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.reports.assemble import Assembly, Contents
 from fastai_distmetrics.reports.definition import difference_note

@@ -19,8 +19,8 @@ from fastai.metrics import Dice, DiceMulti
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from fastai_distmetrics.core.attributes import set_own
 from fastai_distmetrics.core.nested import leaves, map_leaves
+from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.gathering.merge import MergeableMetric, merge_plan
 from fastai_distmetrics.metrics.counts import CountMetric
 from fastai_distmetrics.metrics.inputs import Array, Task, TaskKind, equal_to

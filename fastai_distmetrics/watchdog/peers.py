@@ -10,7 +10,8 @@ __all__ = []
 # %% ../../nbs/api/watchdog/peers.ipynb #a26c1071
 from dataclasses import dataclass, replace
 
-from fastai_distmetrics.ranks.rendezvous import Noticeboard, collectives_so_far
+from fastai_distmetrics.ranks.comm import collectives_so_far
+from fastai_distmetrics.ranks.rendezvous import Noticeboard
 from fastai_distmetrics.watchdog.status import RankState, Status, VerdictState
 
 PATIENCE = 3.0  # seconds to wait for the store, the disk or another rank's thread, before going on without it

@@ -23,7 +23,7 @@ from fastai.learner import Learner, Metric
 
 from fastai_distmetrics.core.models import ddp_of
 from fastai_distmetrics.core.source_lines import users_line
-from fastai_distmetrics.loop.activity import Caller
+from fastai_distmetrics.loop.hooks import Caller
 from fastai_distmetrics.ranks.rendezvous import attempt, has_succeeded
 
 # %% ../../nbs/api/watchdog/stacks.ipynb #d10a86f8
@@ -79,7 +79,7 @@ def _is_event(frame: FrameType) -> bool:
 def callback_in(
     stack: Stack,  # Usually an exception's
 ) -> Caller | None:
-    "The innermost callback, and its event. When an exception is caught, `run.callers` has lost it already."
+    "The innermost callback, and its event."
     for frame, _ in stack:
         if _is_event(frame):
             return Caller(frame.f_locals["self"], frame.f_locals["event_name"])
@@ -100,7 +100,7 @@ def _metric_in(frame: FrameType) -> str:
 
 
 def _hook_in(frame: FrameType) -> str:
-    "A callback's method that we call and fastai does not, such as `after_row`. `run.callers` has only events."
+    "A callback's method that we call and fastai does not, such as `after_row`."
     owner, method = _self_of(frame), frame.f_code.co_name
     is_hook = re.match("(around|before|after)_|column_values", method) and not hasattr(event, method)
     return f"{type(owner).__name__}.{method}" if is_hook and issubclass(type(owner), Callback) else ""
@@ -163,31 +163,24 @@ def _collective(stack: Stack, learn: Learner) -> str:
     return _DDP_COLLECTIVES.get(_module(frames[0]), "")
 
 # %% ../../nbs/api/watchdog/stacks.ipynb #9c4a07c0
-def _named_place(stack: Stack, learn: Learner, caller: Caller | None) -> Place:
-    place = Place(_part(stack, learn, caller or callback_in(stack)), collective=_collective(stack, learn))
+def _named_place(stack: Stack, learn: Learner) -> Place:
+    place = Place(_part(stack, learn, callback_in(stack)), collective=_collective(stack, learn))
     own = users_line([(frame.f_code.co_filename, line) for frame, line in stack])
     if own is not None:
         file, line = own
         place.line = f"{Path(file).name}:{line}"
     if any(frame.f_code.co_qualname == "_MultiProcessingDataLoaderIter._get_data" for frame, _ in stack):
         place.advice = "The loader's workers give no batch. Set num_workers=0 to see the line that they are stuck at."
-    if place.collective and any(
-        _is_call_of(frame, "fastai.callback.tracker", "SaveModelCallback.after_fit") for frame, _ in stack
-    ):
-        place.advice = (
-            "SaveModelCallback waits for all ranks to load the best model. Add DistSaveModel on every rank instead."
-        )
     return place
 
 
 def place_of(
     stack: Stack,  # Of the thread that runs the loop, or of an exception
     learn: Learner,  # Whose loop it is
-    caller: Caller | None = None,  # The last of `run.callers`; an exception has only its frames to show that
 ) -> Place:
     "Say where that is. Naming it looks at the user's objects; if that raises, the innermost frame has to do."
     try:
-        return _named_place(stack, learn, caller)
+        return _named_place(stack, learn)
     except Exception:
         frame, line = stack[0]
         return Place(frame.f_code.co_qualname, f"{Path(frame.f_code.co_filename).name}:{line}")
@@ -200,7 +193,7 @@ _PLUMBING = (  # patterns for "module:function"
     r"torch\.(overrides|distributed\.c10d_logger)",
     r".*:__torch_function__",
     r"fastai\.(learner|callback\.core):(_do_|_with|_call|__call)",
-    r"fastai_distmetrics\.loop\.(run|callback|hooks)",
+    r"fastai_distmetrics\.loop\.(run|learner|callback|hooks)",
     r"fastai_distmetrics\..*:around_",
 )
 

@@ -57,7 +57,6 @@ class Status:
     state: RankState = RankState.UNHEARD
     run: int = 0  # the number of its latest run
     call: str = THE_FIT  # what that run is
-    flaw: str = ""  # advice, if that call cannot work on several ranks; it is given whichever rank is blamed
     heartbeat: int = 0  # goes up with each post, so that a stuck rank can be told from a dead one
     idle: float = 0.0  # seconds since its loop last fired an event
     when: str = ""  # such as "at epoch 1, step 17"

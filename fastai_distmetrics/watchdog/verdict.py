@@ -213,8 +213,7 @@ def _text(cause: _Cause | None, caught: list[Status], store_answers: bool) -> st
     guilty = [status for status in caught if status in cause.blamed]
     innocent = [status for status in caught if status not in cause.blamed]
     headline = " ".join(cause.sentences + _who_waits(innocent, len(cause.blamed)))
-    flaws = [status.flaw for status in caught if status.flaw]
-    advice = [line for line in dict.fromkeys(flaws + cause.advice) if line]
+    advice = [line for line in dict.fromkeys(cause.advice) if line]
     if not store_answers:
         advice.append(
             "The server through which the ranks find each other is down, so the others cannot be asked where they are."

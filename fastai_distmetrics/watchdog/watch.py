@@ -21,9 +21,8 @@ import torch
 from fastai.learner import Learner
 
 from fastai_distmetrics.core.models import device_of
-from fastai_distmetrics.loop.activity import Caller, Kind, Scope
-from fastai_distmetrics.loop.extra_pass import extra_pass
-from fastai_distmetrics.loop.run import run_of
+from fastai_distmetrics.loop.hooks import Kind, Scope
+from fastai_distmetrics.loop.run import extra_pass, run_of
 from fastai_distmetrics.ranks.ranks import trainer_of
 from fastai_distmetrics.ranks.rendezvous import Noticeboard
 from fastai_distmetrics.watchdog.announce import announce, has_recent_verdict
@@ -45,13 +44,6 @@ def _trains_on_accelerator(learn: Learner) -> bool:
     trainer = trainer_of(learn)
     device: torch.device = device_of(learn) if trainer is None else trainer.accelerator.device
     return device.type != "cpu"
-
-
-def _current_caller(learn: Learner) -> Caller | None:
-    "The innermost callback that is in the middle of an event."
-    run = run_of(learn)
-    innermost = [] if run is None else run.callers[-1:]  # a slice, since the loop's thread may empty the list meanwhile
-    return innermost[0] if innermost else None
 
 
 def _when(learn: Learner, call: str, last_event: str, in_loader: bool) -> str:
@@ -173,17 +165,17 @@ class Watch:
         moved, self.moved = self.moved, False
         mine.idle = 0.0 if moved else mine.idle + passed
         stack = stack_of_thread(self._loop_thread) if mine.idle > self.timeout / 2 else ()
-        self._record_place(stack, _current_caller(self.learn))
+        self._record_place(stack)
         in_loader = bool(stack) and mine.place.part == THE_LOADER
         with suppress(Exception):  # the loop changes the learner meanwhile, and without this thread the rank looks dead
             mine.when = _when(self.learn, mine.call, self.event, in_loader)
         del stack  # its frames hold the loop's tensors, and the store may be slow
         self._peers.post(self._tick, read=not moved)
 
-    def _record_place(self, stack: Stack, caller: Caller | None = None) -> None:
+    def _record_place(self, stack: Stack) -> None:
         self.status.stack = self._formatter.format(stack)
         if stack:
-            self.status.place = place_of(stack, self.learn, caller)
+            self.status.place = place_of(stack, self.learn)
 
     def _all_stand_still(self) -> bool:
         "Ranks that have ended their run, or have never posted, cannot be seen to move, and so do not count."

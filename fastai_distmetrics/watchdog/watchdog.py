@@ -12,30 +12,23 @@ import math
 import multiprocessing
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
 from fastcore.imports import in_notebook
 
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.loop.activity import Call
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Step, callbacks_of
+from fastai_distmetrics.loop.hooks import Call, Step, callbacks_of, outermost
 from fastai_distmetrics.loop.run import run_of
 from fastai_distmetrics.ranks.rendezvous import noticeboard
-from fastai_distmetrics.watchdog.stacks import Stack, callback_in, is_in_exchange, place_of, stack_of_error
+from fastai_distmetrics.watchdog.stacks import is_in_exchange, place_of, stack_of_error
 from fastai_distmetrics.watchdog.status import THE_FIT, Departure
 from fastai_distmetrics.watchdog.watch import Watch
 
 # %% ../../nbs/api/watchdog/watchdog.ipynb #905f155c
-_REPLACEMENTS = {  # for fastai's callbacks that cancel a fit on one rank alone
-    "EarlyStoppingCallback": "DistEarlyStopping",
-    "TerminateOnNaNCallback": "DistTerminateOnNaN",
-}
+_ON_CANCEL = "Add DistStop, and call learn.dist_stop.request('why'), which stops all ranks together."
 # gloo and NCCL have no exception type for a rank that has gone.
 _LOST_PEER = re.compile("(closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|remote process exit")
 
@@ -43,22 +36,6 @@ _LOST_PEER = re.compile("(closed|reset) by (remote )?peer|Broken pipe|ncclRemote
 def _name_of_call(learn: Learner) -> str:
     run = run_of(learn)
     return THE_FIT if run is None or run.call == Call.FIT else str(run.call)
-
-
-def _flaw_of_call(learn: Learner) -> str:
-    "Why this call hangs on several ranks, if it is known to. fastai's finder does in `after_fit`; ours has another."
-    if any(type(cb).after_fit is LRFinder.after_fit for cb in callbacks_of(learn, LRFinder)):
-        return "learn.lr_find() hangs on several ranks, since only rank 0 reloads the model. Use dist_lr_find(learn)."
-    return ""
-
-
-def _advice_on_cancel(stack: Stack) -> str:
-    "What to use in place of the callback that has raised `CancelFitException` there."
-    caller = callback_in(stack)
-    for kind in () if caller is None else type(caller.cb).__mro__:
-        if kind.__name__ in _REPLACEMENTS:
-            return f"Use {_REPLACEMENTS[kind.__name__]} in its place, which stops all ranks together."
-    return "Add DistStop, and call learn.dist_stop.request('why'), which stops all ranks together."
 
 
 def _is_notebook_kernel() -> bool:
@@ -98,52 +75,41 @@ class DistWatchdog(LoopCallback):
             watch.event = event_name
         return super().__call__(event_name)
 
-    def before_run(self) -> None:
+    @outermost
+    def around_run(self, work: Step) -> None:
         watchdogs = [cb for cb in callbacks_of(self.learn, DistWatchdog) if cb.run]
-        if self is min(watchdogs, key=lambda cb: cb.timeout):  # of several, only the strictest watches
-            self.until_run_ends(self._watching())
-
-    def around_validate(self, work: Step) -> None:
-        if self._watch is not None:  # `tta` and `summary` have looked like a fit until now
-            self._watch.status.call = _name_of_call(self.learn)
-        work()
+        if self is not min(watchdogs, key=lambda cb: cb.timeout):  # of several, only the strictest watches
+            work()
+            return
+        board = noticeboard() if self.ranks.size > 1 else None
+        may_exit = self.abort and board is not None and not _is_notebook_kernel()
+        watch = Watch(self.learn, _name_of_call(self.learn), board, self.timeout, may_exit)
+        with patched(self, _watch=watch):
+            try:
+                work()
+            except BaseException as error:
+                self._close_after_error(watch, error)
+                raise
+            self._note_finished(watch)
+            watch.close()
 
     def after_cancel_fit(self) -> None:
         cancel = sys.exception()
         if self._watch is not None and cancel is not None:
             stack = stack_of_error(cancel)
             how = f"{self._when_left()}: {place_of(stack, self.learn)} cancelled it"
-            self._watch.leaving(Departure(how, self._watch.status.flaw or _advice_on_cancel(stack)))
+            self._watch.leaving(Departure(how, _ON_CANCEL))
 
     def after_training(self) -> None:
         if self._watch is not None:
             self._note_finished(self._watch)
-
-    @contextmanager
-    def _watching(self) -> Iterator[None]:
-        board = noticeboard() if self.ranks.size > 1 else None
-        may_exit = self.abort and board is not None and not _is_notebook_kernel()
-        watch = Watch(self.learn, _name_of_call(self.learn), board, self.timeout, may_exit)
-        if board is not None:
-            watch.status.flaw = _flaw_of_call(self.learn)
-        earlier = sys.exception()  # the whole run may be inside the user's `except` block
-        with patched(self, _watch=watch):
-            try:
-                yield
-            finally:
-                error = sys.exception()  # the run ends while its exception is being handled, and does not pass it in
-                if error is None or error is earlier:
-                    self._note_finished(watch)
-                    watch.close()
-                else:
-                    self._close_after_error(watch, error)
 
     def _when_left(self) -> str:
         return f"at epoch {self.learn.epoch}" if _name_of_call(self.learn) == THE_FIT else "on its own"
 
     def _note_finished(self, watch: Watch) -> None:
         advice = "Every rank must make the same calls, with the same numbers of epochs and of batches."
-        watch.leaving(Departure(f"{self._when_left()}, having finished it", watch.status.flaw or advice))
+        watch.leaving(Departure(f"{self._when_left()}, having finished it", advice))
 
     def _close_after_error(self, watch: Watch, error: BaseException) -> None:
         "If a collective has raised, the fault may be another rank's. The verdict on that becomes a note on `error`."
@@ -160,5 +126,3 @@ class DistWatchdog(LoopCallback):
         if verdict:
             without_stacks = verdict.partition("\n\n")[0]
             error.add_note(f"DistWatchdog: {without_stacks}")
-        elif watch.status.flaw:
-            error.add_note(f"DistWatchdog: {watch.status.flaw}")

@@ -9,6 +9,7 @@ from learners import On, classifier
 from fastai_distmetrics.all import DistStop, LoopCallback
 from fastai_distmetrics.control.vote import SaveClock, StepVote
 from fastai_distmetrics.loop.hooks import outermost
+from fastai_distmetrics.loop.run import current_run
 
 
 class Clocked(LoopCallback):
@@ -21,7 +22,7 @@ class Clocked(LoopCallback):
         self.seconds, self.due = seconds, []
 
     def before_training(self):
-        self.clock = SaveClock(self.seconds, self.ranks, self.learn._run.shared(StepVote))
+        self.clock = SaveClock(self.seconds, self.ranks, current_run(self.learn).shared(StepVote))
 
     @outermost
     def around_step(self, work):

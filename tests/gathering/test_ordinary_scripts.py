@@ -28,7 +28,7 @@ from torch import nn
 from torch.utils import data as tud
 
 from fastai_distmetrics.all import GatherMetrics, StreamF1, dist_evaluate
-from fastai_distmetrics.gathering.fingerprint import all_alike, fingerprint
+from fastai_distmetrics.gathering.data import are_alike, digest
 from fastai_distmetrics.ranks import comm
 
 
@@ -99,9 +99,9 @@ class Augmented(Opaque):
         return flip * torch.ones(2), torch.rand(2) + random.random() + np.random.rand(), self._rows[i]
 
 
-def test_what_upsets_a_fingerprint_and_what_does_not():
+def test_what_upsets_a_digest_and_what_does_not():
     def alike(*datasets):
-        return all_alike([fingerprint(DataLoader(dataset, bs=2)) for dataset in datasets])
+        return are_alike([digest(DataLoader(dataset, bs=2)) for dataset in datasets])
 
     def table(folder, rows):
         return pd.DataFrame({"file": [f"{folder}/{i}/scan.png" for i in rows], "day": "2030/01/05"})
@@ -122,7 +122,7 @@ def test_what_upsets_a_fingerprint_and_what_does_not():
     assert not alike(*[[torch.eye(10_000, 1).roll(shift)] for shift in (1, 2)])
     loader = DataLoader(Augmented(rows))
     state = random.getstate()
-    assert fingerprint(loader) is fingerprint(loader) and random.getstate() == state
+    assert digest(loader) is digest(loader) and random.getstate() == state
 
 
 def test_each_rank_predicts_for_inputs_of_its_own():
@@ -569,13 +569,13 @@ class OpensLazily(Opaque):
 
 
 @pytest.mark.slow
-def test_a_fingerprint_opens_no_file_that_workers_would_share():
+def test_a_digest_opens_no_file_that_workers_would_share():
     def run(rank):
         rows = [(torch.ones(2) * i, i) for i in range(9)]
         loaders = [kind(OpensLazily(rows), batch_size=2, num_workers=1) for kind in (DataLoader, tud.DataLoader)]
-        other = fingerprint(tud.DataLoader(OpensLazily(rows[::-1]), num_workers=1))
-        prints = [fingerprint(loader) for loader in loaders]
-        return all_alike(prints), all_alike([prints[0], other]), [len(list(loader)) for loader in loaders]
+        other = digest(tud.DataLoader(OpensLazily(rows[::-1]), num_workers=1))
+        prints = [digest(loader) for loader in loaders]
+        return are_alike(prints), are_alike([prints[0], other]), [len(list(loader)) for loader in loaders]
 
     assert run_ranks(1, run) == [(True, False, [5, 5])]
 
