@@ -22,7 +22,7 @@ from fastai.distributed import DistributedDL
 from torch.utils import data
 
 from fastai_distmetrics.core.items import Column, Loaded, columns_of, digest_of, digests_of_loaded, spread
-from fastai_distmetrics.core.patching import patched, set_own
+from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.gathering.shard import interleave
 from fastai_distmetrics.loop.loaders import TorchLoader
 from fastai_distmetrics.ranks.ranks import Ranks, mark_as_shared
@@ -179,8 +179,10 @@ def _unchanged(batch: Any) -> Any:
 def _start_worker(loader: TorchLoader) -> None:
     worker = data.get_worker_info()
     if worker is not None and loader.worker_init_fn is not None:
-        with patched(worker, dataset=loader.dataset):  # where the hook looks for it
-            loader.worker_init_fn(worker.id)
+        fastais = worker.dataset
+        object.__setattr__(worker, "dataset", loader.dataset)  # where the hook looks for it
+        loader.worker_init_fn(worker.id)
+        object.__setattr__(worker, "dataset", fastais)
 
 
 def keep_torch_loader(wrapped: DistributedDL, loader: TorchLoader, ranks: Ranks) -> None:

@@ -178,7 +178,7 @@ class _Switches:
         for change in (*with_tensors.changes(), *others.changes()):
             if isinstance(change, Rebound) and change.key not in counters:
                 self._changes.append((change, change.read(), _stamp(change.read())))
-            elif isinstance(change, Contents) and change.memory is not None:
+            elif isinstance(change, Contents) and (change.memory is not None or len(change.holder) == len(change.old)):
                 self._changes.append((change, change.holder, _stamp(change.holder)))
 
     def undo(self) -> None:

@@ -103,7 +103,7 @@ class Hooks:
         return []
 
     def around_run(self, work: Step) -> None:
-        "A whole fit or evaluation, from before its `before_fit` until all is cleaned up."
+        "A whole fit or evaluation, with `before_fit` and `after_fit`. Change the learner through `until_run_ends`."
         work()
 
     def before_training(self) -> None:

@@ -40,55 +40,61 @@ from fastai_distmetrics.ranks.ranks import Ranks, require_same
 _Method = Callable[..., Any]
 
 # %% ../../nbs/api/loop/learner.ipynb #f54f9abd
+def _fastais(name: str) -> _Method:
+    "This method of `Learner` without our wrapper, which it has already if this module is run again by `%autoreload`."
+    present = getattr(Learner, name)
+    return getattr(present, "_fastais", present)
+
+
+def _install(name: str, ours: _Method) -> None:
+    set_own(ours, _fastais=_fastais(name))
+    setattr(Learner, name, ours)
+
+
 def _wraps(name: str) -> Callable[[_Method], _Method]:
-    "Put the decorated function in the place of this method of `Learner`. It gets fastai's method first."
+    "Put the decorated function in the place of a public method, under its signature. It gets fastai's method first."
 
-    def install(ours: _Method) -> _Method:
-        present = getattr(Learner, name)
-        fastais = getattr(present, "_fastais", present)  # this module may be run again, as by `%autoreload`
-
-        @wraps(fastais)
-        def method(learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
-            return ours(fastais, learn, *args, **kwargs)
-
-        set_own(method, _fastais=fastais)
-        setattr(Learner, name, method)
+    def decorate(ours: _Method) -> _Method:
+        fastais = _fastais(name)
+        _install(name, wraps(fastais)(lambda *args, **kwargs: ours(fastais, *args, **kwargs)))
         return ours
 
-    return install
+    return decorate
 
 # %% ../../nbs/api/loop/learner.ipynb #fe5af62c
-@_wraps("_with_events")
-def _with_events(fastais: _Method, learn: Learner, work: Step, part: str, cancel: type, final: Step = noop) -> None:
-    "fastai runs each `part` of its loop through this, between that part's events."
+_fastai_with_events, _fastai_call_one = _fastais("_with_events"), _fastais("_call_one")
 
-    def with_events(work: Step) -> None:
-        fastais(learn, work, part, cancel, final)
 
-    run = run_of(learn)
-    if part == "fit":
-        Run(learn, Call.LR_FIND if hasattr(learn, "lr_finder") else Call.FIT).follow(partial(with_events, work))
-    elif run is None and part == "validate":  # an evaluation of the user's own, built on `validation_context`
-        Run(learn, Call.VALIDATE).follow(partial(_with_events, fastais, learn, work, part, cancel, final))
-    elif run is not None and part == "batch":
-        run.step(partial(fastais, learn, work, part, cancel, final))
-    elif run is not None and part == "epoch":
-        run.epoch(with_events, work)
-    elif run is not None and part in ("train", "validate"):
-        run.one_pass(Kind(part), with_events, work)
+def _with_events(self: Learner, f: Step, event_type: str, ex: type, final: Step = noop) -> None:
+    "fastai runs each part `f` of its loop through this, between that part's events."
+    run = run_of(self)
+    with_events = partial(_fastai_with_events, self, event_type=event_type, ex=ex, final=final)
+    if event_type == "fit":
+        Run(self, Call.LR_FIND if hasattr(self, "lr_finder") else Call.FIT).follow(partial(with_events, f))
+    elif run is None and event_type == "validate":  # an evaluation of the user's own, built on `validation_context`
+        Run(self, Call.VALIDATE).follow(partial(_with_events, self, f, event_type, ex, final))
+    elif run is not None and event_type == "batch":
+        run.step(partial(with_events, f))
+    elif run is not None and event_type == "epoch":
+        run.epoch(with_events, f)
+    elif run is not None and event_type in ("train", "validate"):
+        run.one_pass(Kind(event_type), with_events, f)
     else:
-        fastais(learn, work, part, cancel, final)
+        with_events(f)
 
 
-@_wraps("_call_one")
-def _call_one(fastais: _Method, learn: Learner, event: str) -> None:
-    run = run_of(learn)
-    if run is not None and run.is_ours and hasattr(fastai_events, event):
-        run.fire(event)
+def _call_one(self: Learner, event_name: str) -> None:
+    run = run_of(self)
+    if run is not None and run.is_ours and hasattr(fastai_events, event_name):
+        run.fire(event_name)
     else:
-        fastais(learn, event)
+        _fastai_call_one(self, event_name)
 
 
+_install("_with_events", _with_events)
+_install("_call_one", _call_one)
+
+# %% ../../nbs/api/loop/learner.ipynb #c04e4e17
 _turns: WeakKeyDictionary[Learner, threading.RLock] = WeakKeyDictionary()  # a server may predict from many threads
 
 

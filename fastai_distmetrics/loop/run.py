@@ -146,17 +146,11 @@ class Run:
                 stack.callback(self._take_off_ddp)
                 if is_alone:
                     stack.enter_context(as_one_process())
-            stack.callback(self.cleanup.close)  # for what a hook has left there before it raises
+            stack.callback(self.cleanup.close)
             hooks = [hook for hook in self._hooks("around_run") if not hasattr(hook, "is_outermost")]
-            nested_in(hooks, partial(self._call_and_clean_up, call))()
+            nested_in(hooks, call)()
         for ending in self.endings:
             ending()
-
-    def _call_and_clean_up(self, call: Step) -> None:
-        try:
-            call()
-        finally:
-            self.cleanup.close()
 
     def _take_off_ddp(self) -> None:
         "No `after_fit` follows an exception, so the model would stay wrapped, and the loaders distributed."

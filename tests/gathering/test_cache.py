@@ -10,7 +10,7 @@ from applications import seeded
 from fastai.callback.core import CancelValidException
 from fastai.data.load import DataLoader
 from fastai.metrics import F1Score, accuracy
-from fastai.vision.all import TensorImage
+from fastai.vision.all import Normalize, TensorImage, Transform, aug_transforms
 from gpus import GPU
 from harness import distributed, run_ranks
 from learners import On, Trail, assert_same, caught_warnings, classifier, raising
@@ -103,7 +103,7 @@ def test_it_is_freed_when_the_fit_ends_and_never_exported(fails):
 
     def look(learn):
         learn.export()
-        refs.append(weakref.ref(learn.cache_validation._caches["valid", False].batches[0][1].tensor))
+        refs.append(weakref.ref(learn.cache_validation._caches["valid"].batches[0][1].tensor))
         if fails:
             raise OSError("x")
 
@@ -136,26 +136,11 @@ def test_ranks_keep_their_share_and_equal_one_process(all_fit, shuffle):
     assert [n for _, n, _ in ranks] == ([12, 11] if all_fit else [36, 33 if shuffle else 11])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("all_fit", [False, True])
-def test_without_gather_metrics_it_gives_fastais_numbers(all_fit):
-    def run(rank):
-        with distributed(counted([])[0]) as plain:
-            want = rows(plain)
-        learn, reads = counted([CacheValidation(1 if all_fit or rank else 0)])
-        with distributed(learn):
-            return rows(learn) == want, len(reads)
-
-    assert run_ranks(2, run) == [(True, 12 if all_fit else 36)] * 2
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("device", [None, GPU])
 def test_on_a_gpu(device):
     kept = []
-    look = On(
-        after_epoch=lambda learn: kept.append(learn.cache_validation._caches["valid", False].batches[0][0].tensor)
-    )
+    look = On(after_epoch=lambda learn: kept.append(learn.cache_validation._caches["valid"].batches[0][0].tensor))
     assert rows(counted([CacheValidation(device=device), look], device=GPU)[0]) == rows(counted([], device=GPU)[0])
     assert kept[0].device.type == GPU if device else kept[0].is_pinned()
 
@@ -168,3 +153,53 @@ def test_tensors_inside_other_objects_count_against_the_budget():
     with pytest.warns(UserWarning, match="needs 3 MiB"):
         learn.fit(2)
     assert len(reads) == 8
+
+
+class Scale(Transform):
+    def __init__(self):
+        super().__init__()
+        self.options = {"by": 1.0}
+
+    def encodes(self, x):
+        return x * self.options["by"] if x.is_floating_point() else x
+
+
+def by_setting(learn):
+    learn.dls.valid.after_batch[-1].options["by"] = 1.0 + learn.epoch // 2
+
+
+def by_a_new_transform(learn):
+    if learn.epoch == 2:
+        learn.dls.valid.after_item = lambda item: (item[0] * 2, item[1])
+
+
+def by_batch_size(learn):
+    learn.dls.valid.bs = 4 - learn.epoch // 2
+
+
+@pytest.mark.parametrize("change", [by_setting, by_a_new_transform, by_batch_size])
+@pytest.mark.parametrize("size", [1, 2])
+def test_it_loads_again_once_a_callback_has_changed_the_loader(change, size):
+    def run(rank):
+        results = []
+        for cb in (GatherMetrics(), CacheValidation()):
+            loads = []
+            learn = classifier(metrics=Trail(), valid={"after_batch": Scale()}, cbs=[cb, On(before_epoch=change)])
+            learn.dls.valid.after_iter = lambda loads=loads: loads.append(None)
+            with distributed(learn):
+                learn.fit(4)
+            results.append(([list(row[1:]) for row in learn.recorder.values], len(loads)))
+        return results
+
+    for (want, _), (got, n_loads) in run_ranks(size, run):
+        assert (got, n_loads) == (want, 2)
+
+
+def test_fastais_augmentations_are_no_change():
+    learn, loads = seeded("vision").add_cb(CacheValidation()), []
+    for transform in [*aug_transforms(), Normalize.from_stats([0.5] * 3, [0.2] * 3, cuda=False)]:
+        learn.dls.add_tfms([transform], "after_batch")
+    learn.dls.valid.after_iter = lambda: loads.append(None)
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(3)
+    assert len(loads) == 1

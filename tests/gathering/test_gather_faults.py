@@ -60,7 +60,7 @@ def test_ranks_that_differ_are_told_so():
         with distributed(learn), pytest.raises(ValueError, match=r"differ in their metrics.*error_rate"):
             learn.validate()
         with distributed(classifier(22 + rank, cbs=GatherMetrics())) as learn:
-            with pytest.raises(ValueError, match=r"size of the validation set.*22 items.*23 items"):
+            with pytest.raises(ValueError, match=r"different validation items .22 on rank 0, 23 on rank 1"):
                 learn.fit(1)
         with pytest.raises(ValueError, match=r"what they are doing.*'a'.*'b'"):
             Ranks(rank, 2).gather("ab"[rank], None)
@@ -231,10 +231,12 @@ def test_gloos_threads_are_not_left_to_free_the_last_buffers():
     assert run_ranks(2, run) == [([True] * 3, True)] * 2
 
 
-@pytest.mark.parametrize("cause", ["a reset method", "other data"])
+@pytest.mark.parametrize("cause", ["a reset method", "another order"])
 def test_a_validation_that_is_not_sharded_starts_one_pass_over_its_loader(cause):
     def calls(rank, cbs):
-        learn, seen = classifier(seed=rank if cause == "other data" else 0, cbs=cbs), []
+        learn, seen = classifier(cbs=cbs), []
+        if cause == "another order" and rank:
+            learn.dls.valid.dataset.reverse()
         if cause == "a reset method":
             learn.model.reset = list
         for hook in ("randomize", "before_iter", "after_iter"):

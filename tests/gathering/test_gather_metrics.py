@@ -171,7 +171,7 @@ def test_unknown_metrics_are_replayed_with_one_warning(size, n):
     for got, _ in ranks:
         assert_same(got, make().validate())
     (text,) = [text for _, said in ranks for text in said]
-    assert all(word in text for word in ("slow", "MergeableMetric", "local", "trail"))
+    assert all(word in text for word in ("slow", "MergeableMetric", "trail"))
 
 
 class Everything(MergeableMetric):

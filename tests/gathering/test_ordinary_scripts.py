@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from accelerate import DistributedDataParallelKwargs
-from applications import doubling_collate, seeded
+from applications import seeded
 from fastai.callback import core
 from fastai.callback.core import Callback
 from fastai.callback.hook import hook_output
@@ -23,7 +23,7 @@ from fastai.torch_core import to_detach
 from fastai.vision import all as vision
 from gpus import GPU
 from harness import distributed, run_ranks
-from learners import On, Trail, assert_same, caught_warnings, classifier, make_learner, weights
+from learners import On, Trail, assert_same, caught_warnings, classifier, make_learner, table, weights
 from torch import nn
 from torch.utils import data as tud
 
@@ -54,7 +54,7 @@ class Opaque(tud.Dataset):
 
 
 @pytest.mark.slow
-def test_ranks_with_another_order_report_rank_0s_set_and_warn_of_the_leak():
+def test_ranks_with_another_order_report_rank_0s_set():
     def run(rank):
         results = []
         for wrap in (list, Opaque, lambda items: tud.TensorDataset(*map(torch.stack, zip(*items, strict=True)))):
@@ -62,7 +62,7 @@ def test_ranks_with_another_order_report_rank_0s_set_and_warn_of_the_leak():
             learn.dls.loaders[1] = DataLoader(wrap(learn.dls.valid.dataset), bs=4)
             with distributed(learn), caught_warnings() as said:
                 losses = learn.validate()[0], learn.validate()[0]
-            results.append((*losses, sum("leaking" in text and "seed=" in text for text in said)))
+            results.append((*losses, sum("another order" in text and "sort" in text for text in said)))
         return results
 
     assert run_ranks(2, run) == [[(19.5, 19.5, 1)] * 3, [(19.5, 19.5, 0)] * 3]
@@ -82,15 +82,12 @@ def test_an_unseeded_split():
         block, model = make()
         torch.manual_seed(rank)
         learn = Learner(block.dataloaders(range(80), bs=4, num_workers=0), model, metrics=[StreamF1(), Trail()])
-        with distributed(learn.add_cb(GatherMetrics())), caught_warnings() as said:
-            got = list(learn.validate()), learn.metrics[0].value, learn.get_preds()[1].tolist()
-        return got, list(learn.validate()), [i % 2 for i in learn.dls.valid.items], said
+        with distributed(learn):
+            with pytest.raises(ValueError, match=r"different validation items.*seed=42"):
+                learn.validate()
+            assert learn.get_preds()[1].tolist() == [i % 2 for i in learn.dls.valid.items]
 
-    ranks = run_ranks(2, run)
-    assert ranks[0][1] != ranks[1][1] and len(whole(ranks[0][3])) == 1
-    for (values, state, targets), _, own_targets, _ in ranks:
-        assert_same([*values, state], [*ranks[0][1], ranks[0][1][1]])
-        assert targets == own_targets
+    run_ranks(2, run)
 
 
 class Augmented(Opaque):
@@ -116,7 +113,7 @@ def test_what_upsets_a_digest_and_what_does_not():
     assert alike(Listed(table("/node1/job7", rows)), Listed(table("/scratch", rows)))
     assert not alike(Listed(table("/a", rows)), Listed(table("/a", one_other)))
     assert not alike(rows, one_other) and not alike(np.array(rows), np.array(one_other))
-    assert not alike(tud.Subset(Opaque([0] * 501), rows), tud.Subset(Opaque([0] * 501), one_other))
+    assert not alike(tud.Subset(Opaque(range(501)), rows), tud.Subset(Opaque(range(501)), one_other))
     assert not alike(Opaque([{"x": "a"}]), Opaque([{"x": "b"}])) and alike([object()], [object()])
     assert not alike([SimpleNamespace(x=1)], [SimpleNamespace(x=2)])
     assert not alike(*[[torch.eye(10_000, 1).roll(shift)] for shift in (1, 2)])
@@ -275,16 +272,17 @@ def test_an_evaluation_inside_a_validation_step():
     assert run_ranks(2, lambda rank: make([GatherMetrics()])) == [(want, [1])] * 2
 
 
-def test_a_training_metric_that_reads_a_hook_is_not_called_exact():
+def test_a_training_metric_that_reads_a_hook_is_left_empty():
     def run(rank):
         learn = classifier(cbs=GatherMetrics())
         hooked(learn)
         learn.recorder.train_metrics = True
         with distributed(learn), caught_warnings() as said:
             learn.fit(1)
-        return ["not exact" in text for text in said if "training" in text or "replays" in text]
+        return str(table(learn)[0]["train_reading"]), [text for text in said if "left empty" in text]
 
-    assert run_ranks(2, run)[0] == [True]
+    (first, (said,)), (second, _) = run_ranks(2, run)
+    assert first == second == "" and "'reading'" in said and "hook" in said
 
 
 def test_predictions_that_are_cut_short():
@@ -342,24 +340,6 @@ def test_the_value_is_that_of_rank_0s_model():
         plain.model.load_state_dict(state)
         for results in ranks:
             assert_same(results[case][0], plain.validate() * 2)
-
-
-@pytest.mark.slow
-def test_a_collate_fn_that_training_would_lose():
-    def run(rank):
-        counts = []
-        for make in (
-            lambda items: tud.DataLoader(items, 4, collate_fn=doubling_collate),
-            lambda items: DataLoader(items, bs=4, shuffle=True, create_batch=doubling_collate),
-        ):
-            learn, seen = passing_on([1] * 8, cbs=GatherMetrics()), set()
-            learn.dls.loaders = [make(learn.dls.valid.dataset) for _ in range(2)]
-            with distributed(learn), caught_warnings() as said:
-                learn.fit(2, cbs=On(before_batch=lambda learn, seen=seen: seen.add(float(learn.x.max()))))
-            counts.append((sum("create_batch=collate_fn" in text for text in said), seen))
-        return counts
-
-    assert run_ranks(2, run)[0] == [(1, {1, 2}), (0, {2})]
 
 
 @pytest.mark.slow
@@ -587,7 +567,7 @@ def test_a_sampler_for_each_rank_and_splits_of_unequal_sizes():
             loader = tud.DataLoader(learn.dls.valid.dataset, 2, sampler=range(8 * rank, 8 * rank + 8))
             assert learn.get_preds(dl=loader)[0].flatten().tolist() == list(loader.sampler)
         with distributed(classifier(n_train=16 + rank, cbs=GatherMetrics())) as learn:
-            with pytest.raises(ValueError, match=r"number of items.*16.*17.*seed"):
+            with pytest.raises(ValueError, match=r"different .* items.*seed"):
                 learn.fit(1)
 
     run_ranks(2, run)

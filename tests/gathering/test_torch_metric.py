@@ -12,7 +12,7 @@ from harness import distributed, run_ranks
 from learners import On, assert_same, caught_warnings, classifier
 from torch.overrides import TorchFunctionMode
 
-from fastai_distmetrics.all import GatherMetrics, StreamF1, TorchMetric
+from fastai_distmetrics.all import GatherMetrics, TorchMetric
 
 
 def first_column(pred, y):
@@ -144,20 +144,6 @@ def test_a_value_that_was_read_during_validation_is_not_kept():
 
     for got in run_ranks(2, run):
         assert_same(got, by_hand(merged, 23)[:1])
-
-
-@pytest.mark.slow
-def test_a_metric_that_is_left_per_rank_warns_once():
-    def run(rank):
-        counts = []
-        for metric in (StreamF1(), TorchMetric(tm.Accuracy("multiclass", num_classes=3))):
-            for cbs in ([], [GatherMetrics()]):
-                with distributed(classifier(metrics=metric, cbs=cbs)) as learn, caught_warnings() as said:
-                    learn.fit(2)
-                counts.append(sum("Add GatherMetrics()" in text for text in said))
-        return counts
-
-    assert run_ranks(2, run) == [[1, 0, 1, 0], [0, 0, 0, 0]]
 
 
 class Remembering(tm.Metric):

@@ -1,10 +1,11 @@
-"""The run knows which call started it and which callbacks are under way, with no look at the stack."""
+"""The run knows which call started it and which callbacks are under way."""
 
 import fastai.callback.hook  # noqa: F401 (it adds `summary`)
 from fastai.learner import Learner
 from learners import On, classifier, weights
 
 from fastai_distmetrics.all import GatherMetrics
+from fastai_distmetrics.loop.hooks import callers_of
 from fastai_distmetrics.loop.run import run_of
 
 
@@ -21,7 +22,7 @@ def test_the_call_that_started_the_run():
 
 def test_the_callers_outermost_first():
     seen = set()
-    inner = On(20, after_pred=lambda learn: seen.add(tuple(run_of(learn).callers)))
+    inner = On(20, after_pred=lambda learn: seen.add(tuple(callers_of(learn))[::-1]))
     outer = On(20, before_fit=lambda learn: learn.get_preds(), after_epoch=lambda learn: learn.get_preds())
     classifier(cbs=[GatherMetrics(), inner, outer]).fit(1)
     last = (inner, "after_pred")

@@ -2,6 +2,7 @@
 
 import pytest
 from fastai.callback.core import Callback
+from fastai.learner import Learner
 from harness import distributed, run_ranks
 from learners import On, caught_warnings, classifier, weights
 
@@ -35,31 +36,97 @@ HOLDERS = {
 
 
 def trained(*cbs):
-    learn = classifier(cbs=cbs)
+    learn = classifier(cbs=[GatherMetrics(), *cbs])
     with caught_warnings() as said:
         learn.fit(2)
     return weights(learn).tolist(), said
 
 
 @pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
-def test_a_switch_that_waits_for_before_train_gets_a_warning_whose_cure_works(holder):
+def test_a_switch_that_waits_for_before_train_is_put_back(holder):
     class Cured(Doubling):
         after_validate = Doubling.before_train
 
-    plain, _ = trained(Doubling(holder))
-    for evaluating in (ValidateEvery(2), On(after_step=dist_evaluate)):
-        changed, (said,) = trained(Doubling(holder), evaluating)
-        assert changed != plain and said.startswith("Doubling has before_validate") and "after_validate" in said
-    assert trained(Cured(holder), ValidateEvery(2)) == (plain, [])
+    class ByEpoch(Callback):
+        __init__, before_epoch = Doubling.__init__, Doubling.before_train
+        before_validate, before_batch = Doubling.before_validate, Doubling.before_batch
+
+    plain = trained(Doubling(holder))
+    assert plain != trained()
+    for kind in (Doubling, Cured, ByEpoch):
+        for evaluating in (ValidateEvery(2), On(after_step=dist_evaluate), On(after_step=Learner.get_preds)):
+            assert trained(kind(holder), evaluating) == plain, (kind, evaluating)
 
 
-def test_an_after_validate_that_leaves_the_switch_and_a_switch_that_waits_for_before_epoch():
-    class Logging(Doubling):
-        def after_validate(self):
+class Averaging(Callback):
+    """Validates an average of the weights, and swaps the real ones back at the epoch's end."""
+
+    def __init__(self, swap):
+        self.swap = swap
+
+    def before_fit(self):
+        self.other = [p.detach().clone() for p in self.model.parameters()]
+
+    def after_step(self):
+        for average, p in zip(self.other, self.model.parameters(), strict=True):
+            average.lerp_(p.detach(), 0.1)
+
+    def before_validate(self):
+        for i, p in enumerate(self.model.parameters()):
+            self.other[i] = self.swap(p, self.other[i])
+
+    after_epoch = before_validate
+
+
+def by_copy(p, other):
+    old = p.detach().clone()
+    p.data.copy_(other)
+    return old
+
+
+def by_data(p, other):
+    p.data, other.data = other.data, p.data
+    return other
+
+
+@pytest.mark.parametrize("swap", [by_copy, by_data])
+@pytest.mark.parametrize("size", [1, 2])
+def test_weights_that_are_swapped_in_until_after_epoch_are_swapped_out(swap, size):
+    def run(rank):
+        fitted = []
+        for extra in ([], [ValidateEvery(1)]):
+            with distributed(classifier(cbs=[GatherMetrics(), Averaging(swap), *extra])) as learn:
+                learn.fit(2)
+            fitted.append((weights(learn).tolist(), learn.final_record[1]))
+        return fitted
+
+    for plain, validated in run_ranks(size, run):
+        assert validated == plain
+
+
+def test_what_a_callback_counts_or_collects_is_no_switch():
+    class Counting(Callback):
+        passes, started = 0, []
+
+        def before_epoch(self):
             pass
 
-    assert "It has left options changed" in trained(Logging(HOLDERS["a dict of its own"]), ValidateEvery(2))[1][0]
-    assert "no before_epoch follows" in trained(On(before_epoch=id, before_validate=id), ValidateEvery(2))[1][0]
+        def before_validate(self):
+            self.passes += 1
+            self.started.append(self.train_iter)
+            self.sizes = []
+
+        def after_batch(self):
+            if not self.training:
+                self.sizes.append(len(self.y))
+
+    def peek(learn):
+        dist_evaluate(learn)
+        seen.append(sum(cb.sizes))
+
+    cb, seen = Counting(), []
+    trained(cb, On(after_step=peek))
+    assert cb.passes == len(cb.started) == 10 and seen == [23] * 8
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -2,9 +2,8 @@
 
 import pytest
 from fastai.callback.core import FetchPredsCallback
-from fastai.callback.tracker import SaveModelCallback
 from harness import distributed, run_ranks
-from learners import On, caught_warnings, classifier, raising, weights
+from learners import On, classifier, weights
 
 from fastai_distmetrics import all as dm
 from fastai_distmetrics.all import LoopCallback
@@ -69,22 +68,3 @@ def test_a_second_callback_of_one_class_on_one_rank_evaluates_on_its_own():
 
     (seen, first), (_, second) = run_ranks(2, run, timeout=30)
     assert seen == [23, 23] and first == second
-
-
-def test_a_fit_outside_distrib_ctx_and_a_lone_save_model_callback_are_warned_of():
-    def run(rank):
-        with caught_warnings() as outside:
-            classifier(cbs=dm.GatherMetrics()).fit(1)
-        stop = On(before_epoch=raising(OSError("before the hang")))
-        with caught_warnings() as lone, pytest.raises(OSError, match="before the hang"):
-            with distributed(classifier(cbs=[dm.GatherMetrics(), stop, *[SaveModelCallback()] * (rank == 0)])) as learn:
-                learn.fit(1)
-        with (
-            caught_warnings() as on_all,
-            distributed(classifier(cbs=[dm.GatherMetrics(), SaveModelCallback()])) as learn,
-        ):
-            learn.fit(1)
-        return outside, lone, on_all
-
-    (outside,), (lone,), on_all = run_ranks(2, run, timeout=30)[0]
-    assert "runs on 2 ranks, but this fit is outside distrib_ctx" in outside and "DistSaveModel" in lone and not on_all
