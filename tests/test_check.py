@@ -23,7 +23,7 @@ FAULTS = {
     "A history": ("recording.store.encode", lambda value: f"{value:.3f}" if type(value) is float else str(value)),
     "An allocation": ("profiling.probes.Gauge.hand_out", lambda self: 0),
     "A run that is stopped": ("checkpoint.checkpoint.DistCheckpoint._begin", lambda self: None),
-    "The watchdog": ("watchdog.watchdog.DistWatchdog.before_run", lambda self: None),
+    "The watchdog": ("watchdog.watchdog.DistWatchdog.around_run", lambda self, work: work()),
     "Validating in mid-epoch": ("loop.guard.set_generator_state", lambda state, device: None),
 }
 

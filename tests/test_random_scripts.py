@@ -18,6 +18,8 @@ from harness import run_ranks
 from random_scripts import CALLBACKS, FITS, METRICS, TRACKERS, draw_script, other_loader, plain_learner, run_every_way
 
 from fastai_distmetrics import all as dm
+from fastai_distmetrics.gathering.gather import Gathering
+from fastai_distmetrics.loop.hooks import Hooks
 
 USUAL = [draw_script(seed) for seed in range(15)]
 VALID_COLUMNS = ["valid_loss", *METRICS[1:]]
@@ -49,19 +51,12 @@ def assert_same_rows(got, want, columns, tolerance=0.0):
             assert_close([row[name] for row in got], [row[name] for row in want], name, tolerance)
 
 
-def has_exact_epochs(script):
-    return script.ranks == 1 or "GatherMetrics" in script.callbacks
-
-
 def ranks_agree(script, by_rank):
-    columns = ["step", "norm", *OTHER_COLUMNS, *(VALID_COLUMNS if has_exact_epochs(script) else [])]
-    # In the middle of an epoch, DDP's ranks each have batch-norm statistics of their own, and a stop leaves them so.
-    whole = by_rank[0].whole
-    ends_with_an_epoch = list(whole.validated)[-1] in {(row["fit"], row["step"]) for row in whole.epoch_rows}
+    columns = ["step", "norm", *OTHER_COLUMNS, *VALID_COLUMNS]
     for runs in by_rank[1:]:
         for got, want in [(runs.whole, by_rank[0].whole), (runs.resumed, by_rank[0].resumed)]:
             if want is not None:
-                assert_same_weights(got, want, statistics=ends_with_an_epoch)
+                assert_same_weights(got, want)
                 assert_same_rows(got.recorded, want.recorded, columns)
                 assert_same_rows(got.history, want.history, REPEATABLE)
                 assert not got.logged, "LogRows has logged off rank 0"
@@ -156,10 +151,6 @@ def test_the_usual_scripts_have_every_callback_and_every_kind_of_fit():
     assert {script.workers for script in USUAL} == {0, 1, 2}
 
 
-class GathersNothing(Callback):
-    pass
-
-
 class UsesRandomNumbers(dm.PeakMem):
     def column_values(self):
         torch.rand(1)
@@ -169,7 +160,7 @@ class UsesRandomNumbers(dm.PeakMem):
 FAULTS = {  # the promise that it breaks: which scripts can show it, and the fault
     metrics_equal_one_process: (
         lambda script: script.ranks == 2 and script.n_valid > 4 and "GatherMetrics" in script.callbacks,
-        lambda: mock.patch.object(dm, "GatherMetrics", GathersNothing),
+        lambda: mock.patch.multiple(Gathering, around_run=Hooks.around_run, around_validate=Hooks.around_validate),
     ),
     a_resumed_run_ends_as_the_whole_one: (
         lambda script: "DistCheckpoint" in script.callbacks and not TRACKERS & set(script.callbacks),

@@ -19,7 +19,8 @@ from torch import nn
 from fastai_distmetrics.all import read_history
 
 README = (Path(__file__).parents[1] / "README.md").read_text()
-EXAMPLE = re.search(r"``` ?python\n(.*?)```", README, re.DOTALL)[1]
+STOCK, WITH_OURS = re.findall(r"``` ?python\n(.*?)```", README, re.DOTALL)
+EXAMPLE = STOCK.partition("\n\n")[0] + "\n" + WITH_OURS  # with the imports
 STEPS = 12  # of an epoch, on each of 2 ranks
 
 pytestmark = pytest.mark.cuda

@@ -1,5 +1,7 @@
 """fastai's own callbacks, with one line of ours, on real ranks against one plain process."""
 
+import re
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -220,3 +222,22 @@ def test_ranks_that_each_train_a_fold_each_write_their_files(tmp_path):
     assert files(tmp_path / "two") == files(tmp_path / "one")
     assert weights(load_learner(tmp_path / "two/runs/fold=1/export.pkl")).tolist() == want[1]
     assert sorted(dm.read_runs(tmp_path / "two/runs").epochs) == [2, 3]
+
+
+@pytest.mark.slow
+def test_the_readmes_first_example(tmp_path):
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    code = re.search(r"``` ?python\n(.*?)```", readme, re.DOTALL)[1]
+
+    def run(size, rank):
+        learn = one_batch_an_epoch(size)
+        learn.dls.train.dataset = type("Items", (list,), {"loss_func": learn.loss_func})(learn.dls.train.dataset)
+        learn.dls.path = tmp_path / f"{size}-{rank}"
+        learn.dls.path.mkdir()
+        names = {"dls": learn.dls, "model": learn.model, "my_own_metric": Margin()}
+        exec(code, names)
+        return [[list(row) for row in names["learn"].recorder.values], weights(names["learn"])]
+
+    (want,) = run_ranks(1, partial(run, 1))
+    for got in run_ranks(2, partial(run, 2)):
+        assert_same(got, want, rtol=1e-2)

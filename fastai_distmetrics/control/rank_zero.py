@@ -173,9 +173,13 @@ class RankZero(LoopCallback):
 
     def around_step(self, work: Step) -> None:
         work()
-        step = self.learn.train_iter
-        if (step == 1 or step % self.every == 0) and self.phase == Kind.TRAIN and self.ranks.size > 1:
+        if self.phase != Kind.TRAIN or self.ranks.size == 1:
+            return
+        if self.learn.train_iter % self.every == 0:
             self._check(_A_STEP)
+        elif self.learn.train_iter == 1:  # only to see at once whether it changes the step
+            with patched(self, _held=None):
+                self._check(_A_STEP)
 
     # Running the callback, on rank 0.
 

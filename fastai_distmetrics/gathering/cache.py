@@ -25,7 +25,7 @@ from fastai_distmetrics.core.generators import generator_state, set_generator_st
 from fastai_distmetrics.core.models import device_of, stream_module
 from fastai_distmetrics.core.nested import as_plain_tensor, copied, map_leaves, retyped
 from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.core.snapshot import SMALL, Rebound, Snapshot
+from fastai_distmetrics.core.snapshot import SMALL, Contents, Rebound, Snapshot
 from fastai_distmetrics.core.source_lines import is_own_code
 from fastai_distmetrics.gathering.shard import Shard
 from fastai_distmetrics.loop.callback import LoopCallback
@@ -122,26 +122,34 @@ def _drawn_by(transform: object) -> set[str]:
 
 
 class _Settings:
-    "All that a loader, its dataset and its transforms hold, as it was when a pass ended."
+    "All that a loader, its dataset and its transforms hold, but for what a pass changes by itself."
 
     def __init__(self, loader: object) -> None:
         self._snapshot = Snapshot([loader], SMALL, follows=_is_searched, widest=64)
+        self._passing: set[tuple[int, object]] = set()
+
+    def end_pass(self) -> None:
+        "A pass over the training set may go through the same transforms, and draw what this one has not."
+        self._passing = {_place_of(change) for change in self._snapshot.changes()}
+        for obj in filter(lambda obj: hasattr(obj, "__dict__"), self._snapshot.objects):
+            self._passing |= {(id(vars(obj)), name) for name in (*_OF_A_PASS, *_drawn_by(obj))}
 
     def have_changed(self) -> bool:
-        "But for what a pass over this loader, or over one that shares its transforms, changes by itself."
-        passing = {id(vars(obj)): _drawn_by(obj) for obj in self._snapshot.objects if hasattr(obj, "__dict__")}
-        for change in self._snapshot.changes():
-            if not isinstance(change, Rebound):
-                return True
-            if change.key in _OF_A_PASS or change.key in passing.get(id(change.holder), ()):
-                continue
-            new = change.read()  # a tensor is a new one after a trip to another device
-            if not (isinstance(new, Tensor) and isinstance(change.old, Tensor) and new.cpu().equal(change.old.cpu())):
-                return True
-        return False
+        changes = (change for change in self._snapshot.changes() if _place_of(change) not in self._passing)
+        return not all(map(_has_only_moved, changes))
 
 
-_OF_A_PASS = ("rng", "it", "_DataLoader__idxs", "_iterator", "split_idx", "_n_inp", "_types", "_device")
+_OF_A_PASS = ("rng", "it", "split_idx", "_n_inp", "_types", "_device")
+
+
+def _place_of(change: Rebound | Contents) -> tuple[int, object]:
+    return id(change.holder), getattr(change, "key", None)
+
+
+def _has_only_moved(change: Rebound | Contents) -> bool:
+    "A tensor is a new one after a trip to another device."
+    new = change.read() if isinstance(change, Rebound) else None
+    return isinstance(new, Tensor) and isinstance(change.old, Tensor) and new.cpu().equal(change.old.cpu())
 
 # %% ../../nbs/api/gathering/cache.ipynb #d5365c40
 @dataclass
@@ -215,6 +223,7 @@ class CacheValidation(LoopCallback):
     def _fill(self, dl: Iterable[Any], cache: _Cache, caches: dict[str, _Cache], name: str) -> Iterator[Any]:
         "Load the batches, and keep them in `cache` while they fit. At the end, that joins `caches`."
         taken = sum(other.size for other in caches.values() if other.batches is not None)
+        settings = _Settings(cache.loader)
         for batch in _load_with_own_rng(dl, device_of(self.learn)):
             cache.size += _size_of(batch, self.cache_device)
             if taken + cache.size > self.max_mib * 2**20:
@@ -226,7 +235,8 @@ class CacheValidation(LoopCallback):
         if cache.batches is None:
             self._warn_of_budget(name, cache.size, taken)
         else:
-            cache.settings = _Settings(cache.loader)
+            settings.end_pass()
+            cache.settings = settings
 
     def _warn_of_budget(self, name: str, needed: int, taken: int) -> None:
         which = "the validation set" if name == "valid" else f"the set {name!r}"

@@ -42,10 +42,14 @@ class Digest(NamedTuple):
     loaded: Loaded | None = None
 
 
+def _is_sized(dataset: object) -> bool:
+    return hasattr(dataset, "__len__") and not isinstance(dataset, data.IterableDataset)
+
+
 def _items_of(loader: Any) -> Any:
     "Its dataset, or the part of that which its sampler lists. `None` if they cannot be counted."
     dataset = getattr(loader, "dataset", loader)
-    if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__len__"):
+    if not _is_sized(dataset):
         return None
     sampler = getattr(getattr(loader, "__dict__", {}).get("batch_sampler"), "sampler", None)
     chosen = getattr(sampler, "indices", sampler)
@@ -53,17 +57,21 @@ def _items_of(loader: Any) -> Any:
     return data.Subset(dataset, np.sort(np.asarray(chosen)).tolist()) if is_listed else dataset
 
 
-def _take_digest(loader: Any, loads: bool) -> Digest:
+def _take_digest(loader: Any) -> Digest:
     items = _items_of(loader)
     if items is None:
-        return Digest()
-    found = Digest(len(items))
+        return Digest(loaded=[])
     with suppress(Exception):  # whatever is wrong with the dataset, the pass itself will say so
-        found = found._replace(listed=digest_of(columns_of(items)))
+        return Digest(len(items), digest_of(columns_of(items)))
+    return Digest(len(items))
+
+
+def _loaded(loader: Any, positions: Sequence[int]) -> Loaded:
+    "Of a few of these items. It is empty if they cannot be loaded."
     with suppress(Exception):
-        if loads:
-            found = found._replace(loaded=digests_of_loaded(loader, items, spread(len(items), _MAX_LOADED)))
-    return found
+        few = [int(positions[i]) for i in spread(len(positions), _MAX_LOADED)]
+        return digests_of_loaded(loader, _items_of(loader), few)
+    return []
 
 
 _known: WeakKeyDictionary[object, tuple[object, Digest]] = WeakKeyDictionary()  # by loader, with what it held then
@@ -77,12 +85,15 @@ def digest(
     "It is taken once for a loader, unless the dataset is replaced or changes its length."
     loader = loader.dl if isinstance(loader, DistributedDL) else loader
     dataset = getattr(loader, "dataset", loader)
-    if dataset is loader or not hasattr(dataset, "__len__"):  # a list cannot be a weak key
-        return _take_digest(loader, loads)
-    held = id(dataset), len(dataset), loads
-    if again or loader not in _known or _known[loader][0] != held:
-        _known[loader] = held, _take_digest(loader, loads)
-    return _known[loader][1]
+    can_remember = dataset is not loader and _is_sized(dataset)  # a list cannot be a weak key
+    held = (id(dataset), len(dataset)) if can_remember else None
+    is_known = can_remember and not again and loader in _known and _known[loader][0] == held
+    found = _known[loader][1] if is_known else _take_digest(loader)
+    if loads and found.loaded is None:
+        found = found._replace(loaded=_loaded(loader, range(found.n or 0)))
+    if can_remember:
+        _known[loader] = held, found
+    return found
 
 # %% ../../nbs/api/gathering/data.ipynb #cd7b0852
 class Likeness(Enum):
@@ -116,10 +127,7 @@ def _look_closer(ranks: Ranks, loader: Any) -> Likeness:
     if all(len(a) == len(b) and _is_close(np.sort(a), np.sort(b)).all() for a, b in pairs):
         return Likeness.SIMILAR
     differs = np.any([~_is_close(a, b) for a, b in pairs if len(a) == len(b) == len(items)], axis=0)
-    positions = np.flatnonzero(differs)
-    mine = None
-    with suppress(Exception):
-        mine = digests_of_loaded(loader, items, positions[list(spread(len(positions), _MAX_LOADED))].tolist())
+    mine = _loaded(loader, np.flatnonzero(differs).tolist())
     loaded = ranks.gather("comparing the loaded items", mine)
     return Likeness.SAME if mine and None not in mine and loaded.count(mine) == ranks.size else Likeness.OTHER
 
@@ -151,7 +159,7 @@ def require_same_split(ranks: Ranks, loaders: Sequence[Any]) -> None:
     if getattr(loaders[0], "__dict__", {}).get("world_size") == 1:  # the user has told fastai not to share it out
         del named["training"]
     by_rank = ranks.together(
-        "comparing the data", lambda: {name: digest(dl, loads=name == "validation") for name, dl in named.items()}
+        "comparing the data", lambda: {name: digest(dl, loads=False) for name, dl in named.items()}
     )
     for name in reversed([name for name in named if all(name in digests for digests in by_rank)]):
         digests = [digests[name] for digests in by_rank]

@@ -188,7 +188,8 @@ def _replaced_by(cbs: Sequence[Callback], learn: Learner) -> list[Callback]:
     ours = [cb for cb in cbs if isinstance(cb, Hooks)]
     tools = [cb for cb in cbs if isinstance(cb, TrackerCallback | CSVLogger | TerminateOnNaNCallback)]
     newcomers = ours + tools if tools and has_ours(learn) else ours
-    return [old for old in learn.cbs if any(_are_equal(new, old) for new in newcomers)]
+    earlier = [old for old in learn.cbs if old not in get_own(learn, "_being_added", ())]
+    return [old for old in earlier if any(_are_equal(new, old) for new in newcomers)]
 
 
 @_wraps("add_cb")
@@ -200,6 +201,14 @@ def _add_cb(fastais: _Method, learn: Learner, cb: Any) -> Any:
         learn.cbs.insert(place, learn.cbs.pop())
         return learn
     return fastais(learn, cb)
+
+
+@_wraps("add_cbs")
+def _add_cbs(fastais: _Method, learn: Learner, cbs: Any) -> Any:
+    "Equal callbacks in one list are meant twice."
+    cbs = [cb() if isinstance(cb, type) else cb for cb in L(cbs)]
+    with patched(learn, _being_added=[cb for cb in cbs if cb not in learn.cbs]):
+        return fastais(learn, cbs)
 
 
 @_wraps("added_cbs")

@@ -48,7 +48,9 @@ class ValidateOn(ColumnsCallback):
             )
         self.set_name = name
         self._loader = dl
-        set_own(self, _arguments=((name, digest(dl, loads=False)), {}))  # a cell that is run again makes a new loader
+        set_own(
+            self, _arguments=((name, digest(dl, loads=False).listed), {})
+        )  # a cell that is run again makes a new loader
 
     def before_run(self) -> None:
         metrics = list(self.learn.metrics)

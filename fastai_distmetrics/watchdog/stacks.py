@@ -107,6 +107,7 @@ def _hook_in(frame: FrameType) -> str:
 
 
 _STEPS_OF_FASTAI = {
+    "Learner.get_preds": THE_LOADER,  # which it copies before its pass
     "Learner._backward": "the backward pass",
     "Learner._step": "the optimiser's step",
     "Learner._set_device": "the copy of a batch to the device",

@@ -78,7 +78,7 @@ def test_ranks_that_disagree_take_one_decision(size, tmp_path):
             )
         assert (weights(learn) == states[2]).all() and len(learn.history_logger.df) == 6
         assert (cbs[0].best, cbs[0].best_epoch, cbs[0].stopped_epoch) == (5, 2, 5)
-        assert sum("not the exact metric" in text for text in said) == (rank == 0)
+        assert not said
         assert out.getvalue().count("no improvement of score (maximised) for 3 epochs; the best was 5 at epoch 2") == (
             rank == 0
         )

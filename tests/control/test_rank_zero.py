@@ -8,7 +8,9 @@ import pytest
 import torch
 from fastai.callback import core
 from fastai.callback.core import Callback, FetchPredsCallback
+from fastai.callback.schedule import ParamScheduler, SchedLin
 from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback
+from fastai.callback.training import GradientClip
 from fastai.learner import load_learner
 from fastai.metrics import accuracy
 from fastai.optimizer import OptimWrapper
@@ -16,7 +18,7 @@ from fastai.test_utils import synth_learner
 from fastai.torch_core import num_distrib
 from gpus import GPU
 from harness import counted_collectives, distributed, run_ranks
-from learners import On, Trail, assert_same, caught_warnings, classifier, raising, scripted, table, weights
+from learners import On, Trail, assert_same, classifier, raising, scripted, table, weights
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -202,14 +204,19 @@ def test_fastais_trackers_decide_for_all_ranks():
     assert first[4][:40] == first[1]
 
 
-def test_weights_that_it_changes_in_a_step_are_made_equal_with_a_warning():
+def test_one_that_changes_a_step_is_refused_by_the_end_of_the_first():
     def run(rank):
-        with caught_warnings() as texts:
-            learn = fitted(RankZero(On(after_step=lambda learn: learn.model[0].weight.data.mul_(0.5))))
-        return weights(learn).tolist(), sum("drifted apart" in text for text in texts)
+        halving = On(after_step=lambda learn: learn.model[0].weight.data.mul_(0.5))
+        for cb, steps in ((halving, 1), (ParamScheduler({"lr": SchedLin(1, 0)}), 1), (GradientClip(1e9), 0)):
+            with distributed(classifier(cbs=RankZero(cb))) as learn:
+                with pytest.raises(ValueError, match=f"Add {cb!r} on every rank, without RankZero"):
+                    learn.fit(1)
+            assert learn.train_iter == steps
+            yield weights(learn).tolist()
 
-    first, second = run_ranks(2, run)
-    assert first[0] == second[0] and (first[1], second[1]) == (1, 0)
+    first, second = run_ranks(2, lambda rank: list(run(rank)))
+    assert first == second
+    classifier(cbs=RankZero(GradientClip())).fit(1)  # one process has nobody to drift from
 
 
 class Fetching(Callback):

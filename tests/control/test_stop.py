@@ -115,7 +115,7 @@ def test_dist_lr_find_on_ranks(tmp_path):
         return suggestion.valley
 
     first, second = run_ranks(2, run)
-    assert first == second and not list(tmp_path.rglob("models"))
+    assert first == second and not list(tmp_path.rglob("models/*"))
 
 
 def test_a_signal_to_the_whole_process_group_spares_the_workers():

@@ -172,9 +172,10 @@ def test_the_statistics_are_those_from_before_the_step():
         bad = poison(lambda learn: rank == 1 and learn.train_iter == 3)
         with distributed(classifier(n_train=96, norm=True, cbs=[note, DistTerminateOnNaN(), bad])) as learn:
             learn.fit(1)
-        return len(means), torch.equal(learn.model[1].running_mean, means[3])
+        return len(means), learn.model[1].running_mean.tolist(), means[3].tolist()
 
-    assert run_ranks(2, run) == [(4, True)] * 2
+    (steps, first, before), (_, second, _) = run_ranks(2, run)
+    assert steps == 4 and first == second == before
 
 
 def test_it_can_be_added_in_the_middle_of_an_epoch():

@@ -17,6 +17,8 @@ from fastprogress import fastprogress
 from harness import counted_collectives, distributed, run_ranks
 from learners import Fixed, On, classifier, raising, table
 
+from fastai_distmetrics.all import GatherMetrics
+
 
 def old_style(name, value):
     """A column added as fastai's users have done it."""
@@ -99,16 +101,16 @@ def test_ranks_combine_in_one_gather():
             Fixed({"some": "mean"}, **({"some": [rank, 1]} if rank else {})),
         ]
         counts = []
-        for added in ([], cbs):
+        for added in ([GatherMetrics()], cbs):
             with distributed(classifier(cbs=added)) as learn, counted_collectives() as calls:
                 learn.fit(2)
             counts.append(len(calls))
         with distributed(classifier(cbs=Fixed(["a"], **{"ab"[rank % 2]: 1}))) as bad:
             with pytest.raises(ValueError, match="failed on rank 1"):
                 bad.fit(1)
-        return list(learn.final_record[2:]), counts[1] - counts[0]  # one an epoch, and one at the start of the fit
+        return list(learn.final_record[2:]), counts[1] - counts[0]  # one an epoch
 
-    assert run_ranks(3, run) == [([2.0, 6, 1, 3, 1, [1, 2, 3], [3, 2, 1], [1.5, 1.0]], 3)] * 3
+    assert run_ranks(3, run) == [([2.0, 6, 1, 3, 1, [1, 2, 3], [3, 2, 1], [1.5, 1.0]], 2)] * 3
 
 
 @pytest.mark.slow

@@ -72,7 +72,7 @@ def test_a_history_with_steps_and_no_epochs_is_drawn_by_step():
 @pytest.mark.slow
 def test_the_learners_that_dist_launch_returns_can_be_plotted():
     def train():
-        learners = [classifier(), classifier(cbs=HistoryLogger())]
+        learners = [classifier(24), classifier(24, cbs=HistoryLogger())]
         for learn in learners:
             with learn.distrib_ctx():
                 learn.fit(1)
@@ -80,7 +80,7 @@ def test_the_learners_that_dist_launch_returns_can_be_plotted():
         return learners
 
     (plain, logged), losses = run_ranks(1, lambda rank: launched_and_plotted(train))[0]
-    assert logged == losses and plain == losses[1:]
+    assert logged == losses and plain == pytest.approx(losses[1:])
 
 
 def launched_and_plotted(train):

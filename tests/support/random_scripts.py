@@ -127,9 +127,9 @@ class Script:
 
     def without_observers(self):
         """The same script, with only the callbacks that may change a weight."""
-        kept = {"DistCheckpoint", "GradientAccumulation", "MixUp", *TRACKERS}
+        kept = {"GatherMetrics", "DistCheckpoint", "GradientAccumulation", "MixUp", *TRACKERS}
         if TRACKERS & set(self.callbacks):  # they decide from the rows
-            kept |= {"GatherMetrics", "ValidateEvery"}
+            kept.add("ValidateEvery")
         if "DistCheckpoint" not in self.callbacks:  # a loader takes a seed from torch's generator, and a cache does not
             kept.add("CacheValidation")
         return replace(self, callbacks=tuple(name for name in self.callbacks if name in kept))

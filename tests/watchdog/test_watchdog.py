@@ -13,12 +13,12 @@ import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
+from fastai.callback import core
 from fastai.callback.core import Callback
-from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from gpus import GPU
 from hanging import BY_EXCEPTION, BY_WATCHDOG, run_until_exit
 from harness import counted_collectives, distributed, run_ranks
-from learners import On, classifier, raising, scripted, weights
+from learners import On, classifier, raising, weights
 
 from fastai_distmetrics.all import (
     DistWatchdog,
@@ -27,7 +27,6 @@ from fastai_distmetrics.all import (
     RankZero,
     ValidateEvery,
     ValidateOn,
-    dist_lr_find,
 )
 from fastai_distmetrics.watchdog.stacks import Place
 from fastai_distmetrics.watchdog.status import RankState, Status
@@ -102,7 +101,7 @@ def test_the_stores_host_in_a_loader_or_a_metric_outside_a_fit(part, call):
         if part == "metric":
             learn.metrics = score
         elif rank == 0:
-            learn.dls.valid.after_item = lambda item: hang() if learn.dist_watchdog._watch else item
+            learn.dls.valid.after_item = lambda item: hang() if learn.dist_watchdog.now.kind == "validate" else item
         with distributed(learn):
             getattr(learn, call)()
 
@@ -141,12 +140,12 @@ def in_a_later_collective(learn):
 )
 def test_a_rank_that_stopped_early_alone_and_went_on(culprit, then, code):
     def cbs(rank, learn):
-        scripted(learn, [1, 0, 0] if rank == culprit else [1, 2, 3])
-        return [watchdog(), EarlyStoppingCallback("score", patience=1)]
+        stop = raising(core.CancelFitException(), lambda learn: rank == culprit and learn.epoch == 1)
+        return [watchdog(), On(after_epoch=stop)]
 
     outcome = run_until_exit(2, fitting(cbs, then), ending=[1 - culprit], rank_0_hosts=True)
-    assert outcome.headline.startswith(f"Rank {culprit} has left the fit at epoch 1: EarlyStoppingCallback.after_epoch")
-    assert "Use DistEarlyStopping" in outcome.verdicts[0] and outcome.codes[1 - culprit] == code
+    assert outcome.headline.startswith(f"Rank {culprit} has left the fit at epoch 1: On.after_epoch")
+    assert "Add DistStop" in outcome.verdicts[0] and outcome.codes[1 - culprit] == code
     has_note = f"DistWatchdog: {outcome.headline}" in outcome.errors[1 - culprit]
     assert has_note == (code == BY_EXCEPTION)
 
@@ -298,31 +297,3 @@ def test_in_the_first_fit_on_gpus_a_rank_that_waits_for_a_result_is_not_blamed()
 
     for headline in run_ranks(2, run, backend="gpu"):
         assert re.fullmatch(r"Rank 1 has been in Upload.after_batch .* Rank 0 waits for it in Upload.*", headline)
-
-
-@pytest.mark.slow
-def test_a_hang_in_fastais_lr_find_names_ours():
-    def run(rank):
-        learn = warm(classifier(n_train=32))
-        with distributed(learn):
-            dist_lr_find(learn.add_cb(DistWatchdog(60)), num_it=6, show_plot=False, suggest_funcs=None)
-            learn.add_cb(watchdog()).lr_find(num_it=12, stop_div=False, show_plot=False, suggest_funcs=None)
-            hang()
-
-    outcome = run_until_exit(2, run, ending=[0])
-    assert outcome.headline.startswith("Rank 1 has left lr_find") and outcome.codes[0] == BY_WATCHDOG
-    advice = outcome.verdicts[0].partition("\n\n")[0].splitlines()[1:]
-    assert len(advice) == 1 and "dist_lr_find(learn)" in advice[0]
-
-
-@pytest.mark.slow
-def test_fastais_save_model_on_one_rank_gets_its_cure():
-    def cbs(rank, learn):
-        return [
-            watchdog(),
-            SaveModelCallback() if rank == 0 else On(after_fit=lambda learn: dist.all_reduce(torch.ones(1))),
-        ]
-
-    outcome = run_until_exit(2, fitting(cbs))
-    assert "barrier, called from SaveModelCallback.after_fit" in outcome.headline
-    assert "Add DistSaveModel on every rank" in outcome.verdicts[0]
