@@ -38,10 +38,9 @@ def assert_close(got, want, what, tolerance=0.0):
     np.testing.assert_allclose(np.asarray(got, float), np.asarray(want, float), tolerance, tolerance, err_msg=what)
 
 
-def assert_same_weights(got, want, tolerance=0.0, statistics=True):
+def assert_same_weights(got, want, tolerance=0.0):
     for name in want.state:
-        if statistics or "running_" not in name:
-            assert_close(got.state[name], want.state[name], name, tolerance)
+        assert_close(got.state[name], want.state[name], name, tolerance)
 
 
 def assert_same_rows(got, want, columns, tolerance=0.0):
@@ -75,8 +74,7 @@ def metrics_equal_one_process(script, by_rank):
     for place, state in whole.validated.items():
         plain.model.load_state_dict(state)
         want = {}
-        if has_exact_epochs(script) or place not in epoch_ends:
-            want |= zip(VALID_COLUMNS, plain.validate(), strict=True)
+        want |= zip(VALID_COLUMNS, plain.validate(), strict=True)
         if "ValidateOn" in script.callbacks:
             want |= zip(OTHER_COLUMNS, plain.validate(dl=other_loader(script)), strict=True)
         for row in rows:

@@ -42,7 +42,7 @@ _Method = Callable[..., Any]
 # %% ../../nbs/api/loop/learner.ipynb #f54f9abd
 def _fastais(name: str) -> _Method:
     "This method of `Learner` without our wrapper, which it has already if this module is run again by `%autoreload`."
-    present = getattr(Learner, name)
+    present: _Method = getattr(Learner, name)
     return getattr(present, "_fastais", present)
 
 
