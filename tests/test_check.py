@@ -1,5 +1,6 @@
 """`python -m fastai_distmetrics.check` passes, and each of its lines can fail."""
 
+import contextlib
 import io
 import os
 import subprocess
@@ -24,7 +25,7 @@ FAULTS = {
     "An allocation": ("profiling.probes.Gauge.hand_out", lambda self: 0),
     "A run that is stopped": ("checkpoint.checkpoint.DistCheckpoint._begin", lambda self: None),
     "The watchdog": ("watchdog.watchdog.DistWatchdog.around_run", lambda self, work: work()),
-    "Validating in mid-epoch": ("loop.guard.set_generator_state", lambda state, device: None),
+    "Validating in mid-epoch": ("loop.guard.keeping_rng", contextlib.nullcontext),
 }
 
 

@@ -70,11 +70,9 @@ def metrics_equal_one_process(script, by_rank):
         if every_row:
             assert len(every_row) == len(places), f"{len(every_row)} rows for {len(places)} validations"
             rows += [{"fit": fit, "step": step} | row for (fit, step), row in zip(places, every_row, strict=True)]
-    epoch_ends = {(row["fit"], row["step"]) for row in whole.epoch_rows}
     for place, state in whole.validated.items():
         plain.model.load_state_dict(state)
-        want = {}
-        want |= zip(VALID_COLUMNS, plain.validate(), strict=True)
+        want = dict(zip(VALID_COLUMNS, plain.validate(), strict=True))
         if "ValidateOn" in script.callbacks:
             want |= zip(OTHER_COLUMNS, plain.validate(dl=other_loader(script)), strict=True)
         for row in rows:

@@ -188,15 +188,34 @@ def test_gathering_lasts_until_distrib_ctx_ends_and_a_plain_learner_stays_fastai
 
 
 @pytest.mark.slow
-def test_after_the_first_run_a_validation_takes_four_exchanges():
+def test_one_rank_turns_gathering_on_for_an_evaluation_at_no_cost_where_all_have_it():
     def run(rank):
-        with distributed(classifier(metrics=[accuracy, dm.StreamF1()])) as learn:
-            learn.validate()
-            with counted_collectives() as calls:
-                learn.validate()
-        return calls.count("all_gather")
+        results = []
+        for cbs in ([dm.GatherMetrics()], [dm.GatherMetrics()] * (rank == 1)):
+            with distributed(classifier(metrics=accuracy)) as learn, counted_collectives() as calls:
+                results.append([*learn.validate(cbs=cbs), calls.count("all_gather"), learn.get_preds(cbs=cbs)[0]])
+        return results
 
-    assert run_ranks(2, run) == [4, 4]
+    plain = classifier(metrics=accuracy)
+    for results in run_ranks(3, run):
+        assert_same(results[0], [*plain.validate(), 4, plain.get_preds()[0]])
+        assert_same(results[1], [*plain.validate(), 5, plain.get_preds()[0]])
+
+
+@pytest.mark.slow
+def test_an_evaluation_of_the_users_own():
+    def run(rank):
+        with distributed(classifier(metrics=[Margin(), dm.StreamF1()])) as learn:
+            whole = learn.dls.valid
+            with learn.validation_context():
+                learn._do_epoch_validate()
+            values = learn.final_record
+            with learn:
+                return [*values, learn.get_preds(dl=whole, inner=True)[0]]
+
+    want = run(0)
+    for got in run_ranks(2, run):
+        assert_same(got, want)
 
 
 @pytest.mark.slow

@@ -19,9 +19,10 @@ from torch import Tensor
 
 from fastai_distmetrics.checkpoint.packing import bytes_in, packed_bytes
 from fastai_distmetrics.checkpoint.pieces import mapped_bytes, pieces_of
+from fastai_distmetrics.control.stateful import stateful_callbacks
 from fastai_distmetrics.core.files import replacing
+from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.core.patching import get_own
-from fastai_distmetrics.loop.stateful import StateDict, stateful_callbacks
 
 # %% ../../nbs/api/checkpoint/best_models.ipynb #60329ce6
 class ModelSaver(Protocol):

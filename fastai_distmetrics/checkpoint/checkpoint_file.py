@@ -26,7 +26,7 @@ from fastai_distmetrics.checkpoint.packing import checksum, packed, unpacked
 from fastai_distmetrics.checkpoint.pieces import PiecewiseWriter, note_mapping
 from fastai_distmetrics.checkpoint.position import Position, Stage
 from fastai_distmetrics.core.files import replacing
-from fastai_distmetrics.loop.stateful import StateDict
+from fastai_distmetrics.core.nested import StateDict
 
 # %% ../../nbs/api/checkpoint/checkpoint_file.ipynb #d9a0af5b
 class CheckpointError(ValueError):

@@ -20,8 +20,7 @@ from torch.nn.parameter import is_lazy
 from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint
 from fastai_distmetrics.checkpoint.packing import map_tensors
 from fastai_distmetrics.checkpoint.pieces import Placeholder, is_large, pieces_of
-from fastai_distmetrics.core.nested import as_plain_tensor
-from fastai_distmetrics.loop.stateful import StateDict
+from fastai_distmetrics.core.nested import StateDict, as_plain_tensor
 from fastai_distmetrics.ranks.ranks import Ranks
 
 # %% ../../nbs/api/checkpoint/fetching.ipynb #55835a13

@@ -27,9 +27,10 @@ from fastai_distmetrics.checkpoint.outside_model import LossState, ParameterGrou
 from fastai_distmetrics.checkpoint.packing import map_tensors, packed, unpacked
 from fastai_distmetrics.checkpoint.position import Stage
 from fastai_distmetrics.checkpoint.switches import Switches
+from fastai_distmetrics.control.stateful import CallbackState, Stateful, stateful_callbacks
 from fastai_distmetrics.core.models import device_of
+from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.core.patching import get_own
-from fastai_distmetrics.loop.stateful import CallbackState, StateDict, Stateful, stateful_callbacks
 from fastai_distmetrics.ranks.ranks import blaming, warn_once
 
 # %% ../../nbs/api/checkpoint/learner_state.ipynb #3a6b303f

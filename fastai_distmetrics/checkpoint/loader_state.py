@@ -12,8 +12,9 @@ from fastai.distributed import DistributedDL
 from fastai.learner import Learner
 
 from fastai_distmetrics.checkpoint.packing import checksum, packed, unpacked
+from fastai_distmetrics.control.stateful import Stateful, has_state_dict
 from fastai_distmetrics.core.models import device_of
-from fastai_distmetrics.loop.stateful import StateDict, Stateful, has_state_dict
+from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/checkpoint/loader_state.ipynb #2ed13c54

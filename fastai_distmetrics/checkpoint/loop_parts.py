@@ -19,11 +19,11 @@ from fastai.learner import Learner, Recorder
 
 from fastai_distmetrics.checkpoint.identity import bare_model
 from fastai_distmetrics.checkpoint.packing import can_pack
+from fastai_distmetrics.control.stateful import CallbackState, own_attributes
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.core.models import ddp_of
-from fastai_distmetrics.core.nested import as_plain_tensor, map_leaves
+from fastai_distmetrics.core.nested import StateDict, as_plain_tensor, map_leaves
 from fastai_distmetrics.core.patching import get_own, set_own
-from fastai_distmetrics.loop.stateful import CallbackState, StateDict, own_attributes
 
 # %% ../../nbs/api/checkpoint/loop_parts.ipynb #ed4cb42a
 def scaler_of(

@@ -17,10 +17,11 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from fastcore.foundation import L
 from torch import Tensor
 
-from fastai_distmetrics.core.items import lists_of_length, sample_of, spread
+from fastai_distmetrics.core.items import lists_of_length, spread
 from fastai_distmetrics.core.nested import as_plain_tensor
 
 # %% ../../nbs/api/checkpoint/marks.ipynb #f5347eec
@@ -40,6 +41,15 @@ class MarkedDataset(NamedTuple):
     without_root: Marks  # empty unless some of its files lie directly in the folder that holds them all
 
 # %% ../../nbs/api/checkpoint/marks.ipynb #cdd3bba3
+def sample_of(values: Any, most: int) -> list[Any]:
+    "Evenly spaced entries of a list, an array or a tensor. A table's are pairs of an index and a row."
+    positions = spread(len(values), most)
+    if isinstance(values, pd.DataFrame | pd.Series):
+        rows = values.iloc[list(positions)]
+        return list(zip(rows.index, rows.to_numpy().tolist(), strict=True))
+    return [values[i] for i in positions]
+
+
 def _values_in(item: object) -> list[Any] | None:
     "A sample of the values of a row or a record; `None` for any other item."
     if isinstance(item, Mapping):

@@ -17,10 +17,11 @@ from fastai.learner import Learner, Metric
 from torch import nn
 
 from fastai_distmetrics.checkpoint.packing import can_pack
+from fastai_distmetrics.control.stateful import Stateful, has_state_dict
+from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.gathering.merge import MergeableMetric
 from fastai_distmetrics.loop.proxies import MetricProxy
-from fastai_distmetrics.loop.stateful import StateDict, Stateful, has_state_dict
 from fastai_distmetrics.metrics.bins import Binning
 from fastai_distmetrics.metrics.inputs import Task
 from fastai_distmetrics.metrics.kept import KeptRows

@@ -17,9 +17,8 @@ from fastai.optimizer import Optimizer, OptimWrapper
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fastai_distmetrics.core.nested import map_leaves
+from fastai_distmetrics.core.nested import StateDict, map_leaves
 from fastai_distmetrics.core.patching import get_own
-from fastai_distmetrics.loop.stateful import StateDict
 
 # %% ../../nbs/api/checkpoint/model_parts.ipynb #3921430b
 @dataclass

@@ -23,7 +23,7 @@ from torch.nn.parameter import is_lazy
 from fastai_distmetrics.checkpoint.identity import bare_model
 from fastai_distmetrics.checkpoint.model_parts import Buffers, gradients_of, innermost_optimiser, load_gradients
 from fastai_distmetrics.core.models import device_of
-from fastai_distmetrics.loop.stateful import StateDict
+from fastai_distmetrics.core.nested import StateDict
 
 # %% ../../nbs/api/checkpoint/outside_model.ipynb #f9577e3b
 _MAX_DEPTH = 4  # attributes, from a loss function or a callback to a module or a parameter

@@ -38,10 +38,11 @@ from fastai_distmetrics.checkpoint.position import Position, Stage
 from fastai_distmetrics.checkpoint.script import Action, Plan, Script
 from fastai_distmetrics.checkpoint.set_aside import SetAside
 from fastai_distmetrics.checkpoint.training_pass import TrainingPass, why_whole_epochs
+from fastai_distmetrics.control.stateful import stateful_callbacks
 from fastai_distmetrics.control.vote import SaveClock, StepVote
 from fastai_distmetrics.core.models import device_of, unwrapped
+from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.loop.run import current_run
-from fastai_distmetrics.loop.stateful import StateDict, stateful_callbacks
 from fastai_distmetrics.ranks.one_process import writes_files
 from fastai_distmetrics.ranks.ranks import ranks_of, warn_once
 from fastai_distmetrics.recording.logger import HistoryLogger

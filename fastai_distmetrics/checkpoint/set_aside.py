@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fastai_distmetrics.checkpoint.packing import map_tensors
 from fastai_distmetrics.checkpoint.pieces import Placeholder, fills_its_storage, is_large, mapped_bytes, pieces_of
-from fastai_distmetrics.loop.stateful import StateDict
+from fastai_distmetrics.core.nested import StateDict
 
 # %% ../../nbs/api/checkpoint/set_aside.ipynb #073d61ba
 _IN_MEMORY = 2**20  # bytes of tensors that are simply copied, so that a tiny model needs no file

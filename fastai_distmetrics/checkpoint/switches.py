@@ -30,9 +30,8 @@ from fastai_distmetrics.checkpoint.owners import (
     numbered,
     transforms_of,
 )
-from fastai_distmetrics.core.nested import with_parts
+from fastai_distmetrics.core.nested import StateDict, with_parts
 from fastai_distmetrics.core.patching import get_own, set_own
-from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/checkpoint/switches.ipynb #502e47d9

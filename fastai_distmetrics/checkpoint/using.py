@@ -30,10 +30,10 @@ from fastai_distmetrics.checkpoint.owners import loaders_of
 from fastai_distmetrics.checkpoint.packing import map_tensors, unpacked
 from fastai_distmetrics.checkpoint.plain_learner import as_plain_learner
 from fastai_distmetrics.control.signalled import export_warning
+from fastai_distmetrics.control.stateful import Stateful
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.core.models import device_of
-from fastai_distmetrics.loop.stateful import Stateful
 from fastai_distmetrics.ranks.one_process import writes_files
 from fastai_distmetrics.ranks.ranks import ranks_of, warn_once
 

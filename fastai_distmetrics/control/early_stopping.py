@@ -20,11 +20,10 @@ from fastai_distmetrics.control.scored import ScoredWeights
 from fastai_distmetrics.control.tracker import Comp, Tracker
 from fastai_distmetrics.core.arguments import flag, number, optional
 from fastai_distmetrics.core.models import unwrapped
-from fastai_distmetrics.core.nested import copied
+from fastai_distmetrics.core.nested import StateDict, copied
 from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.loop.hooks import Step
 from fastai_distmetrics.loop.run import current_run
-from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.recording.rows import Row, place
 
 _ABOUT_THE_STOP = ("reason", "stopped_epoch", "stopped_step")

@@ -32,15 +32,15 @@ from fastai.torch_core import rank_distrib
 from fastcore.foundation import L
 from torch import Tensor
 
+from fastai_distmetrics.control.stateful import CallbackState
 from fastai_distmetrics.core.arguments import whole_number
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.core.models import device_of, unwrapped
-from fastai_distmetrics.core.nested import as_plain_tensor
+from fastai_distmetrics.core.nested import StateDict, as_plain_tensor
 from fastai_distmetrics.core.patching import get_own, patched, set_own
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Kind, Step, outermost, own_error
 from fastai_distmetrics.loop.run import current_run
-from fastai_distmetrics.loop.stateful import CallbackState, StateDict
 from fastai_distmetrics.ranks.one_process import on_its_own
 from fastai_distmetrics.ranks.ranks import CANCELS, require_same
 

@@ -15,8 +15,8 @@ from fastai.torch_core import rank_distrib
 
 from fastai_distmetrics.control.tracker import Comp, Tracker
 from fastai_distmetrics.core.arguments import number
+from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.loop.hooks import callbacks_of
-from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/control/reduce_lr.ipynb #b020c8ed

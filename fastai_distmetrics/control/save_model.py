@@ -28,10 +28,10 @@ from fastai_distmetrics.control.tracker import Comp, Tracker
 from fastai_distmetrics.core.arguments import file_name, flag, whole_number
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.core.models import device_of, unwrapped
+from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.core.patching import get_own, patched, set_own
 from fastai_distmetrics.loop.hooks import Step
 from fastai_distmetrics.loop.run import current_run
-from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.ranks.one_process import as_first_rank
 
 _OWN_FILE = "Give each job and each saver a file of its own, with NamedRun or with DistSaveModel's fname."

@@ -25,7 +25,7 @@ from fastai_distmetrics.control.workers import WorkerShield
 from fastai_distmetrics.core.arguments import ArgumentError, flag, number, optional, whole_number
 from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Kind, Scope, Step, outermost
+from fastai_distmetrics.loop.hooks import Kind, Step, outermost
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
 from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.ranks.ranks import require_same
@@ -180,7 +180,7 @@ class DistStop(LoopCallback):
     def _is_epochs_validation(self) -> bool:
         "Whether this pass validates after an epoch's training. One inside a training step cannot be left."
         now, scopes = self.now, self.scopes
-        return now.kind == Kind.VALIDATE and bool(now.name) and Scope.EPOCH in scopes and Scope.TRAIN not in scopes
+        return now.kind == Kind.VALIDATE and bool(now.name) and Kind.EPOCH in scopes and Kind.TRAIN not in scopes
 
     def _must_leave_validation(self) -> bool:
         ranks, is_signalled = self.ranks, self._signal is not None

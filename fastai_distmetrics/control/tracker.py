@@ -19,11 +19,11 @@ import numpy as np
 
 from fastai_distmetrics.core.arguments import flag, function, number, one_of, optional, text
 from fastai_distmetrics.core.combining import combine
-from fastai_distmetrics.core.direction import higher_by_name
+from fastai_distmetrics.core.names import higher_by_name
+from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.loop.hooks import Kind
 from fastai_distmetrics.loop.run import run_of
-from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.ranks.ranks import require_same
 from fastai_distmetrics.recording.columns import declared_direction
 from fastai_distmetrics.recording.rows import Row, RowCallback, headings, place

@@ -65,13 +65,7 @@ def number(
     raise ArgumentError.about(name, ", ".join(wanted), value)
 
 
-def whole_number(
-    name: str,  # The argument's
-    value: object,
-    *,
-    at_least: int | None = None,
-    unit: str = "",  # Such as "steps"
-) -> int:
+def whole_number(name: str, value: object, *, at_least: int | None = None, unit: str = "") -> int:
     "An integer, or a float that is one, such as `1e3`. `True` and `False` are taken for mistakes."
     plain = _as_python(value)
     if isinstance(plain, float) and plain.is_integer():

@@ -20,20 +20,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastai_distmetrics.core.nested import as_plain_tensor, leaves, with_parts
+from fastai_distmetrics.core.nested import as_wide_array, leaves, with_parts
 
 _OF_WHOLE_NUMBERS: dict[str, Callable[[list[int]], int]] = {"sum": sum, "min": min, "max": max}
 
 # %% ../../nbs/api/core/combining.ipynb #9f3bd10a
-def _as_wide_array(value: object) -> NDArray[Any]:
-    "On the CPU, and in float64 if it is floating point."
-    if isinstance(value, Tensor):
-        tensor = as_plain_tensor(value).cpu()
-        return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
-    array = np.asarray(value)
-    return array.astype(np.float64) if array.dtype.kind == "f" else array
-
-
 def _combine_numbers(how: str, parts: list[Any]) -> Any:
     "The result is a tensor if any part is one, or else an array if any is one, or else a Python number."
     if how in _OF_WHOLE_NUMBERS and all(isinstance(part, int) for part in parts):
@@ -41,7 +32,7 @@ def _combine_numbers(how: str, parts: list[Any]) -> Any:
     for part in parts:
         if not isinstance(part, Real | np.ndarray | np.generic | Tensor):
             raise TypeError(f"cannot take the {how} of a {type(part).__name__}")
-    stacked = np.stack(np.broadcast_arrays(*[_as_wide_array(part) for part in parts]))
+    stacked = np.stack(np.broadcast_arrays(*[as_wide_array(part) for part in parts]))
     if how == "mean" and (stacked == stacked[0]).all():
         how = "max"  # equal values keep their bits
     with np.errstate(invalid="ignore"):
@@ -83,23 +74,18 @@ def combine(
 Outline = list[NDArray[np.float64] | str]
 
 
-def outline(
-    value: object,  # Anything
-) -> Outline:
+def outline(value: object) -> Outline:
     "Its leaves, as arrays of float64 where they are numbers, and otherwise as text without memory addresses."
     found: Outline = []
     for leaf in leaves(value):
         try:
-            found.append(np.asarray(_as_wide_array(leaf), np.float64))
+            found.append(np.asarray(as_wide_array(leaf), np.float64))
         except (TypeError, ValueError):
             found.append(re.sub(" at 0x[0-9a-f]+", "", repr(leaf)))
     return found
 
 
-def nearly_equal(
-    first: Outline,  # One rank's
-    second: Outline,  # Another's
-) -> bool:
+def nearly_equal(first: Outline, second: Outline) -> bool:
     "Whether they differ by no more than a GPU's order of summation would."
 
     def alike(a: NDArray[np.float64] | str, b: NDArray[np.float64] | str) -> bool:

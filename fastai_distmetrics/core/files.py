@@ -47,10 +47,8 @@ def has_gone(pid: int, start: int) -> bool:
 
 # %% ../../nbs/api/core/files.ipynb #c2bbbb0b
 @contextmanager
-def replacing(
-    path: Path,  # The file to write; a link is followed
-) -> Iterator[IO[bytes]]:
-    "A file to write to, which takes the place of `path` only once it is whole and on disk."
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    "A file to write to, which takes the place of `path` only once it is whole and on disk. A link is followed."
     path = path.resolve()
     clear_drafts(path)  # first, since they may be what fills the disk
     writer = f"{machine()}-{os.getpid()}-{start_time()}"
@@ -92,9 +90,7 @@ class _Draft(io.FileIO):
             raise self.failure from None
 
 # %% ../../nbs/api/core/files.ipynb #f360ddc0
-def clear_drafts(
-    path: Path,  # A file that `replacing` writes
-) -> None:
+def clear_drafts(path: Path) -> None:
     "Delete the drafts in its folder that nobody is writing any more."
     path = path.resolve()
     try:

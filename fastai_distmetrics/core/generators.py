@@ -31,10 +31,8 @@ def _as_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
-def generator_state(
-    device: torch.device,  # The model's; its own generator is included
-) -> dict[str, Any]:
-    "The state of the global generators."
+def generator_state(device: torch.device) -> dict[str, Any]:
+    "The state of the global generators, with that of `device`."
     kind, keys, *rest = np.random.get_state()
     state = {
         "python": random.getstate(),
@@ -47,10 +45,7 @@ def generator_state(
     return state
 
 
-def set_generator_state(
-    state: dict[str, Any],  # From `generator_state`
-    device: torch.device,  # The same kind of device as it was given
-) -> None:
+def set_generator_state(state: dict[str, Any], device: torch.device) -> None:
     "Restore the global generators."
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
@@ -68,9 +63,7 @@ class Seeds(NamedTuple):
     device: int
 
 
-def seeds_for(
-    key: SeedKey,  # Whole numbers and text, such as the run's seed, the epoch and the step
-) -> Seeds:
+def seeds_for(key: SeedKey) -> Seeds:
     "The same seeds in every process, and unrelated ones for any other key."
     digest = hashlib.blake2b(repr(key).encode(), digest_size=28).digest()
     return Seeds(*struct.unpack("<QIQQ", digest))  # NumPy takes only 32 bits
@@ -91,11 +84,8 @@ def _seed_device(device: torch.device, seed: int) -> None:
         module.manual_seed(seed)
 
 
-def seed_generators(
-    key: SeedKey,  # As for `seeds_for`
-    device: torch.device | None = None,  # Its generator is seeded too
-) -> None:
-    "Seed Python's, NumPy's and torch's global generators."
+def seed_generators(key: SeedKey, device: torch.device | None = None) -> None:
+    "Seed Python's, NumPy's and torch's global generators, and that of `device`."
     seeds = seeds_for(key)
     random.seed(seeds.python)
     np.random.seed(seeds.numpy)
@@ -105,22 +95,24 @@ def seed_generators(
 
 # %% ../../nbs/api/core/generators.ipynb #24426726
 @contextmanager
-def seeded(
-    seed: int,  # Any whole number
-) -> Iterator[None]:
-    "Seed the CPU's generators for this block, and restore them afterwards."
-    cpu = torch.device("cpu")
-    before = generator_state(cpu)
-    seed_generators((int(seed),))
+def keeping_rng(device: torch.device) -> Iterator[None]:
+    "Restore the global generators after this block."
+    before = generator_state(device)
     try:
         yield
     finally:
-        set_generator_state(before, cpu)
+        set_generator_state(before, device)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    "Seed the CPU's generators for this block, and restore them afterwards."
+    with keeping_rng(torch.device("cpu")):
+        seed_generators((int(seed),))
+        yield
 
 # %% ../../nbs/api/core/generators.ipynb #bb41e4ff
-def loader_generators(
-    dl: object,  # Any loader
-) -> Iterator[tuple[SeedKey, Generator]]:
+def loader_generators(dl: object) -> Iterator[tuple[SeedKey, Generator]]:
     "The generators that `dl` and its samplers hold, each with a key that says where it is held."
 
     def attributes(holder: object) -> dict[str, Any]:
@@ -136,9 +128,7 @@ def loader_generators(
 
 
 @contextmanager
-def keeping_loader_rng(
-    dl: object,  # Any loader
-) -> Iterator[None]:
+def keeping_loader_rng(dl: object) -> Iterator[None]:
     "After this block, restore the generators that `dl` holds now."
     with ExitStack() as stack:
         for _, generator in loader_generators(dl):

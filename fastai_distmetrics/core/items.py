@@ -29,7 +29,7 @@ from torch import Tensor
 from torch.utils import data
 
 from fastai_distmetrics.core.generators import seeded
-from fastai_distmetrics.core.nested import as_plain_tensor, leaves
+from fastai_distmetrics.core.nested import as_wide_array, leaves
 
 _MAX_COLUMNS = 16  # of one list; and a list that is no longer may be a list of columns
 _MAX_FLAT = 2**17  # sampled items that are rows, paths or numbers
@@ -41,15 +41,6 @@ Column = NDArray[Any]  # a number for each item: float64 if rounding may move it
 def spread(n: int, most: float) -> range:
     "At most `most` of `n` positions, evenly spaced from the first."
     return range(0, n, max(1, math.ceil(n / most)))
-
-
-def sample_of(values: Any, most: int) -> list[Any]:
-    "Evenly spaced entries of a list, an array or a tensor. A table's are pairs of an index and a row."
-    positions = spread(len(values), most)
-    if isinstance(values, pd.DataFrame | pd.Series):
-        rows = values.iloc[list(positions)]
-        return list(zip(rows.index, rows.to_numpy().tolist(), strict=True))
-    return [values[i] for i in positions]
 
 
 def lists_of_length(holder: Any, n: int, depth: int = 3) -> Iterator[Any]:
@@ -74,17 +65,10 @@ def lists_of_length(holder: Any, n: int, depth: int = 3) -> Iterator[Any]:
                 yield from lists_of_length(attribute, n, depth - 1)
 
 # %% ../../nbs/api/core/items.ipynb #17915c00
-def _as_array(value: Any) -> NDArray[Any]:
-    if not isinstance(value, Tensor):
-        return np.asarray(value)
-    tensor = as_plain_tensor(value).to_dense().cpu()
-    return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
-
-
 def _row_sums(rows: Any) -> Column:
     "Of a few elements of each row, weighted so that their order counts."
     flat = rows.reshape(len(rows), -1)
-    few = _as_array(flat[:, :: spread(flat.shape[1], _MAX_COLUMNS).step]).astype(np.float64)
+    few = as_wide_array(flat[:, :: spread(flat.shape[1], _MAX_COLUMNS).step]).astype(np.float64)
     return np.nan_to_num(few, posinf=0, neginf=0) @ np.linspace(1, 2, few.shape[1])
 
 
@@ -98,7 +82,7 @@ def _scalars(item: Any, is_whole: bool = False, depth: int = 2) -> Iterator[Any]
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "biuf":
             yield from _scalars(leaf.ravel().tolist(), is_whole, depth)
         elif isinstance(leaf, Tensor | np.ndarray):
-            yield zlib.crc32(_as_array(leaf).tobytes()) if is_whole else float(_row_sums(leaf[None])[0])
+            yield zlib.crc32(as_wide_array(leaf).tobytes()) if is_whole else float(_row_sums(leaf[None])[0])
         elif isinstance(leaf, Real | np.generic | str | bytes | PurePath | None):
             yield leaf
         else:
@@ -130,8 +114,8 @@ def _columns_of_list(values: Any, at: NDArray[np.int64], is_sample: bool) -> lis
         if values.ndim > 1:  # in pieces, since the rows may be images
             chosen = some(_MAX_NESTED)
             return [np.concatenate([_row_sums(values[part]) for part in np.array_split(chosen, len(chosen) // 64 + 1)])]
-        numbers = _as_array(values[some(_MAX_FLAT)])
-        return [numbers.astype(np.float64 if numbers.dtype.kind == "f" else np.int64)]
+        numbers = as_wide_array(values[some(_MAX_FLAT)])
+        return [numbers if numbers.dtype.kind == "f" else numbers.astype(np.int64)]
     values = values.items if isinstance(values, L) else values
     if isinstance(values[at[0]], Real | str | PurePath):
         return [_column([values[i] for i in some(_MAX_FLAT).tolist()])]
@@ -149,7 +133,7 @@ def columns_of(
     if not len(at):
         return []
     if isinstance(dataset, data.Subset):
-        indices = _as_array(dataset.indices).astype(np.int64)[at]
+        indices = as_wide_array(dataset.indices).astype(np.int64)[at]
         return columns_of(dataset.dataset, is_sample, indices) or [indices]
     if isinstance(dataset, data.ConcatDataset):
         parts = zip(dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False)

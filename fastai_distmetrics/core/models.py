@@ -18,9 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 # %% ../../nbs/api/core/models.ipynb #af625c32
-def ddp_of(
-    model: nn.Module,  # `learn.model`
-) -> DistributedDataParallel | None:
+def ddp_of(model: nn.Module) -> DistributedDataParallel | None:
     "Its DDP wrapper, compiled or not; `None` if it has none."
     for layer in (model, getattr(model, "_modules", {}).get("_orig_mod")):
         if isinstance(layer, DistributedDataParallel):
@@ -28,35 +26,26 @@ def ddp_of(
     return None
 
 # %% ../../nbs/api/core/models.ipynb #88de3f08
-def unwrapped(
-    model: nn.Module,  # `learn.model`
-) -> nn.Module:
+def unwrapped(model: nn.Module) -> nn.Module:
     "The model as it is outside a fit."
     ddp = ddp_of(model)
     inner: nn.Module = get_model(model if ddp is None else ddp)
     return inner
 
 # %% ../../nbs/api/core/models.ipynb #d4ac9765
-def device_of(
-    learn: Learner,  # Any learner
-) -> torch.device:
+def device_of(learn: Learner) -> torch.device:
     "Where its model is."
     parameter = next(learn.model.parameters(), None)
     device: torch.device = default_device() if parameter is None else parameter.device
     return device
 
 # %% ../../nbs/api/core/models.ipynb #4e6c6d87
-def buffers_of(
-    model: nn.Module,  # Any model
-) -> dict[str, torch.Tensor]:
+def buffers_of(model: nn.Module) -> dict[str, torch.Tensor]:
     "Copies of its buffers, such as batch-norm statistics, by name."
     return {name: buffer.detach().clone() for name, buffer in model.named_buffers() if not is_lazy(buffer)}
 
 
-def set_buffers(
-    model: nn.Module,  # The same model, perhaps on another rank or device
-    buffers: dict[str, torch.Tensor],  # From `buffers_of`
-) -> None:
+def set_buffers(model: nn.Module, buffers: dict[str, torch.Tensor]) -> None:
     "Give it these values."
     for path, saved in buffers.items():
         layer, _, name = path.rpartition(".")
@@ -68,9 +57,7 @@ def set_buffers(
             own[name] = saved
 
 # %% ../../nbs/api/core/models.ipynb #27096d3c
-def stream_module(
-    device: torch.device,  # Any device
-) -> ModuleType | None:
+def stream_module(device: torch.device) -> ModuleType | None:
     "Its module, such as `torch.cuda`, if it has streams, events and pinned memory. The CPU and MPS have none."
     if device.type == "cpu":  # `torch.cpu` has streams in name only
         return None

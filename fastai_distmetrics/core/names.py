@@ -1,4 +1,4 @@
-"""Keep repeated names apart
+"""Keep repeated names apart, and read a direction from a name
 
 Two metrics may have one name, but two columns of a file may not. The first keeps its name, so adding a column never renames an earlier one."""
 
@@ -8,14 +8,13 @@ Two metrics may have one name, but two columns of a file may not. The first keep
 __all__ = []
 
 # %% ../../nbs/api/core/names.ipynb #d896ab95
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 # %% ../../nbs/api/core/names.ipynb #f0cc17d8
-def unique(
-    names: Iterable[str],  # In order
-    taken: Iterable[str] = (),  # Names that are not to be used
-) -> list[str]:
-    "`names`, with `_2`, `_3` and so on after a repeated one."
+def unique(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+    "`names`, with `_2`, `_3` and so on after a repeated or a `taken` one."
     used = set(taken)
     last: dict[str, int] = {}  # the highest number that each name has had
     result = []
@@ -27,3 +26,41 @@ def unique(
         used.add(free)
         result.append(free)
     return result
+
+# %% ../../nbs/api/core/names.ipynb #b9d17bcc
+def declared_by(
+    metric: Any,  # A metric, or a function
+    key: Any = None,  # For one that returns a dict, and declares a direction for each key
+) -> bool | None:
+    "The `higher_is_better` of `metric`, or of what it wraps; `None` if there is none."
+    seen: list[Any] = []  # wrappers may form a ring
+    while metric is not None and not any(metric is other for other in seen):
+        seen.append(metric)
+        higher = getattr(metric, "higher_is_better", None)
+        if isinstance(higher, Mapping):
+            higher = higher.get(key)
+        if higher is not None:
+            return bool(higher)
+        if isinstance(key, str) and hasattr(metric, "items"):  # a torchmetrics collection
+            members = dict(metric.items())
+            if key in members:
+                return declared_by(members[key])
+        inner = getattr(metric, "metric", None)
+        metric = getattr(metric, "func", None) if inner is None else inner
+    return None
+
+# %% ../../nbs/api/core/names.ipynb #f691daa2
+_ENDINGS = "loss error mse mae msle rmsle rmspe mape perplexity divergence distance cross_?entropy brier(_score)?"
+_WORDS = "ece wer cer fid kl kld kl_div nll ppl bce epoch_s"  # too short to be looked for at the end of a longer word
+_LOWER = re.compile(rf"({'|'.join(_ENDINGS.split())}|(^|_)({'|'.join(_WORDS.split())}))(_[0-9]+)*$")
+
+
+def ends_like_an_error(name: str) -> bool:
+    "Whether `name` ends with that of a measure that is better when lower, in any letter case."
+    words = re.sub("(?<=[a-z])(?=[A-Z])|[^a-zA-Z0-9]+", "_", name)
+    return any(_LOWER.search(form.lower()) for form in (name, words))
+
+# %% ../../nbs/api/core/names.ipynb #820524ce
+def higher_by_name(name: str) -> bool:
+    "Whether higher is better, to judge by `name` alone."
+    return not ("loss" in name.lower() or "error" in name.lower() or ends_like_an_error(name))

@@ -12,11 +12,15 @@ import copy
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from fastcore.foundation import L
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastai_distmetrics.core.patching import set_own
+
+StateDict = dict[str, Any]  # what a `state_dict` method returns
 
 # %% ../../nbs/api/core/nested.ipynb #6cc07236
 def parts_of(nest: object) -> list[Any] | None:
@@ -46,10 +50,7 @@ def with_parts(nest: Any, parts: list[Any]) -> Any:
     return rebuilt
 
 # %% ../../nbs/api/core/nested.ipynb #a7a5e19b
-def map_leaves(
-    func: Callable[[Any], Any],  # Applied to everything that is not a container
-    nest: Any,  # Tuples, lists and mappings, to any depth
-) -> Any:
+def map_leaves(func: Callable[[Any], Any], nest: Any) -> Any:
     "A nest of the same shape and types, with `func` applied to its leaves. A read-only mapping counts as a leaf."
     parts = parts_of(nest)
     if parts is None or (isinstance(nest, Mapping) and not isinstance(nest, MutableMapping)):
@@ -57,9 +58,7 @@ def map_leaves(
     return with_parts(nest, [map_leaves(func, part) for part in parts])
 
 # %% ../../nbs/api/core/nested.ipynb #055c3946
-def leaves(
-    nest: Any,  # Tuples, lists and mappings, to any depth
-) -> list[Any]:
+def leaves(nest: Any) -> list[Any]:
     "All that is not a container, in order."
     parts = parts_of(nest)
     if parts is None:
@@ -67,30 +66,30 @@ def leaves(
     return [leaf for part in parts for leaf in leaves(part)]
 
 # %% ../../nbs/api/core/nested.ipynb #7832206c
-def as_plain_tensor(
-    tensor: Tensor,  # A tensor of any subclass
-) -> Tensor:
+def as_plain_tensor(tensor: Tensor) -> Tensor:
     "A plain `Tensor` with no graph, on the same memory; `tensor` itself if it is one."
     tensor = tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
     return tensor.detach() if tensor.requires_grad else tensor
 
 # %% ../../nbs/api/core/nested.ipynb #9917bc92
-def retyped(
-    tensor: Tensor,  # A plain tensor
-    kind: type[Tensor],  # The subclass to give it
-    attrs: Mapping[str, Any],  # The attributes to give it, such as `img_size`
-) -> Tensor:
+def as_wide_array(value: object) -> NDArray[Any]:
+    "On the CPU, and in float64 if it is floating point."
+    if isinstance(value, Tensor):
+        tensor = as_plain_tensor(value).to_dense().cpu()
+        value = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+    array = np.asarray(value)
+    return array.astype(np.float64, copy=False) if array.dtype.kind == "f" else array
+
+
+def retyped(tensor: Tensor, kind: type[Tensor], attrs: Mapping[str, Any]) -> Tensor:
     "The inverse of `as_plain_tensor`."
     typed = tensor.as_subclass(kind)
     set_own(typed, **attrs)
     return typed
 
 # %% ../../nbs/api/core/nested.ipynb #9e81be9a
-def copied(
-    nest: Any,  # Such as a batch or a `state_dict`
-    device: str | torch.device | None = None,  # Where the tensors go; by default, each stays where it is
-) -> Any:
-    "A deep copy whose tensors are detached, and keep their types."
+def copied(nest: Any, device: str | torch.device | None = None) -> Any:
+    "A deep copy whose tensors are detached, and keep their types. They stay where they are, without a `device`."
 
     def copy_leaf(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):

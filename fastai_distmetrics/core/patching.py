@@ -61,11 +61,7 @@ class _Patch:
 
 # %% ../../nbs/api/core/patching.ipynb #3ed565af
 @contextmanager
-def patched(
-    obj: object,  # Any object with a `__dict__`
-    /,
-    **attrs: Any,  # The attributes to set on it
-) -> Iterator[None]:
+def patched(obj: object, /, **attrs: Any) -> Iterator[None]:
     "Set attributes on `obj` for this block, hidden from pickle."
     patch = _Patch(obj, attrs)
     _assign(vars(obj), attrs | {"__getstate__": patch})

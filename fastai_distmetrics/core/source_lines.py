@@ -73,8 +73,8 @@ def is_users_class(kind: type) -> bool:
     return package not in ("fastai", "fastai_distmetrics", "torch", "builtins", "functools")
 
 # %% ../../nbs/api/core/source_lines.ipynb #21dfb4fe
-def is_own_code(obj: object) -> bool:
-    "Whether this function, or this object's class, is written in the user's own files."
+def is_users_code(obj: object) -> bool:
+    "Whether this function, or this object's class, is in the user's files. Stricter than `is_users_class`."
     if isinstance(obj, FunctionType):
         return _owner_of(obj.__code__.co_filename) is _Owner.USER
     module = type(obj).__module__

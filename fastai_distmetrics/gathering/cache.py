@@ -21,12 +21,12 @@ import torch
 from torch import Tensor
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.core.generators import generator_state, set_generator_state
+from fastai_distmetrics.core.generators import generator_state, keeping_rng, set_generator_state
 from fastai_distmetrics.core.models import device_of, stream_module
 from fastai_distmetrics.core.nested import as_plain_tensor, copied, map_leaves, retyped
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.core.snapshot import SMALL, Contents, Rebound, Snapshot
-from fastai_distmetrics.core.source_lines import is_own_code
+from fastai_distmetrics.core.source_lines import is_users_code
 from fastai_distmetrics.gathering.shard import Shard
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Kind
@@ -95,22 +95,19 @@ def _load_with_own_rng(dl: Iterable[Any], device: torch.device) -> Iterator[Any]
     end = object()
     loaders_state = generator_state(device)
     while True:
-        trainings_state = generator_state(device)
-        set_generator_state(loaders_state, device)
-        try:
+        with keeping_rng(device):
+            set_generator_state(loaders_state, device)
             batch = next(batches, end)
             loaders_state = generator_state(device)
-        finally:
-            set_generator_state(trainings_state, device)
         if batch is end:
             return
         yield batch
 
 # %% ../../nbs/api/gathering/cache.ipynb #886219c4
-def _is_searched(obj: object) -> bool:
-    "For settings: all but Python's own objects and tables, which change as they are read."
+def _may_hold_a_setting(obj: object) -> bool:
+    "All but Python's own objects and tables, which change as they are read."
     if isinstance(obj, FunctionType):
-        return is_own_code(obj)
+        return is_users_code(obj)
     return type(obj).__module__.partition(".")[0] not in {*sys.stdlib_module_names, "pandas", "PIL"}
 
 
@@ -125,7 +122,7 @@ class _Settings:
     "All that a loader, its dataset and its transforms hold, but for what a pass changes by itself."
 
     def __init__(self, loader: object) -> None:
-        self._snapshot = Snapshot([loader], SMALL, follows=_is_searched, widest=64)
+        self._snapshot = Snapshot([loader], SMALL, follows=_may_hold_a_setting, widest=64)
         self._passing: set[tuple[int, object]] = set()
 
     def end_pass(self) -> None:
@@ -161,7 +158,7 @@ class _Cache:
     """
 
     loader: Iterable[Any]
-    positions: range | None = None  # this rank's shard, on several ranks
+    is_sharded: bool = False
     order: int | None = None  # a digest of which items are in which batch, on several ranks
     batches: list[Any] | None = field(default_factory=list)  # `None` if they did not fit
     size: int = 0  # the bytes that the whole pass takes, kept or not
@@ -169,7 +166,7 @@ class _Cache:
 
     @classmethod
     def empty_for(cls, dl: Iterable[Any]) -> "_Cache":
-        return cls(dl.source, dl.positions, dl.order) if isinstance(dl, Shard) else cls(dl)
+        return cls(dl.source, dl.is_sharded, dl.order) if isinstance(dl, Shard) else cls(dl)
 
 
 def _mib(size: int) -> int:
@@ -199,7 +196,7 @@ class CacheValidation(LoopCallback):
         if caches is None or now.kind != Kind.VALIDATE or not now.name:
             return dl
         fresh, cache = _Cache.empty_for(dl), caches.get(now.name)
-        if cache is not None and (cache.loader is not fresh.loader or cache.positions != fresh.positions):
+        if cache is not None and (cache.loader is not fresh.loader or cache.is_sharded != fresh.is_sharded):
             cache = None
         is_stale = cache is not None and cache.settings is not None and cache.settings.have_changed()
         can_serve = cache is not None and cache.batches is not None and not is_stale

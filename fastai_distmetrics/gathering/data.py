@@ -24,7 +24,7 @@ from torch.utils import data
 from fastai_distmetrics.core.items import Column, Loaded, columns_of, digest_of, digests_of_loaded, spread
 from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.gathering.shard import interleave
-from fastai_distmetrics.loop.loaders import TorchLoader
+from fastai_distmetrics.loop.loaders import TorchLoader, can_be_a_weak_key, whole_loader
 from fastai_distmetrics.ranks.ranks import Ranks, mark_as_shared
 
 _MAX_LOADED = 8  # items
@@ -83,9 +83,9 @@ def digest(
     again: bool = False,  # Whether the dataset may have been refilled since
 ) -> Digest:
     "It is taken once for a loader, unless the dataset is replaced or changes its length."
-    loader = loader.dl if isinstance(loader, DistributedDL) else loader
+    loader = whole_loader(loader)
     dataset = getattr(loader, "dataset", loader)
-    can_remember = dataset is not loader and _is_sized(dataset)  # a list cannot be a weak key
+    can_remember = can_be_a_weak_key(loader) and _is_sized(dataset)
     held = (id(dataset), len(dataset)) if can_remember else None
     is_known = can_remember and not again and loader in _known and _known[loader][0] == held
     found = _known[loader][1] if is_known else _take_digest(loader)
@@ -119,31 +119,43 @@ def _is_close(mine: Column, theirs: Column) -> Any:
     return np.isclose(mine, theirs, rtol=0, atol=1e-5 * scale, equal_nan=True)
 
 
-def _look_closer(ranks: Ranks, loader: Any) -> Likeness:
+class _Verdict(NamedTuple):
+    likeness: Likeness
+    own_index: Column | None = None  # for each of rank 0's items, if this rank has them in another order
+
+
+def _look_closer(ranks: Ranks, loader: Any) -> _Verdict:
     "Compare all that is listed. Where that differs, see whether the items do: it may be a column that nothing reads."
     items = _items_of(loader)
-    first, *others = ranks.together("comparing the items", partial(columns_of, items, is_sample=False))
-    pairs = [pair for columns in others for pair in zip(first, columns, strict=False)]
+    by_rank = ranks.together("comparing the items", partial(columns_of, items, is_sample=False))
+    pairs = [pair for columns in by_rank[1:] for pair in zip(by_rank[0], columns, strict=False)]
+    whole = [(a, b) for a, b in pairs if len(a) == len(b) == len(items)]
     if all(len(a) == len(b) and _is_close(np.sort(a), np.sort(b)).all() for a, b in pairs):
-        return Likeness.SIMILAR
-    differs = np.any([~_is_close(a, b) for a, b in pairs if len(a) == len(b) == len(items)], axis=0)
-    mine = _loaded(loader, np.flatnonzero(differs).tolist())
-    loaded = ranks.gather("comparing the loaded items", mine)
-    return Likeness.SAME if mine and None not in mine and loaded.count(mine) == ranks.size else Likeness.OTHER
+        if not whole or len(whole) < len(pairs) or items is not getattr(loader, "dataset", None):
+            return _Verdict(Likeness.SIMILAR)
+        first, own = np.lexsort(by_rank[0]), np.lexsort(by_rank[ranks.rank])
+        return _Verdict(Likeness.SIMILAR, own[first.argsort()])
+    mine = _loaded(loader, np.flatnonzero(np.any([~_is_close(a, b) for a, b in whole], axis=0)).tolist())
+    digests = [Digest(loaded=loaded) for loaded in ranks.gather("comparing the loaded items", mine)]
+    if not are_alike(digests):
+        return _Verdict(Likeness.OTHER)
+    is_told_by_loading = all(found.loaded and None not in found.loaded for found in digests)
+    have_the_same_names = any((a == b).all() and len(np.unique(a)) == len(a) for a, b in whole)
+    return _Verdict(Likeness.SAME if is_told_by_loading or have_the_same_names else Likeness.OTHER)
 
 
-_verdicts: dict[tuple[object, ...], Likeness] = {}  # by all ranks' digests, so that all ranks have the same entries
+_verdicts: dict[tuple[object, ...], _Verdict] = {}  # by all ranks' digests, so that all ranks have the same entries
 
 
-def likeness(ranks: Ranks, loader: Any, digests: Sequence[Digest]) -> Likeness:
+def compare(ranks: Ranks, loader: Any, digests: Sequence[Digest]) -> _Verdict:
     "Call it on all ranks, with the `digests` that they have exchanged."
     lists = tuple((found.n, found.listed) for found in digests)
     if len({n for n, _ in lists}) > 1:
-        return Likeness.OTHER
+        return _Verdict(Likeness.OTHER)
     if len(set(lists)) == 1 or any(listed is None for _, listed in lists):
-        return Likeness.SAME if are_alike(digests) else Likeness.SIMILAR
+        return _Verdict(Likeness.SAME if are_alike(digests) else Likeness.SIMILAR)
     if lists not in _verdicts:
-        _verdicts[lists] = _look_closer(ranks, loader.dl if isinstance(loader, DistributedDL) else loader)
+        _verdicts[lists] = _look_closer(ranks, whole_loader(loader))
     return _verdicts[lists]
 
 
@@ -153,18 +165,27 @@ def other_items(which: str, digests: Sequence[Digest], consequence: str, cure: s
     return mark_as_shared(ValueError(f"The ranks have different {which} items ({sizes}), so {consequence}. {cure}"))
 
 
-def require_same_split(ranks: Ranks, loaders: Sequence[Any]) -> None:
-    "Raise on all ranks if their training or validation items are certainly not the same."
-    named = dict(zip(("training", "validation"), loaders, strict=False))
-    if getattr(loaders[0], "__dict__", {}).get("world_size") == 1:  # the user has told fastai not to share it out
-        del named["training"]
-    by_rank = ranks.together(
-        "comparing the data", lambda: {name: digest(dl, loads=False) for name, dl in named.items()}
-    )
-    for name in reversed([name for name in named if all(name in digests for digests in by_rank)]):
-        digests = [digests[name] for digests in by_rank]
-        if likeness(ranks, named[name], digests) is Likeness.OTHER:
+def require_same_split(ranks: Ranks, loaders: Sequence[Any]) -> Column | None:
+    "Raise on all ranks if their items are certainly not the same. Return the training set's `own_index`, if any."
+    by_rank = ranks.together("comparing the data", lambda: [digest(dl, loads=False) for dl in loaders[:2]])
+    by_loader, own_index = zip(*by_rank, strict=False), None
+    for name, loader, digests in reversed(list(zip(("training", "validation"), loaders, by_loader, strict=False))):
+        if getattr(loader, "__dict__", {}).get("world_size") == 1:  # the user has told fastai not to share it out
+            return None
+        found, own_index = compare(ranks, loader, digests)
+        if found is Likeness.OTHER:
             raise other_items(name, digests, "one would train on what another validates or skips", SEED_THE_SPLIT)
+    return own_index
+
+
+def translate_indices(wrapped: DistributedDL, own_index: Column | None) -> None:
+    "Have rank 0's indices mean rank 0's items, on a rank that lists them in another order."
+    if own_index is not None and len(own_index) == wrapped.dl.n:
+        set_own(wrapped, get_idxs=partial(_translated, wrapped, own_index))
+
+
+def _translated(wrapped: DistributedDL, own_index: Column) -> list[int]:
+    return list(own_index[DistributedDL.get_idxs(wrapped)].tolist())
 
 # %% ../../nbs/api/gathering/data.ipynb #a43aaf1e
 def _all_ranks_indices(sampler: Any, ranks: Ranks) -> list[Any]:

@@ -20,11 +20,10 @@ from fastai.metrics import AccumMetric, CorpusBLEUMetric, Dice, DiceMulti, LossM
 from torch import Tensor
 
 from fastai_distmetrics.core.combining import combine
-from fastai_distmetrics.core.nested import leaves, map_leaves
+from fastai_distmetrics.core.nested import StateDict, leaves, map_leaves
 from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.gathering.shard import interleave
 from fastai_distmetrics.loop import learner as learner  # a metric of ours turns gathering on through its wrappers
-from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.ranks.ranks import Ranks, blaming
 
 Rule = str | Callable[[Any, Any], Any]
@@ -108,9 +107,7 @@ _KNOWN: dict[type, dict[str, Rule]] = {
 }
 
 
-def merge_plan(
-    metric: Metric,  # Any metric
-) -> MergePlan | None:
+def merge_plan(metric: Metric) -> MergePlan | None:
     "The object that holds `metric`'s state, and each attribute's rule; `None` if they are not known."
     if isinstance(metric, MergeableMetric):
         return metric.merge_plan()
@@ -131,10 +128,7 @@ class LossTrail(MergeableMetric):
     states = {"losses": ([], "cat")}
     losses: list[Tensor]
 
-    def __init__(
-        self,
-        smooth: AvgSmoothLoss,  # Receives the result
-    ) -> None:
+    def __init__(self, smooth: AvgSmoothLoss) -> None:
         self.smooth = smooth
 
     def accumulate(self, learn: Learner) -> None:
@@ -179,12 +173,7 @@ class State:
     can put all ranks' rows in the order of one process.
     """
 
-    def __init__(
-        self,
-        name: str,  # The metric's name, for messages
-        holder: Any,  # The object that has the attributes
-        rules: Mapping[str, Rule],  # Each attribute's rule
-    ) -> None:
+    def __init__(self, name: str, holder: Any, rules: Mapping[str, Rule]) -> None:
         self.name = name
         self.holder = holder
         self.rules = rules
@@ -274,10 +263,7 @@ def _merge_state(state: State, shares: list[dict[str, Any]], ranks: Ranks, sums:
         setattr(state.holder, attr, merged)
 
 
-def merge_states(
-    states: Sequence[State],  # Of all the metrics
-    ranks: Ranks,  # Who else has a share
-) -> None:
+def merge_states(states: Sequence[State], ranks: Ranks) -> None:
     "Give every rank the merged states, with one exchange for all of them, and one sum for each large tensor."
     large: dict[int, _Large] = {}
     by_rank = ranks.together("merging the metrics", lambda: [state.packed(large) for state in states])

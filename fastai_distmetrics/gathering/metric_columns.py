@@ -18,7 +18,7 @@ from fastai.torch_core import find_bs
 from torch import Tensor
 
 from fastai_distmetrics.core.combining import combine
-from fastai_distmetrics.core.direction import declared_by, ends_like_an_error
+from fastai_distmetrics.core.names import declared_by, ends_like_an_error
 from fastai_distmetrics.core.nested import as_plain_tensor, map_leaves
 from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.gathering.merge import MergeableMetric, MergePlan, merge_plan
@@ -119,25 +119,17 @@ class _Source:
         self.feeder: _Column | None = None
         self.merger: _Column | None = None
         self.computed: list[Any] = []  # holds the metric's value, which may be `None`, until its state changes
-        self.cleared: list[tuple[Any, str, Any]] = []  # the holder, name and value of what `State.empty` has replaced
 
     def reset(self) -> None:
         self.feeder = self.merger = None
         self.computed = []
-        self.cleared = []
         self.metric.reset()
 
     def accumulate(self, column: "_Column", learn: Learner) -> None:
         self.computed = []
         if self.feeder is None:
             self.feeder = column
-        if column is not self.feeder:
-            return
-        cleared, self.cleared = self.cleared, []
-        if self._is_fed_by_another(getattr(learn, "metrics", ())):
-            for holder, name, value in cleared:  # it has just been given this batch, which must stay
-                setattr(holder, name, value)
-        else:
+        if column is self.feeder and not self._is_fed_by_another(getattr(learn, "metrics", ())):
             self.metric.accumulate(learn)
 
     def _is_fed_by_another(self, metrics: Iterable[Metric]) -> bool:
@@ -204,7 +196,7 @@ class _Source:
         raise KeyError(f"{what}, with no key {key!r}. {cure}. For labels that are integers, pass dls.vocab itself")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"feeder": None, "merger": None, "computed": [], "cleared": []}
+        return vars(self) | {"feeder": None, "merger": None, "computed": []}
 
 
 def _as_number(value: Any, key: Any, what: str) -> int | float | None:
@@ -218,11 +210,7 @@ def _as_number(value: Any, key: Any, what: str) -> int | float | None:
 
 
 class _Holder:
-    """Passes attributes to and from the object that holds a metric's state, and tells the source of each change.
-
-    A merge must drop the value that was computed before. And a change before the first batch is `State.empty`, which
-    the source has to undo if another has fed the metric that batch already.
-    """
+    "Passes attributes to and from the object that holds a metric's state. A merge drops the value from before."
 
     def __init__(self, holder: Any, source: _Source) -> None:
         set_own(self, _holder=holder, _source=source)
@@ -232,8 +220,6 @@ class _Holder:
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._source.computed = []
-        if self._source.feeder is None:
-            self._source.cleared.append((self._holder, name, getattr(self._holder, name, None)))
         setattr(self._holder, name, value)
 
 # %% ../../nbs/api/gathering/metric_columns.ipynb #ed7d45ef

@@ -10,32 +10,29 @@ __all__ = []
 # %% ../../nbs/api/gathering/pool.ipynb #317e5146
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from enum import StrEnum
 from functools import cache, partial
 from types import MethodType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from fastai.distributed import DistributedDL
 from fastai.learner import AvgSmoothLoss, Learner, Metric, ValueMetric
 from fastai.torch_core import find_bs, to_detach
 from fastcore.basics import detuplify
-from fastcore.imports import noop
 from torch import Tensor
 
 from fastai_distmetrics.core.combining import EMPTY, nearly_equal, outline
-from fastai_distmetrics.core.generators import generator_state, seeded, set_generator_state
+from fastai_distmetrics.core.generators import generator_state, keeping_rng, seeded
 from fastai_distmetrics.core.models import device_of
-from fastai_distmetrics.core.nested import leaves, map_leaves
-from fastai_distmetrics.core.patching import get_own, patched
+from fastai_distmetrics.core.nested import StateDict, leaves, map_leaves
+from fastai_distmetrics.core.patching import get_own, patched, set_own
 from fastai_distmetrics.core.snapshot import LARGE, SMALL, Snapshot, has_reset
-from fastai_distmetrics.core.source_lines import is_own_code
+from fastai_distmetrics.core.source_lines import is_users_code
 from fastai_distmetrics.gathering.merge import LossTrail, State, merge_plan, merge_states
 from fastai_distmetrics.loop.loaders import LoaderView
 from fastai_distmetrics.loop.proxies import MetricProxy
-from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.ranks.comm import noticing_collectives
 from fastai_distmetrics.ranks.one_process import as_one_process
 from fastai_distmetrics.ranks.ranks import Ranks, blaming, culprit_of, require_same, warn_once
@@ -95,20 +92,13 @@ class Replay:
     Once that has happened, the inputs travel with the rest of each later batch, which saves an exchange a step.
     """
 
-    def __init__(
-        self,
-        learn: Learner,  # Whose batches they are
-        ranks: Ranks,  # Who shares them
-    ) -> None:
+    def __init__(self, learn: Learner, ranks: Ranks) -> None:
         self.learn = learn
         self.ranks = ranks
         self._sends_inputs = False
         self._twin = _lazy_twin(learn)
 
-    def batches(
-        self,
-        mine: Batch | None,  # This rank's batch of this step, if it had one
-    ) -> Iterator[tuple[Learner, Batch]]:
+    def batches(self, mine: Batch | None) -> Iterator[tuple[Learner, Batch]]:
         "Every rank's in rank order, each with the learner to show a metric. Take them all: an exchange follows."
         if self._sends_inputs:
             for batch in self.ranks.gather("replaying a batch", mine):
@@ -153,11 +143,10 @@ def _first_items(learn: Learner, batch: Batch, n: int, size: int) -> Batch | Non
     if not any(map(has_rows, leaves(batch["pred"]))):
         return None
     first: Batch = map_leaves(lambda leaf: leaf[:n] if has_rows(leaf) else leaf, batch)
-    with ExitStack() as stack, torch.no_grad(), suppress(Exception):  # MixUp's works only on the whole batch
-        device = device_of(learn)
-        stack.callback(set_generator_state, generator_state(device), device)
-        stack.callback(Snapshot([learn.loss_func], LARGE).restore if is_own_code(learn.loss_func) else noop)
+    loss_func = Snapshot([learn.loss_func] * is_users_code(learn.loss_func), LARGE)
+    with keeping_rng(device_of(learn)), torch.no_grad(), suppress(Exception):  # MixUp's needs the whole batch
         first["loss"] = learn.loss_func(first["pred"], *first["yb"])
+    loss_func.restore()
     return first
 
 
@@ -179,29 +168,28 @@ class CombinesItself(BaseException):
 
     travels_whole = True
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.name = name
 
-
-_found_local: WeakKeyDictionary[Learner, set[str]] = WeakKeyDictionary()  # the names of such metrics
 _NOT_AGREED = object()
 
 
-def is_local(learn: Learner, metric: Metric, marks: Sequence[str | Metric]) -> bool:
+def is_local(metric: Metric, marks: Sequence[str | Metric]) -> bool:
     "Whether it is to see only this rank's batches."
-    marks = [*marks, *_found_local.get(learn, ())]
     return any(mark is metric or mark == metric.name for mark in marks) or getattr(metric, "stay_local", False)
 
 
-def _state_of_functions(metric: Any) -> Snapshot:
-    "Of the user's functions that it, or a metric inside it, calls on each batch."
+def _with_inner(metric: Metric) -> list[Metric]:
+    "It, and those that it wraps."
     chain = [metric]
     while isinstance(inner := get_own(chain[-1], "metric"), Metric) and inner not in chain:
         chain.append(inner)
-    functions = [get_own(part, name) for part in chain for name in ("func", "inputs")]
-    functions = [func for func in functions if isinstance(func, partial | MethodType) or is_own_code(func)]
-    return Snapshot(functions, LARGE, follows=lambda obj: is_own_code(obj) or has_reset(obj), widest=SMALL)
+    return chain
+
+
+def _state_of_functions(metric: Metric) -> Snapshot:
+    "Of the user's functions that it calls on each batch."
+    functions = [get_own(part, name) for part in _with_inner(metric) for name in ("func", "inputs")]
+    functions = [func for func in functions if isinstance(func, partial | MethodType) or is_users_code(func)]
+    return Snapshot(functions, LARGE, follows=lambda obj: is_users_code(obj) or has_reset(obj), widest=SMALL)
 
 
 class _Member(MetricProxy):
@@ -211,19 +199,22 @@ class _Member(MetricProxy):
         super().__init__(inner)
         self.pool: Pool = weakref.proxy(pool)
         self.culprit = f"metric {self.name!r}"
-        self.is_marked_local = is_local(pool.learn, self.metric, pool.marks)
-        if type(self.metric) is AvgSmoothLoss and not self.is_marked_local:
+        if type(self.metric) is AvgSmoothLoss and not is_local(self.metric, pool.marks):
             self.inner = self.metric = LossTrail(self.metric)
+        self.functions = Snapshot([])  # as they were before its first batch
+        self.combines_itself = False
+        self.is_random: bool | None = None  # whether a replayed metric draws numbers, which differ between the ranks
+        self.last_value: Any = None  # as it was last read on this rank
+        self.start()
+
+    def start(self) -> None:
+        self.is_marked_local = is_local(self.metric, self.pool.marks)
         plan = None if self.is_marked_local else merge_plan(self.metric)
+        self.treatment = _Treatment.REPLAYED if plan is None else _Treatment.MERGED
         if self.is_marked_local or isinstance(self.metric, ValueMetric):
             self.treatment = _Treatment.LOCAL
-        else:
-            self.treatment = _Treatment.REPLAYED if plan is None else _Treatment.MERGED
         self.state = None if plan is None else State(self.name, *plan)  # of a merged metric
-        self.functions = Snapshot([])  # as they were before its first batch
-        self.is_random: bool | None = None  # whether a replayed metric draws numbers, which differ between the ranks
         self.agreed_value: Any = _NOT_AGREED  # rank 0's, once the phase has ended
-        self.last_value: Any = None  # as it was last read on this rank
 
     def reset(self) -> None:
         with self.pool.holding_errors(), blaming(self.culprit):
@@ -236,19 +227,14 @@ class _Member(MetricProxy):
 
     def feed(self, learn: Learner) -> None:
         "Show the metric the learner's batch."
-        state, pool = self.state, self.pool
-        if state is not None and state.n_batches == 0 and pool.is_sharded:
-            self.functions = _state_of_functions(self.metric)
-            if pool.ranks.rank != 0:
-                state.empty()
         if self.treatment is _Treatment.REPLAYED and self.is_random is None:
             before = generator_state(device_of(learn))
             self.inner.accumulate(learn)
             self.is_random = generator_state(device_of(learn)) != before
         else:
             self.inner.accumulate(learn)
-        if state is not None:
-            state.end_batch()
+        if self.state is not None:
+            self.state.end_batch()
 
     def refuse_collective(self) -> None:
         if self.treatment is not _Treatment.LOCAL:
@@ -258,7 +244,12 @@ class _Member(MetricProxy):
             )
 
     def note_collective(self) -> None:
-        raise CombinesItself(self.name)
+        self.combines_itself = True
+        raise CombinesItself
+
+    def mark_if_it_combines_itself(self) -> None:
+        for metric in _with_inner(self.metric) if self.combines_itself else ():  # for all later phases too
+            set_own(metric, stay_local=True)
 
     @property
     def value(self) -> Any:
@@ -292,9 +283,10 @@ class _Report(NamedTuple):
 class Pool:
     """Feeds one phase's batches to the metrics, and leaves every rank with the values of one process.
 
-    Each step calls `take_batch`, through the Recorder, and then `end_step`. The phase ends with `settle(finish)`.
+    The phase starts with `begin`, and ends with `settle(finish)`. Each step calls `take_batch`, through the Recorder,
+    and then `end_step`.
 
-    What there is to pool depends on two attributes, which `Validation` sets before the first batch:
+    `Validation` sets `is_sharded` and `same_data` before the first batch, which gives three cases:
     - `is_sharded`: each rank has its own batches of the same data, as in training. States are merged, batches replayed.
     - Only `same_data`: every rank sees every batch, so there is nothing to pool.
     - Neither: the ranks' batches may differ. Rank 0's states are copied to the others.
@@ -328,22 +320,15 @@ class Pool:
         "Whether the ranks exchange their batches after each step."
         return self.is_sharded and bool(self.replayed)
 
-    def make_local(self, name: str) -> None:
-        "From now on, for this learner."
-        _found_local.setdefault(self.learn, set()).add(name)
-        for member in self.members:
-            if member.name == name:
-                member.treatment, member.state, member.is_marked_local = _Treatment.LOCAL, None, True
-
     def start_again(self) -> None:
         "Forget the batches so far. What survives a metric's `reset` is the caller's to put back."
-        self._forget()
         for member in self.members:
             member.functions.restore()
-            member.agreed_value = _NOT_AGREED
+            member.mark_if_it_combines_itself()
+            member.start()
+        self._forget()
+        for member in self.members:
             member.reset()
-            if member.state is not None:
-                member.state = State(member.name, member.state.holder, member.state.rules)
 
     def signature(self) -> list[str]:
         "What must be the same on all ranks."
@@ -373,6 +358,15 @@ class Pool:
     def failed_in_replay(self) -> list[str]:
         "The name of the metric whose exception is held, if that is a replayed one."
         return [member.name for member in self.replayed if member.culprit == culprit_of(self._held_error)]
+
+    def begin(self) -> None:
+        "After the Recorder has reset the metrics, and before the first batch."
+        for member in self.members:
+            if member.state is not None and self.is_sharded:
+                member.functions = _state_of_functions(member.metric)
+                with self.holding_errors(), blaming(member.culprit):
+                    if self.ranks.rank != 0:
+                        member.state.empty()
 
     def take_batch(self) -> None:
         "Feed the learner's batch to the merged and local metrics, and set it aside for the replayed ones."
@@ -453,7 +447,7 @@ class Pool:
         except CombinesItself:
             if not self.learn.training:  # a validation can start again
                 raise
-            _found_local.setdefault(self.learn, set()).add(member.name)
+            member.mark_if_it_combines_itself()
             self.unknown[member.name] = "it combines the ranks itself. From now on it sees only its own rank's batches"
             return None
 

@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from fastai.data.load import DataLoader
-from fastai.distributed import DistributedDL
 from fastai.learner import _ConstantFunc
 from torch.utils import data
 
@@ -26,6 +25,7 @@ from fastai_distmetrics.loop.loaders import (
     copy_torch_loader,
     inherits_methods,
     start_pass,
+    whole_loader,
 )
 from fastai_distmetrics.ranks.ranks import Ranks, mark_as_shared
 
@@ -34,12 +34,9 @@ _T = TypeVar("_T")
 WHOLE_SET = "Give every rank the same loader, with all the items: the work is shared out for you."
 
 # %% ../../nbs/api/gathering/shard.ipynb #8c34027a
-def can_shard(
-    loader: Any,  # Any loader
-) -> bool:
+def can_shard(loader: Any) -> bool:
     "Whether we can know its batches without loading them. Asking does not start a pass."
-    if isinstance(loader, DistributedDL):
-        loader = loader.dl
+    loader = whole_loader(loader)
     if inherits_methods(loader, DataLoader, "__iter__", "sample", "create_batches", "chunkify"):
         # By name, since importing it would load spaCy. A language model carries state from batch to batch.
         is_for_language_model = any(cls.__name__ == "LMDataLoader" for cls in type(loader).__mro__)
@@ -94,7 +91,7 @@ def _load_only(loader: Any, batches: _Batches) -> Iterable[Any]:
 
 # %% ../../nbs/api/gathering/shard.ipynb #2744caec
 class Shard(LoaderView):
-    """This rank's batches of `source`; or all of them, where `is_sharded` is false.
+    """This rank's batches of a fastai or torch loader, or of a list; or all of them, where `is_sharded` is false.
 
     It has the whole loader's length and each batch's position in it, so `learn.iter` and `learn.n_iter` mean what they
     do in one process. Making a sharded one starts a pass over `source`: it shuffles, and calls `before_iter`.
@@ -102,13 +99,8 @@ class Shard(LoaderView):
 
     positions: range
 
-    def __init__(
-        self,
-        source: Any,  # A fastai or torch loader, or a list of batches
-        ranks: Ranks,  # Who shares it
-        may_shard: bool = True,  # Pass `False` to have every rank take all of it, even if it can be sharded
-    ) -> None:
-        loader = source.dl if isinstance(source, DistributedDL) else source
+    def __init__(self, source: Any, ranks: Ranks, may_shard: bool = True) -> None:
+        loader = whole_loader(source)
         super().__init__(loader, self._load)
         self._ranks = ranks
         self.is_sharded = may_shard and can_shard(loader)

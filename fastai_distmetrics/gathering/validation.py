@@ -13,35 +13,195 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from fastai.callback.core import CancelValidException, GatherPredsCallback
-from fastai.learner import Recorder
-from torch import Tensor
+from fastai.learner import Learner, Recorder
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fastai_distmetrics.core.models import buffers_of, ddp_of, set_buffers
+from fastai_distmetrics.core.generators import generator_state, keeping_rng, set_generator_state
+from fastai_distmetrics.core.models import buffers_of, ddp_of, device_of, set_buffers, unwrapped
 from fastai_distmetrics.core.patching import get_own, patched, set_own
-from fastai_distmetrics.gathering.data import SEED_THE_SPLIT, Digest, Likeness, are_alike, digest, likeness, other_items
-from fastai_distmetrics.gathering.fallback import CannotShard, Fallback
-from fastai_distmetrics.gathering.pool import Pool
-from fastai_distmetrics.gathering.shard import WHOLE_SET, Shard, can_shard, interleave
-from fastai_distmetrics.loop.hooks import callbacks_of, callers_of
-from fastai_distmetrics.loop.loaders import on_models_device
-from fastai_distmetrics.loop.roster import Entry
+from fastai_distmetrics.core.snapshot import LARGE, SMALL, Rebound, Snapshot
+from fastai_distmetrics.core.source_lines import is_users_class, is_users_code, users_methods
+from fastai_distmetrics.gathering.data import SEED_THE_SPLIT, Digest, Likeness, are_alike, compare, digest, other_items
+from fastai_distmetrics.gathering.pool import CombinesItself, Pool
+from fastai_distmetrics.gathering.shard import WHOLE_SET, ItemSkipped, Shard, can_shard, interleave
+from fastai_distmetrics.loop.hooks import STEP_EVENTS, Hooks, StartAgain, callbacks_of, callers_of
+from fastai_distmetrics.loop.loaders import can_be_a_weak_key, on_models_device
+from fastai_distmetrics.loop.roster import STARTING_TO_VALIDATE, Entry
 from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.ranks.comm import without_collectives
 from fastai_distmetrics.ranks.one_process import as_one_process, noticing_gathers
-from fastai_distmetrics.ranks.ranks import require_same, trainer_of
+from fastai_distmetrics.ranks.ranks import require_same, trainer_of, warn_once
 
 _COLLECTIVE = (
     "A validation step made a collective, such as all_reduce. That would hang, because the ranks have unequal numbers "
     "of batches here. If it is a metric's, move it from `accumulate` to `value`, where the metric then counts as "
     "local. If it is the model's, the loss function's or a callback's, use GatherMetrics(split=False)."
 )
-_NOT_IN_STEP = CannotShard(
-    "the ranks hold its items in another order, or load them differently",
-    "sort the list of items, and seed whatever makes them",
-)
+
+# %% ../../nbs/api/gathering/validation.ipynb #df60bcbb
+class CannotShard(BaseException):
+    "Why this validation must not be sharded. It is no `Exception`, so that nothing on the way catches it."
+
+    travels_whole = True  # every rank raises it with its fields
+
+    def __init__(
+        self,
+        cause: str,  # Follows "because" in the warning
+        cure: str = "",  # Follows "To share the work again,"
+    ) -> None:
+        super().__init__(cause, cure)
+        self.cause = cause
+        self.cure = cure
+
+# %% ../../nbs/api/gathering/validation.ipynb #49babe5e
+def _who_sees_the_batches(learn: Learner, cbs: Any, loss_func: Any = None) -> str | None:
+    "The first of these, or of the model's hooks, that runs the user's code in a validation step."
+    for cb in cbs:
+        if cb.run and cb.run_valid and users_methods(cb, STEP_EVENTS):
+            return f"the callback {cb!r}"
+    if any(layer._forward_hooks or layer._forward_pre_hooks for layer in unwrapped(learn.model).modules()):
+        return "a hook"
+    return "the loss function" if is_users_class(type(loss_func)) else None
+
+
+def _text_encoders(model: nn.Module) -> list[nn.Module]:
+    "That of fastai's text classifier has a hidden state, but resets it for each batch."
+    return [layer for layer in model.modules() if type(layer).__name__ == "SentenceEncoder"]
+
+
+def _known_cause(pool: Pool, predicts: bool) -> CannotShard | None:
+    learn, model = pool.learn, unwrapped(pool.learn.model)
+    if hasattr(model, "reset") and not _text_encoders(model):
+        cause = "the model has a reset(), and so may carry state from batch to batch"
+        return CannotShard(cause, "rename that method if it carries none")
+    if predicts:
+        return None
+    doubt = "{} may collect {!r} from the batches, and would see only its own rank's"
+    for name in pool.value_metrics()[:1]:
+        if who := _who_sees_the_batches(learn, learn.cbs, learn.loss_func):
+            cure = (
+                f"compute it in a Metric class; or, if it is not from the batches, pass GatherMetrics(local=[{name!r}])"
+            )
+            return CannotShard(doubt.format(who, name), cure)
+    for cb in callbacks_of(learn, Hooks):
+        for name in cb.collected_columns()[:1]:
+            if who := _who_sees_the_batches(learn, [cb]):
+                return CannotShard(doubt.format(who, name), f"give it a rule, as in columns = {{{name!r}: 'sum'}}")
+    return None
+
+# %% ../../nbs/api/gathering/validation.ipynb #00096998
+class _Unreadable:
+    def _refuse(self, *args: Any) -> Any:
+        raise RuntimeError("it was read")
+
+    __getattribute__ = __bool__ = __eq__ = _refuse  # any other use raises by itself
+
+
+def _state_of_model(learn: Learner) -> Snapshot:
+    "Of the loss function, and of the layers that are not torch's own."
+    model = unwrapped(learn.model)
+    exempt = {layer for encoder in _text_encoders(model) for layer in encoder.modules()}
+    layers = [layer for layer in model.modules() if not type(layer).__module__.startswith("torch.nn.")]
+    roots = [layer for layer in layers if layer not in exempt] + [learn.loss_func] * is_users_code(learn.loss_func)
+    return Snapshot(roots, LARGE, follows=lambda obj: is_users_code(obj) and not callable(obj))
+
+
+def _carries_state(learn: Learner, before: Snapshot) -> bool:
+    changes = list(before.changes())
+    rebound = [(change, change.read()) for change in changes if isinstance(change, Rebound)]
+    if not changes or len(rebound) < len(changes):  # what is changed in place has been read
+        return bool(changes)
+    try:
+        for change, _ in rebound:
+            change.write(_Unreadable())
+        with as_one_process(), keeping_rng(device_of(learn)):
+            pred = unwrapped(learn.model)(*learn.xb)
+            if len(learn.yb) and is_users_code(learn.loss_func):
+                learn.loss_func(pred, *learn.yb)
+    except Exception:
+        return True
+    finally:
+        for change, value in rebound:
+            change.write(value)
+    return False
+
+# %% ../../nbs/api/gathering/validation.ipynb #0e785d96
+# For each learner, the loaders on which sharding has failed, with the classes of its callbacks and metrics at the time.
+_failed_before: WeakKeyDictionary[Learner, WeakKeyDictionary[Any, list[type]]] = WeakKeyDictionary()
+
+
+class Fallback:
+    """Whether to shard one validation, and what to do if that turns out wrong.
+
+    `Validation` calls `allows_sharding`, runs the batches and `check` inside `trying`, and ends with `explain`. If the
+    batches have to start again, it asks `allows_sharding` a second time.
+
+    A failed try is remembered for that learner and loader, until the learner's callbacks or metrics change. So later
+    epochs do not pay for it again. A cause that is seen beforehand costs nothing, and is looked for each time.
+    """
+
+    def __init__(self, pool: Pool, predicts: bool) -> None:
+        self.pool, self.learn = pool, pool.learn
+        self.reason: CannotShard | None = None  # what this validation has found, for `explain`
+        self._loader, self._predicts = pool.learn.dl, predicts
+        self._setup = [type(part) for part in (*self.learn.cbs, *self.learn.metrics)]
+        self._failed_loaders = _failed_before.setdefault(self.learn, WeakKeyDictionary())
+        self._can_remember = can_be_a_weak_key(self._loader)
+        self._has_failed = self._can_remember and self._failed_loaders.get(self._loader) == self._setup
+
+    def allows_sharding(self) -> bool:
+        "Asked of a loader that could be sharded, after `before_validate`, where callbacks may have added hooks."
+        if self._has_failed:
+            return False
+        self.reason = _known_cause(self.pool, self._predicts)
+        return self.reason is None
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        "Around the batches. If they have to be given up, undo what they have left, and start again."
+        device = device_of(self.learn)
+        collectors = [cb for cb in self.learn.cbs if is_users_class(type(cb)) or isinstance(cb, GatherPredsCallback)]
+        self._model = _state_of_model(self.learn)
+        snapshots = self._model, Snapshot(collectors, SMALL), Snapshot(member.metric for member in self.pool.members)
+        rng_state = generator_state(device)
+        try:
+            yield
+            return
+        except CombinesItself:  # that metric needs only its own rank's batches
+            pass
+        except ItemSkipped:
+            cause = "the loader skips items, which shifts its batches"
+            self.reason, self._has_failed = CannotShard(cause, "take those items out of the dataset"), True
+        except CannotShard as reason:  # kept without its traceback, which holds batches
+            self.reason, self._has_failed = CannotShard(reason.cause, reason.cure), True
+        for snapshot in snapshots:
+            snapshot.restore()
+        set_generator_state(rng_state, device)
+        self.pool.start_again()
+        raise StartAgain
+
+    def check(self) -> None:
+        "After a rank's sharded batches: raise if one of them may have depended on those before it."
+        for name in self.pool.remembering():
+            cause = f"the function of the metric {name!r} has a state, which changes from batch to batch"
+            raise CannotShard(cause, "keep that in a MergeableMetric")
+        if _carries_state(self.learn, self._model):
+            raise CannotShard("the model or the loss function carries a value from one batch to the next")
+
+    def explain(self) -> None:
+        "After the whole pass has worked: say why once, and remember to go straight to it."
+        if self.reason is None:
+            return
+        if self._has_failed and self._can_remember:
+            self._failed_loaders[self._loader] = self._setup
+        message = f"Every rank evaluates the whole loader, which is exact but slower, because {self.reason.cause}."
+        if self.reason.cure:
+            message += f" To share the work again, {self.reason.cure}."
+        warn_once(self.learn, self.reason.cause, message)
 
 # %% ../../nbs/api/gathering/validation.ipynb #16cecd53
 @dataclass
@@ -93,22 +253,22 @@ class Validation:
         if (trainer := trainer_of(self.learn)) is not None:
             self._until_plan.enter_context(patched(trainer, run=False))  # its `before_validate` would pad the loader
 
-    def plan(
-        self,
-        dl: Any,  # The whole loader
-    ) -> Shard:
+    def plan(self, dl: Any) -> Shard:
         "Agree with the other ranks on who takes which batches, and return this rank's."
         self._until_plan.close()
         shard = Shard(dl, self.ranks, self._may_shard and can_shard(dl) and self._fallback.allows_sharding())
         self.cleanup.enter_context(on_models_device(self.learn, [shard.source]))
         ddp = ddp_of(self.learn.model)
-        plans = self.ranks.gather("starting to validate", self._own_plan(shard, ddp))
+        mine = self._own_plan(shard, ddp)
+        while not all(plans := self.ranks.gather(STARTING_TO_VALIDATE, mine)):
+            pass  # a rank with nothing of ours has only now heard of gathering, and sends its plan next
 
         require_same("their metrics", [plan.metrics for plan in plans])
         self._run.roster.compare([plan.callbacks for plan in plans])
         self.pool.same_data = self._have_same_data(shard.source, plans)
         if not (self.pool.same_data or self._predicts):
-            self._fallback.reason = _NOT_IN_STEP
+            cause = "the ranks hold its items in another order, or load them differently"
+            self._fallback.reason = CannotShard(cause, "sort the list of items, and seed whatever makes them")
 
         if not (self.pool.same_data and all(plan.is_sharded for plan in plans)):
             shard.take_all()
@@ -140,7 +300,7 @@ class Validation:
         if self._predicts:
             item_sets = {plan.items for plan in plans if plan.is_sharded}
             return are_alike(digests) and len(set(sizes)) == 1 and len(item_sets) <= 1
-        found = likeness(self.ranks, loader, digests)
+        found = compare(self.ranks, loader, digests).likeness
         if found is Likeness.OTHER:
             is_the_learners = any(_dataset_of(loader) is _dataset_of(own) for own in self.learn.dls.loaders)
             raise other_items(
@@ -166,6 +326,7 @@ class Validation:
         "Around all steps. Afterwards, merge the metrics and the predictions."
         with self._fallback.trying():
             with self.ranks.sharing_failure("evaluating the metrics"):
+                self.pool.begin()
                 yield
             self.pool.settle(self._finish)
             _refuse_replay_of(list(self.pool.unknown))
@@ -184,7 +345,7 @@ class Validation:
                 with no_collectives, noticing_gathers(lambda: gatherers.append(self._gatherer())):
                     yield
             except CancelValidException:
-                self.refuse("a callback cancels the validation part way", "validate on a shorter loader instead")
+                self.fall_back("a callback cancels the validation part way", "validate on a shorter loader instead")
             finally:
                 self._in_sharded_step = False
             for gatherer in filter(None, gatherers):
@@ -210,14 +371,10 @@ class Validation:
             return f"{caller.cb!r}.{caller.event}"
         return "a validation step"
 
-    def refuse(
-        self,
-        reason: str,  # The `cause` of a `CannotShard`
-        cure: str = "",  # Its `cure`
-    ) -> None:
+    def fall_back(self, cause: str, cure: str) -> None:
         "Give up sharding, if this is inside a sharded step."
         if self._in_sharded_step:
-            raise CannotShard(reason, cure)
+            raise CannotShard(cause, cure)
 
     def _finish(self) -> list[Any]:
         if not self.shard.is_sharded:

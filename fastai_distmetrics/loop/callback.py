@@ -16,7 +16,7 @@ from fastcore.imports import in_notebook
 
 from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.loop import learner as learner  # its wrappers start the runs
-from fastai_distmetrics.loop.hooks import Activity, Hooks, Kind, Scope
+from fastai_distmetrics.loop.hooks import Activity, Hooks, Kind
 from fastai_distmetrics.loop.run import Run, current_run, run_of
 from fastai_distmetrics.old_exports import upgraded
 from fastai_distmetrics.ranks.ranks import Ranks, ranks_of
@@ -69,7 +69,9 @@ class LoopCallback(Hooks, Callback):
         return run if run is not None and run.now.kind == Kind.IDLE else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_arguments"}
+        return {
+            name: value for name, value in super().__getstate__().items() if name not in ("_arguments", "_as_added")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(upgraded(type(self), state | {"_arguments": None}))
@@ -106,7 +108,7 @@ class LoopCallback(Hooks, Callback):
         "Print `message` once, on rank 0."
         if self.ranks.rank != 0:
             return
-        is_bar_on_this_line = Scope.BATCHES in self.scopes and hasattr(self.learn, "progress") and not in_notebook()
+        is_bar_on_this_line = Kind.BATCHES in self.scopes and hasattr(self.learn, "progress") and not in_notebook()
         print(f"\n{message}" if is_bar_on_this_line else message)
 
     def before_run(self) -> None:

@@ -25,11 +25,11 @@ from fastai.learner import Learner, Recorder
 from fastcore.imports import noop
 from torch import nn
 
-from fastai_distmetrics.core.generators import generator_state, keeping_loader_rng, set_generator_state
+from fastai_distmetrics.core.generators import generator_state, keeping_loader_rng, keeping_rng, set_generator_state
 from fastai_distmetrics.core.models import buffers_of, device_of, set_buffers
 from fastai_distmetrics.core.patching import ABSENT, get_own, patched, set_own
 from fastai_distmetrics.core.snapshot import Contents, Rebound, Snapshot
-from fastai_distmetrics.core.source_lines import is_own_code, users_methods
+from fastai_distmetrics.core.source_lines import is_users_code, users_methods
 from fastai_distmetrics.loop.hooks import Activity, Caller, Hooks, Kind, Step, callbacks_of, callers_of
 from fastai_distmetrics.loop.proxies import MetricProxy
 from fastai_distmetrics.loop.run import Run, in_every_run, run_of
@@ -132,15 +132,15 @@ def _set_gradient(parameter: nn.Parameter, gradient: torch.Tensor | None) -> Non
     parameter.grad = None if gradient is None else gradient.to(parameter.device)
 
 # %% ../../nbs/api/loop/guard.ipynb #44afc630
-def _is_searched(obj: object) -> bool:
-    "For switches. Another library's object may be a connection, whose state is not ours to put back."
+def _may_hold_a_switch(obj: object) -> bool:
+    "Another library's object may be a connection, whose state is not ours to put back."
     package = type(obj).__module__.partition(".")[0]
     is_a_part = package in ("fastai", "fasttransform", "torch", "torchvision") or hasattr(type(obj), "state_dict")
-    return is_a_part or is_own_code(obj)
+    return is_a_part or is_users_code(obj)
 
 
 def _counters(methods: Sequence[FunctionType]) -> set[str]:
-    "The attributes and globals that they add to, with `+=`."
+    "The attributes and globals that they add to, with `+=`. Nobody sets a switch that way."
     found, is_adding = set(), False
     for instruction in (instruction for method in methods for instruction in dis.get_instructions(method)):
         if is_adding and instruction.opname.startswith("STORE"):
@@ -165,14 +165,15 @@ class _Switches:
     def __call__(self) -> None:
         learn, methods = self._cb.learn, users_methods(self._cb)
 
-        def is_near(obj: object) -> bool:
-            return _is_searched(obj) and not isinstance(obj, Learner | DataLoaders | _Switches)
+        def is_copied(obj: object) -> bool:
+            return _may_hold_a_switch(obj) and not isinstance(obj, Learner | DataLoaders | _Switches)
 
-        def is_far(obj: object) -> bool:
-            return _is_searched(obj) and not isinstance(obj, nn.Module | Callback)
+        def is_looked_at(obj: object) -> bool:
+            return _may_hold_a_switch(obj) and not isinstance(obj, nn.Module | Callback)
 
-        with_tensors = Snapshot([self._cb, *methods, learn.model], follows=is_near, largest_in_lists=math.inf)
-        others = Snapshot([learn, learn.loss_func, *learn.cbs], largest=0, follows=is_far, widest=64)
+        # The callback and the model may swap tensors. Elsewhere those are data, or the optimiser's, and too many.
+        with_tensors = Snapshot([self._cb, *methods, learn.model], follows=is_copied, largest_in_lists=math.inf)
+        others = Snapshot([learn, learn.loss_func, *learn.cbs], largest=0, follows=is_looked_at, widest=64)
         self._before_validate()
         counters = _counters(methods)
         for change in (*with_tensors.changes(), *others.changes()):
@@ -211,9 +212,8 @@ def _keeping_position(learn: Learner, call: str, run: Run | None, callers: Seque
     is_dist_evaluate = call == "dist_evaluate"
     records = is_dist_evaluate or call == "validate"  # the others compute no metrics
     recorder = getattr(learn, "recorder", None)
-    device = device_of(learn)
     with ExitStack() as stack:
-        stack.callback(set_generator_state, generator_state(device), device)
+        stack.enter_context(keeping_rng(device_of(learn)))
         position = {name: get_own(learn, name, ABSENT) for name in _POSITION.split()}
         stack.enter_context(patched(learn, lock=threading.Lock(), **position))  # an outer `validate` holds the lock
         _keep_model(stack, learn.model)
@@ -282,29 +282,28 @@ def _autocast_depth() -> int:
 
 @in_every_run
 class _Autocast(Hooks):
-    "Ends each step with autocast as the step has found it."
+    "After a step that is left half way, puts autocast back as its pass has found it."
 
     order = 1000
 
     def __init__(self, run: Run) -> None:
-        self._learn = run.learn
-        self._found: dict[int, list[tuple[str, bool, torch.dtype]]] = {}  # by depth, as each pass starts
+        self._learn, self._depth = run.learn, math.inf
+        self._found: list[tuple[str, bool, torch.dtype]] = []
 
     def around_batches(self, work: Step) -> None:
         kinds = filter(torch.amp.is_autocast_available, {"cpu", "cuda", device_of(self._learn).type})
         found = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
-        self._found[_autocast_depth()] = found
-        work()
+        with patched(self, _depth=_autocast_depth(), _found=found):
+            try:
+                work()
+            except BaseException:
+                self.cancelled_step()
+                raise
 
-    def around_step(self, work: Step) -> None:
-        depth = _autocast_depth()
-        try:
-            work()
-        finally:
-            if _autocast_depth() > depth:
-                while torch.autocast_decrement_nesting() > depth:
-                    pass
-                torch.clear_autocast_cache()
-                for kind, is_enabled, dtype in self._found.get(depth, ()):
-                    torch.set_autocast_enabled(kind, is_enabled)
-                    torch.set_autocast_dtype(kind, dtype)
+    def cancelled_step(self) -> None:
+        while _autocast_depth() > self._depth:
+            torch.autocast_decrement_nesting()
+            torch.clear_autocast_cache()
+            for kind, is_enabled, dtype in self._found:
+                torch.set_autocast_enabled(kind, is_enabled)
+                torch.set_autocast_dtype(kind, dtype)

@@ -22,7 +22,7 @@ _T = TypeVar("_T")
 
 # %% ../../nbs/api/loop/hooks.ipynb #d14096a4
 class Kind(StrEnum):
-    "The innermost part of the loop that is running."
+    "A part of the loop. An activity has the innermost, and a run's `scopes` have all that are under way."
 
     IDLE = "idle"  # none of the others: `before_fit`, `after_fit`, or between the passes of `lr_find`
     EPOCH = "epoch"  # a real fit's `before_epoch` and `after_epoch`
@@ -30,16 +30,7 @@ class Kind(StrEnum):
     TRAIN = "train"  # a training pass, with `before_train` and `after_train`
     VALIDATE = "validate"  # any evaluation pass, with `before_validate` and `after_validate`
     ASIDE = "aside"  # an evaluation that a callback has started, before and after its pass
-
-
-class Scope(StrEnum):
-    "An `around_` hook that is under way. They nest in this order, with one of `TRAIN` and `VALIDATE`."
-
-    EPOCH = "epoch"
-    PHASES = "phases"
-    TRAIN = "train"
-    VALIDATE = "validate"
-    BATCHES = "batches"
+    BATCHES = "batches"  # only ever a scope: the batches of a pass, without its events
 
 # %% ../../nbs/api/loop/hooks.ipynb #61f793e3
 @dataclass(frozen=True)
@@ -148,9 +139,7 @@ class StartAgain(BaseException):
     "Raised by an `around_batches` hook, to have the loader wrapped anew and the batches run from the first."
 
 # %% ../../nbs/api/loop/hooks.ipynb #2f0521ba
-def outermost(
-    hook: _T,  # An `around_` method, or `wrap_loader`
-) -> _T:
+def outermost(hook: _T) -> _T:
     "Have `hook` come before the other callbacks' hooks, whatever their `order`."
     hook.is_outermost = True  # type: ignore[attr-defined]
     return hook
@@ -171,18 +160,13 @@ def nested_in(hooks: Sequence[Callable[[Step], None]], work: Step) -> Step:
     return work
 
 # %% ../../nbs/api/loop/hooks.ipynb #1425cf57
-def callbacks_of(
-    learn: Learner,  # Any learner
-    kind: type[_T],  # A callback class
-) -> list[_T]:
+def callbacks_of(learn: Learner, kind: type[_T]) -> list[_T]:
     "The learner's callbacks of this `kind`, in the order in which they run."
     in_order = sorted(learn.cbs, key=lambda cb: cb.order)
     return [cb for cb in in_order if isinstance(cb, kind)]
 
 # %% ../../nbs/api/loop/hooks.ipynb #f5a7797b
-def own_error(
-    error: BaseException,  # One that has come out of a callback
-) -> BaseException:
+def own_error(error: BaseException) -> BaseException:
     """The exception that was really raised in it.
 
     fastai adds the event's name to an exception's first argument. One that has none, such as that of a bare `assert`,

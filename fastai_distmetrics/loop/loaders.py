@@ -8,13 +8,14 @@ A hook may give a pass other batches than its loader would: one rank's share, th
 __all__ = []
 
 # %% ../../nbs/api/loop/loaders.ipynb #c30bba09
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from fastai.data.load import DataLoader
+from fastai.distributed import DistributedDL
 from fastai.learner import Learner, _ConstantFunc
 from fastai.losses import BaseLoss
 from fastcore.imports import noop
@@ -26,6 +27,15 @@ TorchLoader = data.DataLoader[Any]
 _T = TypeVar("_T")
 
 # %% ../../nbs/api/loop/loaders.ipynb #2922e7c1
+def whole_loader(dl: Any) -> Any:
+    "The one inside a `DistributedDL`, or `dl` itself."
+    return dl.dl if isinstance(dl, DistributedDL) else dl
+
+
+def can_be_a_weak_key(dl: object) -> bool:
+    return isinstance(dl, Hashable) and hasattr(type(dl), "__weakref__")
+
+
 class LoaderView:
     "Stands for `source`, with its length and attributes, but yields other batches."
 
@@ -43,11 +53,8 @@ class LoaderView:
             positions = source.positions
         self.positions = positions
 
-    def position(
-        self,
-        i: int,  # A batch's number in this pass
-    ) -> int:
-        "Its number in the whole loader."
+    def position(self, i: int) -> int:
+        "The number in the whole loader of this pass's batch `i`."
         return i if self.positions is None or i >= len(self.positions) else self.positions[i]
 
     def __len__(self) -> int:
@@ -79,11 +86,7 @@ def on_models_device(
         yield
 
 # %% ../../nbs/api/loop/loaders.ipynb #a57f41b0
-def inherits_methods(
-    loader: object,  # Any loader
-    base: type,  # fastai's or torch's `DataLoader`
-    *methods: str,  # Their names
-) -> bool:
+def inherits_methods(loader: object, base: type, *methods: str) -> bool:
     "Whether `loader` is a `base` that overrides none of `methods`, in its class or on the instance."
     if not isinstance(loader, base):
         return False
@@ -102,10 +105,8 @@ def _shallow_copy(original: _T, **changes: Any) -> _T:
     return copy
 
 # %% ../../nbs/api/loop/loaders.ipynb #13a2be3b
-def start_pass(
-    loader: DataLoader,  # An indexed one, with a length
-) -> list[Any]:
-    "Shuffle `loader` and call its `before_iter`, as iterating would. Return the indices of this pass."
+def start_pass(loader: DataLoader) -> list[Any]:
+    "Shuffle an indexed `loader` and call its `before_iter`, as iterating would. Return the indices of this pass."
     loader.randomize()
     loader.before_iter()
     return list(loader.get_idxs())
@@ -123,17 +124,10 @@ def copy_fastai_loader(
     return copy
 
 # %% ../../nbs/api/loop/loaders.ipynb #b39fc32f
-class Indices(Protocol):
-    "A list of indices, or a sampler."
-
-    def __len__(self) -> int: ...
-    def __iter__(self) -> Iterator[Any]: ...
-
-
 class _ReplaceableSampler:
     "torch's iterator keeps its sampler for as long as its workers persist, so each pass puts its indices in here."
 
-    indices: Indices = ()
+    indices: Sequence[Any] = ()
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -147,7 +141,7 @@ _persistent: WeakKeyDictionary[TorchLoader, dict[str, tuple[TorchLoader, _Replac
 
 def copy_torch_loader(
     loader: TorchLoader,  # Of a map-style dataset
-    indices: Indices,  # A list for each batch; with `batch_size=None`, one index for each
+    indices: Any,  # A list for each batch; with `batch_size=None`, one index for each
     purpose: str,  # Passes that may be under way at the same time need different ones
 ) -> TorchLoader:
     """A copy that loads only `indices`, in their order.

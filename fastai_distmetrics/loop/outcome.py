@@ -35,10 +35,7 @@ class FitOutcome(Hooks):
 
     order = 0
 
-    def __init__(
-        self,
-        run: Run,  # Has one of these, for all its callbacks
-    ) -> None:
+    def __init__(self, run: Run) -> None:
         self.state = FitState.NORMAL
         self.may_stop = False  # whether the fit has a `DistStop`
         self.before_stop: list[Callable[[], None]] = []  # called by `stop`, while the weights are still the latest
@@ -60,9 +57,7 @@ def _earlier_steps(learn: Learner) -> int:
     return int(get_own(learn, "earlier_steps", 0))
 
 
-def total_steps(
-    learn: Learner,  # In a real fit
-) -> int:
+def total_steps(learn: Learner) -> int:
     "Its training steps so far, with those of its earlier fits."
     return _earlier_steps(learn) + int(learn.train_iter)
 
@@ -77,10 +72,7 @@ class StepCount(Hooks):
 
     order = 0
 
-    def __init__(
-        self,
-        run: Run,  # Has one of these, for all its callbacks
-    ) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
         self._is_first_epoch = True  # of those that are not skipped
 

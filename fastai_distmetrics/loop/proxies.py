@@ -20,10 +20,7 @@ from fastai_distmetrics.core.patching import patched
 class MetricProxy(Metric):
     "Passes the Recorder's calls on to `inner`, which may be a proxy too. `metric` is the user's own, inside them all."
 
-    def __init__(
-        self,
-        inner: Metric,  # A metric, or another proxy
-    ) -> None:
+    def __init__(self, inner: Metric) -> None:
         self.inner = inner
         self.metric: Metric = inner.metric if isinstance(inner, MetricProxy) else inner
 

@@ -28,7 +28,6 @@ from fastai_distmetrics.loop.hooks import (
     Call,
     Hooks,
     Kind,
-    Scope,
     StartAgain,
     Step,
     callbacks_of,
@@ -82,7 +81,7 @@ class Run:
         self.learn, self.call = learn, call
         self.is_ours = False
         self.now = Activity(Kind.IDLE)
-        self.scopes: list[str] = []  # the `Scope`s that are under way, outermost first
+        self.scopes: list[str] = []  # the `Kind`s that are under way, outermost first
         self.started: list[Hooks] = []  # the members that have had `before_training`
         self.cleanup = ExitStack()  # unwound when the run ends
         self.endings: list[Step] = []  # called after that, unless an exception has ended it
@@ -98,7 +97,7 @@ class Run:
         return instance
 
     @contextmanager
-    def doing(self, activity: Activity, scope: Scope | None = None) -> Iterator[None]:
+    def doing(self, activity: Activity, scope: Kind | None = None) -> Iterator[None]:
         "Say what is running in this block, and which scope that opens."
         before = self.now, self.scopes, self._step_hooks
         self.now = activity
@@ -142,20 +141,19 @@ class Run:
         if self.call == Call.FIT:
             (trained_alone.add if is_alone and self.is_ours else trained_alone.discard)(self.learn)
         with ExitStack() as stack:
-            if self.is_ours:
-                stack.callback(self._take_off_ddp)
-                if is_alone:
-                    stack.enter_context(as_one_process())
+            stack.push(self._take_off_ddp)
+            if self.is_ours and is_alone:
+                stack.enter_context(as_one_process())
             stack.callback(self.cleanup.close)
             hooks = [hook for hook in self._hooks("around_run") if not hasattr(hook, "is_outermost")]
             nested_in(hooks, call)()
         for ending in self.endings:
             ending()
 
-    def _take_off_ddp(self) -> None:
+    def _take_off_ddp(self, error: type | None, *details: object) -> None:
         "No `after_fit` follows an exception, so the model would stay wrapped, and the loaders distributed."
         trainer = trainer_of(self.learn)
-        if trainer is not None and ddp_of(self.learn.model) is not None:
+        if error and self.is_ours and trainer is not None and ddp_of(self.learn.model) is not None:
             trainer.after_fit()
 
     def fire(self, event: str) -> None:
@@ -178,13 +176,13 @@ class Run:
     # The parts of the loop. `with_events` runs what it is given between that part's events, as fastai does.
 
     def epoch(self, with_events: Callable[[Step], None], work: Step) -> None:
-        if not (self.is_ours and self.roster.is_training):  # a callback of ours may join in the middle of a fit
-            self.roster.is_training = True
+        if not (self.is_ours and self.roster.has_begun):  # a callback of ours may join in the middle of a fit
+            self.roster.has_begun = True
             self.is_ours |= self.roster.call_roll()
         if self.call != Call.FIT:  # the epochs of `lr_find` are not real ones
             with_events(work)
             return
-        with self.doing(Activity(Kind.EPOCH, recorded=True), Scope.EPOCH):
+        with self.doing(Activity(Kind.EPOCH, recorded=True), Kind.EPOCH):
             for member in self._members():
                 if member not in self.started:
                     if member.needs_whole_model:
@@ -194,16 +192,17 @@ class Run:
             nested_in(self._hooks("around_epoch"), partial(with_events, partial(self._phases, work)))()
 
     def _phases(self, work: Step) -> None:
-        with self.doing(replace(self.now, kind=Kind.PHASES), Scope.PHASES):
+        with self.doing(replace(self.now, kind=Kind.PHASES), Kind.PHASES):
             nested_in(self._hooks("around_phases"), work)()
 
     def one_pass(self, kind: Kind, with_events: Callable[[Step], None], work: Step) -> None:
         "An epoch's own, or that of a callback's evaluation, or of a plain `validate`, `get_preds` or `lr_find`."
+        self.is_ours = self.is_ours or self.roster.hears_of_ours()
         if self.now.kind == Kind.PHASES:
             activity = Activity(kind, "train" if kind == Kind.TRAIN else "valid", self.learn.dl, recorded=True)
         else:
             activity = Activity(kind, self.now.name if self.now.kind == Kind.ASIDE else "", self.learn.dl)
-        with self.doing(activity, Scope(kind)):
+        with self.doing(activity, kind):
             nested_in(self._hooks(f"around_{kind}"), partial(with_events, partial(self._batches, work)))()
 
     def _batches(self, work: Step) -> None:
@@ -212,7 +211,7 @@ class Run:
             dl = source
             for wrap in self._hooks("wrap_loader"):
                 dl = wrap(dl)
-            with self.doing(self.now, Scope.BATCHES):
+            with self.doing(self.now, Kind.BATCHES):
                 self.learn.dl = dl
                 self._step_hooks = self._hooks("around_step")
                 try:
@@ -267,17 +266,3 @@ def _require_whole_model(learn: Learner, who: str) -> None:
             f"would hang or get only that rank's part. Use DDP, or save with {library}'s own tools, and do "
             "without it (for DistEarlyStopping, pass restore_best=False)."
         )
-
-# %% ../../nbs/api/loop/run.ipynb #adb3a50a
-def extra_pass(learn: Learner) -> list[str]:
-    """The clause to add, such as "evaluating 'test' after 8 training steps". Empty if there is none."""
-    run = run_of(learn)
-    if run is None:
-        return []
-    now = run.now  # read once, since the watchdog calls this from another thread
-    if now.recorded or now.kind not in (Kind.ASIDE, Kind.VALIDATE):
-        return []
-    details = [repr(now.name)] if now.name else []
-    if Scope.EPOCH in run.scopes:
-        details.append(f"after {learn.train_iter} training step{'' if learn.train_iter == 1 else 's'}")
-    return [" ".join(["evaluating", *details])] if details else []

@@ -19,7 +19,7 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor
 
-from fastai_distmetrics.loop.stateful import StateDict
+from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.metrics.bins import Binning, Histogram, are_labels, as_array, bin_fast, bin_plain
 from fastai_distmetrics.metrics.inputs import Array, Task, TaskKind, block_size, blocks, plain_pair, valid_labels
 from fastai_distmetrics.metrics.kept import ExactScores, KeptRows

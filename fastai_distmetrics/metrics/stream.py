@@ -24,10 +24,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.core.nested import copied, leaves
+from fastai_distmetrics.core.nested import StateDict, copied, leaves
 from fastai_distmetrics.core.source_lines import is_users_class
 from fastai_distmetrics.gathering.merge import MergeableMetric
-from fastai_distmetrics.loop.stateful import StateDict
 from fastai_distmetrics.metrics.inputs import (
     Array,
     Ignored,

@@ -19,7 +19,7 @@ from fastai.learner import Learner
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.core.patching import set_own
-from fastai_distmetrics.loop.hooks import Kind, Scope, Step
+from fastai_distmetrics.loop.hooks import Kind, Step
 from fastai_distmetrics.profiling import probes
 from fastai_distmetrics.profiling.epoch_memory import EpochMemory
 from fastai_distmetrics.profiling.growth import LeakCheck
@@ -150,7 +150,7 @@ class PeakMem(ColumnsCallback):
             self._last_look = time.monotonic()
 
     def _note_if_out_of_memory(self, error: Exception, in_step: bool) -> None:
-        note_if_out_of_memory(error, self, self._epoch if Scope.EPOCH in self.scopes else None, in_step)
+        note_if_out_of_memory(error, self, self._epoch if Kind.EPOCH in self.scopes else None, in_step)
 
     def column_values(self) -> dict[str, float]:
         return self._epoch.end_row()

@@ -15,7 +15,7 @@ from fastai.learner import Learner
 from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Kind
-from fastai_distmetrics.loop.run import extra_pass
+from fastai_distmetrics.loop.run import run_of
 from fastai_distmetrics.profiling.advice import batch_shapes, is_out_of_memory, largest_holders
 from fastai_distmetrics.profiling.epoch_memory import EpochMemory
 from fastai_distmetrics.ranks.ranks import relayed_from
@@ -53,3 +53,17 @@ def note_if_out_of_memory(
         lines += ["The largest holders of tensors and arrays:", *largest_holders(learn)]
     error.add_note("\n".join(lines))
     set_own(error, _has_memory_note=True)
+
+# %% ../../nbs/api/profiling/out_of_memory.ipynb #f117694a
+def extra_pass(learn: Learner) -> list[str]:
+    """The clause to add, such as "evaluating 'test' after 8 training steps". Empty if there is none."""
+    run = run_of(learn)
+    if run is None:
+        return []
+    now = run.now  # read once, since the watchdog calls this from another thread
+    if now.recorded or now.kind not in (Kind.ASIDE, Kind.VALIDATE):
+        return []
+    details = [repr(now.name)] if now.name else []
+    if Kind.EPOCH in run.scopes:
+        details.append(f"after {learn.train_iter} training step{'' if learn.train_iter == 1 else 's'}")
+    return [" ".join(["evaluating", *details])] if details else []

@@ -22,7 +22,7 @@ import psutil
 import torch
 
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Scope
+from fastai_distmetrics.loop.hooks import Kind
 
 MIB = 2**20
 
@@ -90,7 +90,7 @@ def measured_phase(
 ) -> str | None:
     "'train' or 'validate' if the pass that is under way is measured as such."
     now = cb.now
-    return now.kind if now.name and Scope.PHASES in cb.scopes else None
+    return now.kind if now.name and Kind.PHASES in cb.scopes else None
 
 # %% ../../nbs/api/profiling/probes.ipynb #24551c3f
 def _read_status() -> tuple[int, int]:

@@ -62,9 +62,7 @@ class _Pickler(pickle.Pickler):
         return _rebuild, (data, tensor.dtype, tuple(tensor.shape), tensor.device.type, type(obj), vars(obj))
 
 
-def dumps(
-    message: object,  # Anything that can be pickled
-) -> list[Bytes]:
+def dumps(message: object) -> list[Bytes]:
     "Its bytes, in parts: how many follow and their lengths, then each of them, padded to 8 bytes."
     head = io.BytesIO()
     buffers: list[Any] = []
@@ -77,9 +75,7 @@ def dumps(
     return padded
 
 # %% ../../nbs/api/ranks/comm.ipynb #a4a615b1
-def loads(
-    data: Bytes,  # The parts from `dumps`, joined
-) -> Any:
+def loads(data: Bytes) -> Any:
     "The message."
     n = int(data[:8].view("<i8")[0])
     lengths = data[8 : 8 + 8 * n].view("<i8").tolist()
@@ -162,11 +158,7 @@ def _exchange_long(parts: Sequence[Bytes], lengths: dict[int, int], rank: int, s
     return messages
 
 # %% ../../nbs/api/ranks/comm.ipynb #d083fc47
-def exchange(
-    parts: Sequence[Bytes],  # This rank's message
-    rank: int,  # This rank
-    size: int,  # How many there are
-) -> dict[int, Bytes]:
+def exchange(parts: Sequence[Bytes], rank: int, size: int) -> dict[int, Bytes]:
     "The other ranks' messages. It takes one collective, unless a message overflows its slot."
     header = np.array([sum(map(len, parts))], "<i8").view(np.uint8)
     slots = _all_gather(next(_pieces([header, *parts], _SLOT, _SLOT)), size)
@@ -178,10 +170,8 @@ def exchange(
     return messages
 
 
-def all_reduce(
-    counts: Tensor,  # int64
-) -> Tensor:
-    "The sum over ranks, in a new tensor."
+def all_reduce(counts: Tensor) -> Tensor:
+    "The sum of int64 `counts` over ranks, in a new tensor."
     total = counts.clone(memory_format=torch.contiguous_format)
     for part in total.view(-1).split(_BUFFERS // 8):
         piece = _staged(part.clone())  # a view would keep all of `total` alive with the last collectives
@@ -190,10 +180,8 @@ def all_reduce(
     return total
 
 
-def start_all_reduce(
-    counts: Tensor,  # int64, and small
-) -> Callable[[], Tensor]:
-    "Start to sum over ranks. The result waits for the sum, which stays on the backend's device."
+def start_all_reduce(counts: Tensor) -> Callable[[], Tensor]:
+    "Start to sum a few int64 `counts` over ranks. The result waits for the sum, which stays on the backend's device."
     total = _staged(counts.clone())
     work = dist.all_reduce(total, async_op=True)
 
@@ -235,9 +223,7 @@ def noticing_collectives(notice: Callable[[], None]) -> Iterator[None]:
 
 
 @contextmanager
-def without_collectives(
-    message: str,  # The error's text
-) -> Iterator[None]:
+def without_collectives(message: str) -> Iterator[None]:
     """Raise a `RuntimeError` if this block makes a collective, whoever's it is.
 
     torch has no hook before a collective, so the process group's methods are replaced. One from compiled or C++ code
@@ -254,10 +240,8 @@ def without_collectives(
         yield
 
 # %% ../../nbs/api/ranks/comm.ipynb #ca42743a
-def share_buffers(
-    model: torch.nn.Module,  # Left alone unless it is wrapped in DDP
-) -> None:
-    "Give every rank the buffers of rank 0 now, as DDP would at the start of the next step."
+def share_buffers(model: torch.nn.Module) -> None:
+    "Give every rank the buffers of rank 0 now, as DDP would at the start of the next step, if there is one."
     if (ddp := ddp_of(model)) is not None:
         if ddp.broadcast_buffers and ddp.modules_buffers:
             ddp._sync_buffers()

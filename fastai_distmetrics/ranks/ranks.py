@@ -34,9 +34,7 @@ CANCELS = (CancelFitException, CancelEpochException, CancelTrainException, Cance
 
 # %% ../../nbs/api/ranks/ranks.ipynb #db5ef36a
 @contextmanager
-def blaming(
-    culprit: str,  # Such as "metric 'dice'"
-) -> Iterator[None]:
+def blaming(culprit: str) -> Iterator[None]:
     "Name `culprit` when an exception from this block is reported to the ranks. The innermost block counts."
     try:
         yield
@@ -231,28 +229,20 @@ class Ranks:
         return counts.clone if self.size == 1 else comm.start_all_reduce(counts)
 
 # %% ../../nbs/api/ranks/ranks.ipynb #9abaaaee
-def require_same(
-    what: str,  # What the values are
-    values: Sequence[object],  # One for each rank, as gathered
-    advice: str = "",  # Ends the message
-) -> None:
-    "Raise, alike on all ranks, if they differ."
+def require_same(what: str, values: Sequence[object], advice: str = "") -> None:
+    "Raise, alike on all ranks, if the ranks' `values` differ."
     for rank, value in enumerate(values):
         if value != values[0]:
             message = f"Ranks differ in {what}: rank 0 has {values[0]!r}, rank {rank} has {value!r}"
             raise mark_as_shared(ValueError(f"{message}. {advice}" if advice else message))
 
 # %% ../../nbs/api/ranks/ranks.ipynb #db3610c0
-def trainer_of(
-    learn: Learner,  # Any learner
-) -> DistributedTrainer | None:
+def trainer_of(learn: Learner) -> DistributedTrainer | None:
     "The callback that `distrib_ctx` has added, if any."
     return next((cb for cb in learn.cbs if isinstance(cb, DistributedTrainer)), None)
 
 # %% ../../nbs/api/ranks/ranks.ipynb #4869c9e3
-def ranks_of(
-    learn: Learner,  # Any learner
-) -> Ranks:
+def ranks_of(learn: Learner) -> Ranks:
     """All ranks while `learn` is distributed; otherwise this process alone.
 
     The process group outlives `distrib_ctx`, so it does not tell whether the other ranks will answer. The learner does.

@@ -27,10 +27,7 @@ from fastai_distmetrics.ranks.comm import COLLECTIVES
 _T = TypeVar("_T")
 
 # %% ../../nbs/api/ranks/rendezvous.ipynb #ec495e22
-def attempt(
-    work: Callable[[], _T],  # It may never return
-    seconds: float,  # How long to wait for it
-) -> Future[_T]:
+def attempt(work: Callable[[], _T], seconds: float) -> Future[_T]:
     """Run `work` in a thread that does not keep the process from exiting, and wait for it for a limited time.
 
     During a hang, the store, the disk or the terminal may be the very thing that is stuck.
@@ -49,9 +46,7 @@ def attempt(
     return future
 
 
-def has_succeeded(
-    future: Future[Any],  # From `attempt`
-) -> bool:
+def has_succeeded(future: Future[Any]) -> bool:
     "Whether its work has returned by now, without an exception."
     return future.done() and future.exception() is None
 

@@ -22,8 +22,7 @@ from fastcore.foundation import L
 from fastprogress.fastprogress import format_time
 
 from fastai_distmetrics.core.combining import EMPTY
-from fastai_distmetrics.core.direction import declared_by
-from fastai_distmetrics.core.names import unique
+from fastai_distmetrics.core.names import declared_by, unique
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.core.snapshot import SMALL, Snapshot
 from fastai_distmetrics.loop.callback import LoopCallback

@@ -20,8 +20,7 @@ from typing import Any
 import pandas as pd
 
 from fastai_distmetrics.core.arguments import file_name, optional, text
-from fastai_distmetrics.core.direction import higher_by_name
-from fastai_distmetrics.core.names import unique
+from fastai_distmetrics.core.names import higher_by_name, unique
 from fastai_distmetrics.recording.run_record import RECORD_NAME, RecordError, RunRecord, Status, read_record
 from fastai_distmetrics.recording.sheets import HistoryError
 from fastai_distmetrics.recording.store import HistoryFile

@@ -17,8 +17,7 @@ from fastai.learner import Metric
 from torch.utils.data import Dataset
 
 from fastai_distmetrics.core.arguments import ArgumentError, text
-from fastai_distmetrics.core.direction import declared_by, higher_by_name
-from fastai_distmetrics.core.names import unique
+from fastai_distmetrics.core.names import declared_by, higher_by_name, unique
 from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.gathering.data import digest
 from fastai_distmetrics.gathering.evaluate import dist_evaluate

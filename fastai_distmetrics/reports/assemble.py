@@ -21,8 +21,7 @@ from fastai.losses import BaseLoss
 from scipy import sparse
 from torch import Tensor
 
-from fastai_distmetrics.core.direction import declared_by, higher_by_name
-from fastai_distmetrics.core.names import unique
+from fastai_distmetrics.core.names import declared_by, higher_by_name, unique
 from fastai_distmetrics.gathering.gather import options_of
 from fastai_distmetrics.gathering.pool import is_local
 from fastai_distmetrics.metrics.curves import CurveMetric
@@ -79,7 +78,7 @@ def _numbers_in(name: str, value: Any) -> dict[str, float]:
 
 def _is_local(learn: Learner, metric: Metric) -> bool:
     "Such a metric may make collectives of its own, so one rank must not call it alone."
-    return isinstance(metric, ValueMetric) or is_local(learn, metric, options_of(learn).local_metrics)
+    return isinstance(metric, ValueMetric) or is_local(metric, options_of(learn).local_metrics)
 
 # %% ../../nbs/api/reports/assemble.ipynb #bbe907fe
 class Assembly:

@@ -21,8 +21,9 @@ import torch
 from fastai.learner import Learner
 
 from fastai_distmetrics.core.models import device_of
-from fastai_distmetrics.loop.hooks import Kind, Scope
-from fastai_distmetrics.loop.run import extra_pass, run_of
+from fastai_distmetrics.loop.hooks import Kind
+from fastai_distmetrics.loop.run import run_of
+from fastai_distmetrics.profiling.out_of_memory import extra_pass
 from fastai_distmetrics.ranks.ranks import trainer_of
 from fastai_distmetrics.ranks.rendezvous import Noticeboard
 from fastai_distmetrics.watchdog.announce import announce, has_recent_verdict
@@ -50,7 +51,7 @@ def _when(learn: Learner, call: str, last_event: str, in_loader: bool) -> str:
     "Such as 'at epoch 1, step 17' or 'in get_preds, step 3'."
     clauses = [f"at epoch {getattr(learn, 'epoch', 0)}" if call == THE_FIT else f"in {call}", *extra_pass(learn)]
     run = run_of(learn)
-    if run is not None and run.scopes[-1:] == [Scope.BATCHES]:
+    if run is not None and run.scopes[-1:] == [Kind.BATCHES]:
         step = "validation step" if call == THE_FIT and run.now.kind == Kind.VALIDATE else "step"
         number = getattr(learn, "iter", 0)
         if last_event in ("before_train", "before_validate"):

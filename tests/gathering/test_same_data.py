@@ -79,8 +79,8 @@ def subsets(order, whole=TENSORS):
 class Own(data.Dataset):
     """With an augmentation that no seed reaches, and a count of its own."""
 
-    def __init__(self, numbers):
-        self.numbers, self.visits = numbers, [0] * len(numbers)
+    def __init__(self, numbers, job=0):
+        self.numbers, self.visits, self.jobs = numbers, [0] * len(numbers), [job] * len(numbers)
 
     def __len__(self):
         return len(self.numbers)
@@ -117,6 +117,9 @@ SAME_ITEMS = {
         pd.DataFrame({"number": range(60), "job": rank}), RandomSplitter(seed=0)
     ),
     "a sampler in another order": lambda rank: by_sampler([*shuffled(rank, 48), *range(48, 60)]),
+    "random augmentation and a list that nothing reads": lambda rank: from_torch(
+        [Own(range(48), job=rank), Own(range(48, 60), job=rank)]
+    ),
     "random augmentation": lambda rank: from_torch([Own(range(48)), Own(range(48, 60))]),
 }
 
@@ -236,3 +239,15 @@ def test_the_check_leaves_the_training_as_fastais():
 
     for plain, checked in run_ranks(2, run):
         assert checked == plain
+
+
+@pytest.mark.slow
+def test_training_items_in_another_order_are_each_seen_once():
+    def run(rank):
+        seen = []
+        note = On(before_backward=lambda learn: seen.extend((learn.x * 60).round().flatten().tolist()))
+        with distributed(from_block(files(shuffled(rank)), EVERY_FIFTH)) as learn:
+            learn.fit(1, cbs=note)
+        return seen
+
+    assert sorted(item for seen in run_ranks(3, run) for item in seen) == [i for i in range(60) if i % 5]

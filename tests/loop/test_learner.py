@@ -46,8 +46,10 @@ def test_callbacks_that_differ_or_are_not_ours_all_stay():
     pairs = [(dm.HistoryLogger(), dm.HistoryLogger("b.csv")), (dm.LogRows([].append), dm.LogRows([].append))]
     pairs += [(Fixed(a=1), Fixed(a=2)), (Fixed(a=[]), Fixed(a=[])), (GradientClip(), GradientClip())]
     pairs += [(dm.RankZero(Callback(after_fit=id)), dm.RankZero(Callback(after_fit=repr)))]
-    for pair in pairs:
-        assert list(classifier(cbs=dm.GatherMetrics()).add_cbs(pair).cbs[-2:]) == list(pair)
+    pairs += [(dm.DistStop(), dm.DistStop())]
+    pairs[-1][1].every = 5
+    for first, second in pairs:
+        assert classifier(cbs=dm.GatherMetrics()).add_cb(first).add_cb(second).cbs[-2:] == [first, second]
     assert len(classifier(cbs=[CSVLogger(), CSVLogger()]).cbs) == len(classifier().cbs) + 2
 
 
