@@ -229,7 +229,7 @@ def test_ranks_that_each_train_a_fold_each_write_their_files(tmp_path):
         with caught_warnings() as said:
             learn.fit(2 + number)
             learn.save("last")
-            learn.remove_cb(CSVLogger).export()  # fastai cannot pickle that one
+            learn.export()
         assert not said
         return weights(learn).tolist()
 

@@ -84,6 +84,14 @@ def _open_on_one_rank(cb: CSVLogger, fire: Step) -> None:
     else:
         run.cleanup.enter_context(patched(cb, run=False))
 
+
+@adapts(CSVLogger, "after_fit")
+def _let_go_of_the_file(cb: CSVLogger, fire: Step) -> None:
+    "A closed file cannot be pickled, so `learn.export()` would fail."
+    fire()
+    if getattr(get_own(cb, "file"), "closed", False):
+        del cb.file
+
 # %% ../../nbs/api/control/fastai_callbacks.ipynb #69153148
 @adapts(LRFinder, "before_fit", "after_fit")
 def _with_a_file_of_its_own(cb: LRFinder, fire: Step) -> None:

@@ -174,7 +174,9 @@ _NOT_AGREED = object()
 
 def is_local(metric: Metric, marks: Sequence[str | Metric]) -> bool:
     "Whether it is to see only this rank's batches."
-    return any(mark is metric or mark == metric.name for mark in marks) or getattr(metric, "stay_local", False)
+    return any(mark is metric or mark == getattr(metric, "name", None) for mark in marks) or getattr(
+        metric, "stay_local", False
+    )
 
 
 def _with_inner(metric: Metric) -> list[Metric]:
@@ -337,6 +339,9 @@ class Pool:
     def value_metrics(self) -> list[str]:
         "The names of the `ValueMetric`s, but for those marked local."
         return [m.name for m in self.members if m.treatment is _Treatment.LOCAL and not m.is_marked_local]
+
+    def has_local_metrics(self) -> bool:
+        return any(m.is_marked_local and not isinstance(m.metric, ValueMetric) for m in self.members)
 
     def remembering(self) -> list[str]:
         "The names of the merged metrics whose function has changed a state of its own."

@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fastai_distmetrics.core.generators import generator_state, keeping_rng, set_generator_state
 from fastai_distmetrics.core.models import buffers_of, ddp_of, device_of, set_buffers, unwrapped
 from fastai_distmetrics.core.patching import get_own, patched, set_own
-from fastai_distmetrics.core.snapshot import LARGE, SMALL, Rebound, Snapshot
+from fastai_distmetrics.core.snapshot import LARGE, SMALL, Contents, Rebound, Snapshot
 from fastai_distmetrics.core.source_lines import is_users_class, is_users_code, users_methods
 from fastai_distmetrics.gathering.data import SEED_THE_SPLIT, Digest, Likeness, are_alike, compare, digest, other_items
 from fastai_distmetrics.gathering.pool import CombinesItself, Pool
@@ -32,7 +32,7 @@ from fastai_distmetrics.loop.hooks import STEP_EVENTS, Hooks, StartAgain, callba
 from fastai_distmetrics.loop.loaders import can_be_a_weak_key, on_models_device
 from fastai_distmetrics.loop.roster import STARTING_TO_VALIDATE, Entry
 from fastai_distmetrics.loop.run import current_run
-from fastai_distmetrics.ranks.comm import without_collectives
+from fastai_distmetrics.ranks.comm import noticing_collectives, without_collectives
 from fastai_distmetrics.ranks.one_process import as_one_process, noticing_gathers
 from fastai_distmetrics.ranks.ranks import require_same, trainer_of, warn_once
 
@@ -83,9 +83,7 @@ def _known_cause(pool: Pool, predicts: bool) -> CannotShard | None:
     doubt = "{} may collect {!r} from the batches, and would see only its own rank's"
     for name in pool.value_metrics()[:1]:
         if who := _who_sees_the_batches(learn, learn.cbs, learn.loss_func):
-            cure = (
-                f"compute it in a Metric class; or, if it is not from the batches, pass GatherMetrics(local=[{name!r}])"
-            )
+            cure = f"compute it in a Metric class, or pass GatherMetrics(local=[{name!r}]) if each rank's own will do"
             return CannotShard(doubt.format(who, name), cure)
     for cb in callbacks_of(learn, Hooks):
         for name in cb.collected_columns()[:1]:
@@ -110,11 +108,10 @@ def _state_of_model(learn: Learner) -> Snapshot:
     return Snapshot(roots, LARGE, follows=lambda obj: is_users_code(obj) and not callable(obj))
 
 
-def _carries_state(learn: Learner, before: Snapshot) -> bool:
-    changes = list(before.changes())
+def _reads_any(learn: Learner, changes: list[Rebound | Contents]) -> bool:
     rebound = [(change, change.read()) for change in changes if isinstance(change, Rebound)]
-    if not changes or len(rebound) < len(changes):  # what is changed in place has been read
-        return bool(changes)
+    if len(rebound) < len(changes):  # what is changed in place has been read
+        return True
     try:
         for change, _ in rebound:
             change.write(_Unreadable())
@@ -187,10 +184,13 @@ class Fallback:
     def check(self) -> None:
         "After a rank's sharded batches: raise if one of them may have depended on those before it."
         for name in self.pool.remembering():
-            cause = f"the function of the metric {name!r} has a state, which changes from batch to batch"
+            cause = f"the function of the metric {name!r} keeps or reads something that changes from batch to batch"
             raise CannotShard(cause, "keep that in a MergeableMetric")
-        if _carries_state(self.learn, self._model):
-            raise CannotShard("the model or the loss function carries a value from one batch to the next")
+        changes = list(self._model.changes())
+        if changes and _reads_any(self.learn, changes):
+            names = ", ".join(sorted({str(change.key) for change in changes if isinstance(change, Rebound)}))
+            cause = f"the model or the loss function carries {names or 'a value'} from one batch to the next"
+            raise CannotShard(cause, "leave that alone outside training, if the results do not depend on it")
 
     def explain(self) -> None:
         "After the whole pass has worked: say why once, and remember to go straight to it."
@@ -248,6 +248,7 @@ class Validation:
         self._pred_collectors = callbacks_of(self.learn, GatherPredsCallback)
         self._predicts = bool(self._pred_collectors)  # it is a `get_preds`, `predict` or `tta`
         self._fallback = Fallback(pool, self._predicts)
+        self._adding_up = [cb for cb in callbacks_of(self.learn, Hooks) if cb.adds_up_ranks()]
         self._in_sharded_step = False
         self._until_plan = cleanup.enter_context(ExitStack())
         if (trainer := trainer_of(self.learn)) is not None:
@@ -327,6 +328,8 @@ class Validation:
         with self._fallback.trying():
             with self.ranks.sharing_failure("evaluating the metrics"):
                 self.pool.begin()
+                if self._may_shard and not (self.shard.is_sharded or self._predicts or self.pool.has_local_metrics()):
+                    self.cleanup.enter_context(noticing_collectives(_refuse_combining))
                 yield
             self.pool.settle(self._finish)
             _refuse_replay_of(list(self.pool.unknown))
@@ -336,7 +339,10 @@ class Validation:
         "Around one batch."
         with as_one_process():
             if not self.shard.is_sharded:
-                yield
+                with ExitStack() as stack:
+                    for cb in self._adding_up if self.learn.iter % self.ranks.size != self.ranks.rank else ():
+                        stack.enter_context(patched(cb, run_valid=False))  # it sees only its own shard, as ever
+                    yield
                 return
             gatherers: list[str | None] = []
             no_collectives = without_collectives(_COLLECTIVE) if self._watches_for_collectives() else nullcontext()
@@ -401,6 +407,15 @@ class Validation:
         self.ranks.gather("validation", None)
         self._fallback.explain()
         self.pool.explain()
+
+
+def _refuse_combining() -> None:
+    raise RuntimeError(
+        "A callback or a ValueMetric has made a collective, such as all_reduce or torchmetrics' compute, in a "
+        "validation that could not be sharded. Every rank has seen every item, so a sum would count each once for "
+        "every rank. For a ValueMetric that combines the ranks itself, pass GatherMetrics(local=[its name]). Otherwise "
+        "take the collective out or, if it adds nothing up, pass GatherMetrics(split=False)."
+    )
 
 
 def _refuse_replay_of(names: list[str]) -> None:

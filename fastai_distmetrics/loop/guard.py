@@ -169,7 +169,7 @@ class _Switches:
             return _may_hold_a_switch(obj) and not isinstance(obj, Learner | DataLoaders | _Switches)
 
         def is_looked_at(obj: object) -> bool:
-            return _may_hold_a_switch(obj) and not isinstance(obj, nn.Module | Callback)
+            return _may_hold_a_switch(obj) and obj is not learn.model
 
         # The callback and the model may swap tensors. Elsewhere those are data, or the optimiser's, and too many.
         with_tensors = Snapshot([self._cb, *methods, learn.model], follows=is_copied, largest_in_lists=math.inf)

@@ -93,6 +93,10 @@ class Hooks:
         "The columns that it may fill from the batches that it sees, with no rule for combining the ranks."
         return []
 
+    def adds_up_ranks(self) -> bool:
+        "Whether it sums over the ranks what it has seen, and so must see each batch on one rank only."
+        return False
+
     def around_run(self, work: Step) -> None:
         "A whole fit or evaluation, with `before_fit` and `after_fit`. Change the learner through `until_run_ends`."
         work()

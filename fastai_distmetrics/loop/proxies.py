@@ -41,7 +41,7 @@ class MetricProxy(Metric):
 
     @property
     def name(self) -> str:
-        return str(self.inner.name)
+        return str(getattr(self.inner, "name", None))  # fastai has none for a callable object
 
 # %% ../../nbs/api/loop/proxies.ipynb #e5a4a38f
 def recording(

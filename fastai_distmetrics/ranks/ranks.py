@@ -29,7 +29,7 @@ from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.ranks import comm
 
 _T = TypeVar("_T")
-ON_EVERY_RANK = "Add such callbacks on every rank: only rank 0 writes their files."
+ON_EVERY_RANK = "Add callbacks that decide or combine on every rank. If one writes a file, only rank 0 does that."
 CANCELS = (CancelFitException, CancelEpochException, CancelTrainException, CancelValidException)
 
 # %% ../../nbs/api/ranks/ranks.ipynb #db5ef36a

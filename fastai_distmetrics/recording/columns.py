@@ -82,6 +82,9 @@ class ColumnsCallback(RowCallback):
     def collected_columns(self) -> list[str]:
         return [] if isinstance(self.columns, Mapping) else list(self._rules())
 
+    def adds_up_ranks(self) -> bool:
+        return "sum" in self._rules().values()
+
     def _require_rules(self, has_changed_in_training: bool) -> None:
         "Each rank trains on batches of its own, so no rank's own count is that of one process."
         reads = {name for method in users_methods(self, STEP_EVENTS) for name in names_in(method)}

@@ -5,8 +5,9 @@ import torch
 import torch.distributed as dist
 import torchmetrics as tm
 from fastai.callback import core
+from fastai.callback.core import Callback
 from fastai.data.core import TfmdDL
-from fastai.learner import AvgLoss, Metric
+from fastai.learner import AvgLoss, Metric, ValueMetric
 from fastai.metrics import F1Score, accuracy
 from harness import distributed, run_ranks
 from learners import On, Trail, assert_same, caught_warnings, classifier, make_learner, raising, table
@@ -238,3 +239,38 @@ def test_after_a_stop_in_mid_epoch_all_ranks_predict_alike(how):
 
     first, second = run_ranks(2, run)
     assert first == second
+
+
+class Reducing(Callback):
+    def before_validate(self):
+        self.n = torch.tensor(0)
+
+    def after_batch(self):
+        self.n += len(self.y)
+
+    def after_validate(self):
+        dist.all_reduce(self.n)
+
+
+@pytest.mark.slow
+def test_what_adds_the_ranks_up_is_exact_or_refused_where_each_evaluates_the_whole_set():
+    def run(rank):
+        cb = Reducing()
+        with distributed(classifier(24, metrics=ValueMetric(lambda: int(cb.n), "n"), cbs=cb)) as learn:
+            with pytest.raises(RuntimeError, match=r"count each once for every rank.*local="):
+                learn.validate(cbs=dm.GatherMetrics())
+            count = learn.validate(cbs=dm.GatherMetrics(local="n"))[1]
+        with distributed(classifier(cbs=[Seen({"seen": "sum"}, False), dm.GatherMetrics(split=False)])) as learn:
+            learn.fit(1)
+        return count, learn.final_record[-1]
+
+    assert run_ranks(2, run, timeout=30) == [(24, 23)] * 2
+
+
+@pytest.mark.slow
+def test_a_callable_object_with_no_name():
+    def run(rank):
+        with distributed(classifier(metrics=[tm.Accuracy("multiclass", num_classes=3), dm.StreamF1()])) as learn:
+            return list(learn.validate())
+
+    assert_same(run_ranks(2, run), [run(0)] * 2)

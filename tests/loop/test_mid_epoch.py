@@ -31,6 +31,7 @@ HOLDERS = {
     "itself": vars,
     "a dict of its own": lambda cb: vars(cb).setdefault("options", {}),
     "the learner": lambda cb: vars(cb.learn),
+    "the loss": lambda cb: vars(cb.loss_func.func),
     "a global": lambda cb: GLOBAL,
 }
 

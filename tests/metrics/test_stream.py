@@ -5,11 +5,13 @@ from unittest import mock
 
 import fastai.metrics as fm
 import pytest
+import torch
 from feeding import AVERAGED, CURVES, WHOLE
 from harness import counted_collectives, distributed, run_ranks
 from learners import classifier
 
 from fastai_distmetrics import all as dm
+from fastai_distmetrics.all import StreamMetric
 from fastai_distmetrics.metrics import counts, tally
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -54,3 +56,24 @@ def test_a_replayed_subclass_does_not_share_a_merged_metrics_counts():
             return learn.validate()[2]
 
     assert run_ranks(2, run) == [pytest.approx(classifier(metrics=fm.F1Score(average="macro")).validate()[1])] * 2
+
+
+def test_two_instances_of_a_users_subclass_each_count_for_themselves():
+    class Above(StreamMetric):
+        def __init__(self, limit):
+            super().__init__("macro", None, None, True, None, f"above_{limit}")
+            self.limit = limit
+
+        def _start(self, task, pred, device):
+            self.counts = torch.zeros(1, dtype=torch.int64)
+            return task
+
+        def _count(self, task, pred, target):
+            self.counts += (target > self.limit).sum()
+
+        def _compute(self, task):
+            return int(self.counts)
+
+    learn = classifier(metrics=[Above(0), Above(1)])
+    labels = learn.get_preds()[1]
+    assert learn.validate()[1:] == [int((labels > 0).sum()), int((labels > 1).sum())]
