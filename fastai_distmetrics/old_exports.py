@@ -49,6 +49,7 @@ _ADDED: dict[str, dict[str, Any]] = {  # by class: attributes that old exports l
     "Tracker": {"best_step": None, "_comp_is_guessed": False},
     "DistSaveModel": {"best_digest": None},
     "DistStop": {"exit": False},
+    "DistCheckpoint": {"strict": True},
     "LogRows": {"_passes_step": False, "_safe_names": None},
     "StreamMetric": {"inputs": None, "_kind": None, "_also_ignored": ()},
     "CountMetric": {"classes": None},

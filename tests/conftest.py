@@ -8,7 +8,7 @@ import torch
 from gpus import SIMULATED, gpu
 from hypothesis import HealthCheck, settings
 
-from fastai_distmetrics.control.signalled import forget_signals
+from fastai_distmetrics.control.stop import forget_job
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -36,4 +36,4 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _with_no_signal_left_over():
     yield
-    forget_signals()
+    forget_job()

@@ -8,15 +8,20 @@ A callback may write a better model after the last checkpoint. A resumed run tha
 __all__ = []
 
 # %% ../../nbs/api/checkpoint/best_models.ipynb #085df4dc
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, Any, Protocol
 
+import numpy as np
 import torch
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
+from fastai.torch_core import TensorBase
+from fastcore.foundation import L
 from torch import Tensor
 
+from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointError, load_safely
 from fastai_distmetrics.checkpoint.packing import bytes_in, packed_bytes
 from fastai_distmetrics.checkpoint.pieces import mapped_bytes, pieces_of
 from fastai_distmetrics.control.stateful import stateful_callbacks
@@ -83,6 +88,17 @@ def _holds(path: Path, data: Tensor) -> bool:
     return all(map(torch.equal, pieces_of(_content(path)), pieces_of(data)))
 
 
+def _require_only_weights(path: Path) -> None:
+    "A saver loads its file as a pickle, so one that came out of a checkpoint must first pass torch's safe load."
+    numbers = [np.dtype, np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0], np.ndarray]
+    allowed: list[Any] = [L, TensorBase, defaultdict, dict, list, *numbers, *(type(np.dtype(kind)) for kind in "fdl")]
+    try:
+        with torch.serialization.safe_globals(allowed):
+            load_safely(path)
+    except Exception as error:
+        raise CheckpointError("The best model in the checkpoint holds more than weights, and is not loaded.") from error
+
+
 @dataclass
 class BestModelFiles:
     "The packed bytes of each saver's file. Load it after the callbacks, whose state says that they have one."
@@ -114,3 +130,5 @@ class BestModelFiles:
                 with replacing(path) as file:
                     for piece in pieces_of(bytes_in(state[name])):
                         file.write(piece.numpy().data)
+                    file.flush()
+                    _require_only_weights(Path(file.name))

@@ -9,23 +9,32 @@ __all__ = ['DistCheckpoint']
 
 # %% ../../nbs/api/checkpoint/checkpoint.ipynb #943955e2
 import os
-from contextlib import ExitStack
+import re
+import socket
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from fastai.callback.core import CancelTrainException
-from fastai.callback.tracker import TrackerCallback
+from fastai.callback.progress import CSVLogger
+from fastai.callback.tracker import SaveModelCallback, TrackerCallback
+from fastai.learner import Learner
+from fastcore.imports import noop
 
-from fastai_distmetrics.checkpoint.claim import locked, require_not_elsewhere, require_own_name
-from fastai_distmetrics.checkpoint.going_on import keeping_settings, reopen_fit
-from fastai_distmetrics.checkpoint.position import Position, Stage
-from fastai_distmetrics.checkpoint.refusals import name_the_runs
+from fastai_distmetrics.checkpoint.attributes import given_attributes
+from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint, CheckpointError, CheckpointFile, Position, Stage
+from fastai_distmetrics.checkpoint.fingerprint import differences, fingerprint_of, note_our_seeds
+from fastai_distmetrics.checkpoint.owners import loss_func_of
+from fastai_distmetrics.checkpoint.packing import unpacked
+from fastai_distmetrics.checkpoint.plan import Action, Script, name_the_runs, script_of
 from fastai_distmetrics.checkpoint.saved_fit import SavedFit
-from fastai_distmetrics.checkpoint.screen import catch_up_graphs, show_rows, start_progress_bar
-from fastai_distmetrics.checkpoint.script import Action, Script, script_of
-from fastai_distmetrics.checkpoint.seeding import seed_loader
+from fastai_distmetrics.checkpoint.training_pass import seed_loader
+from fastai_distmetrics.control.rank_zero import with_members
+from fastai_distmetrics.control.save_model import DistSaveModel
 from fastai_distmetrics.control.vote import StepVote
 from fastai_distmetrics.core import arguments
+from fastai_distmetrics.core.combining import EMPTY
 from fastai_distmetrics.core.generators import seed_generators
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.core.patching import get_own, patched
@@ -34,30 +43,20 @@ from fastai_distmetrics.loop.hooks import Call, Kind, Step, callbacks_of, outerm
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
 from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.ranks.one_process import writes_files
-from fastai_distmetrics.ranks.ranks import require_same, warn_once
-
-# %% ../../nbs/api/checkpoint/checkpoint.ipynb #15274121
-class _Start(NamedTuple):
-    "What a rank tells the others at the start of a fit."
-
-    intervals: tuple[int | None, float | None]  # `every` and `every_s`
-    has_file: bool  # on its own node
-    looks_for_a_run: bool  # whether this is its first fit, and is to resume if it can
+from fastai_distmetrics.ranks.ranks import ranks_of, require_same, warn_once
+from fastai_distmetrics.recording.console import without_tensors
+from fastai_distmetrics.recording.rows import headings
 
 # %% ../../nbs/api/checkpoint/checkpoint.ipynb #c899bd08
 class DistCheckpoint(LoopCallback):
     """Save all that a run needs in order to go on, and go on from there when the script is run again.
 
-    At the start of each fit, rank 0 compares it with the checkpoint. Then all ranks do one of these:
+    At the start of each fit, all ranks do one of these:
 
     - **Train** it from its start, if there is no checkpoint, or its run had not come to this fit.
     - **Skip** it, if it had finished. No epoch runs, and the learner is left as that fit left it.
-    - **Resume** it, if the checkpoint was saved in it. The finished epochs do not run. The state is loaded, and the
-      epoch goes on with its next batch, or with its validation. So does a run's last fit that has more epochs now.
+    - **Resume** it, if the checkpoint was saved in it, or if it is the run's last and has more epochs or patience now.
     - **Refuse** it with a `CheckpointError`, if the checkpoint is another run's, or another job is using it.
-
-    A fit is known by its number among the learner's fits. After an interruption, the next fit takes the number of the
-    interrupted cell's first fit that has the same settings, or else that of the interrupted fit.
     """
 
     order = 110  # after the callbacks that restore the best weights, and inside `DistStop`
@@ -67,6 +66,7 @@ class DistCheckpoint(LoopCallback):
     _only_train_loop = True  # so that `learn.summary` leaves it out
     _stateattrs = ("_fit", "_scaler", "_locked")
     _locked: Path | None = None  # the file that this fit has made its own
+    _given: Mapping[int, set[str]] | None = None  # from `given_attributes`
     _has_begun = False  # whether `_begin` has run in this fit
     _fit: SavedFit | None = None  # `None` outside a fit, and in one that `_begin` has chosen to leave alone
     _scaler: object = None  # the fit's `GradScaler`, which `MixedPrecision` drops before the last save
@@ -77,11 +77,13 @@ class DistCheckpoint(LoopCallback):
         every: int | None = None,  # Also save every so many training steps
         every_s: float | None = 600,  # Also save when the last save is so many seconds old
         resume: bool = True,  # Pass `False` to start afresh; the file is kept once, as `{fname}.replaced.pth`
+        strict: bool = True,  # Pass `False` to go on with the saved run, though you have edited the script
     ) -> None:
         self.fname = arguments.file_name("fname", fname)
         self.every = arguments.optional(arguments.whole_number, "every", every, at_least=1, unit="steps")
         self.every_s = arguments.optional(arguments.number, "every_s", every_s, at_least=0, unit="seconds")
         self.resume = arguments.flag("resume", resume)
+        self.strict = arguments.flag("strict", strict)
 
     @property
     def file(self) -> Path:
@@ -97,90 +99,87 @@ class DistCheckpoint(LoopCallback):
 
     # The start of a fit
 
+    @property
+    def _acts(self) -> bool:
+        "Of several with one file, the last: a cell that is run again with other arguments adds one more."
+        return callbacks_of(self.learn, DistCheckpoint)[-1] is self
+
     def around_run(self, work: Step) -> None:
-        "Refuse a second job before any of fastai's callbacks opens a file."
-        if current_run(self.learn).call == Call.FIT and callbacks_of(self.learn, DistCheckpoint)[-1] is self:
+        "Refuse before any of fastai's callbacks opens a file."
+        if current_run(self.learn).call == Call.FIT and self._acts:
             self.ranks.together("locking the checkpoint", self._lock)
+            self.until_run_ends(patched(self, _given=given_attributes(self.learn)))
         work()
 
     def _lock(self) -> None:
-        require_own_name(self.learn, self.file)
+        _require_no_rival(self)
         if writes_files(self.learn) and self._locked != self.file:
-            self.until_run_ends(locked(self.file, name_the_runs(self.learn)))
+            self.until_run_ends(CheckpointFile(self.file).locked(name_the_runs(self.learn)))
             self.until_run_ends(patched(self, _locked=self.file))
 
     def _begin(self) -> None:
         "Decide what to do with this fit. It runs before the first epoch, once all other callbacks are ready."
-        self.until_run_ends(patched(self, _has_begun=True, _fit=None, _scaler=get_own(self.learn, "scaler")))
-        if self._is_replaced():
+        learn = self.learn
+        self.until_run_ends(patched(self, _has_begun=True, _fit=None, _scaler=get_own(learn, "scaler")))
+        if not self._acts:
             return
-        script = script_of(self.learn, self.file)
+        script = script_of(learn, self.file)
+        script.undo_switches()
         self._claim_file(script)
-        is_stopped = outcome_of(self.learn).state is FitState.STOPPED
-        if is_stopped:  # `DistStop` is about to cancel this fit, before its first step
+        if outcome_of(learn).state is FitState.STOPPED:  # `DistStop` is about to cancel this fit, before its first step
             if not script.is_interrupted:  # the stop came between two fits, so this is the one that it interrupts
-                script.count_fit(self.learn)
+                script.count_fit(learn)
             return
 
-        fit = self._fit = SavedFit(self.learn, script, self.resume, self.every_s)
-        self.until_run_ends(ExitStack()).callback(script.note_changes, self.learn)
-        # fastai finds `n_inp` by transforming an item. In the first step, that would use up seeded random numbers.
-        getattr(self.learn.dls, "n_inp", None)
-        outcome_of(self.learn).before_stop.append(self._save_for_stop)
-        if fit.plan.news:
-            self.say(fit.plan.news)
+        fit = self._fit = SavedFit(learn, script, self.resume, self.strict, self.every_s, self._given or {})
+        script.is_interrupted = True
+        cleanup = current_run(learn).cleanup
+        cleanup.callback(script.leave_fit, learn, fit.parts.switches)
         if fit.plan.action is Action.TRAIN:
-            fit.save()
-            return
-        start_progress_bar(self.learn)
-        if self.ranks.rank == 0 and fit.pending is not None and fit.plan.action is not Action.SKIP_NOT_KEPT:
-            show_rows(self.learn, fit.pending)
-        if fit.plan.action.skips:
-            fit.load_weights()
-            for tracker in callbacks_of(self.learn, TrackerCallback):
-                tracker.run = False  # or it would save or load a model; fastai sets it again after the fit
-
-    def _is_replaced(self) -> bool:
-        "Only a learner's last `DistCheckpoint` acts, since a cell that is run again may add one more."
-        last = callbacks_of(self.learn, DistCheckpoint)[-1]
-        if last.fname != self.fname:
-            warn_once(
-                self.learn,
-                "two checkpoints",
-                f"This learner has more than one DistCheckpoint, and only the last one acts: it uses {last.file}, and "
-                f"nothing is saved to {self.file}. Remove the one that you do not mean.",
-            )
-        return last is not self
+            fit.load_history()
+            fit.save(must=True)
+        else:
+            fit.start_trial()
+            self._show(fit)
+        cleanup.callback(note_our_seeds)
+        outcome_of(learn).before_stop.append(self._save_for_stop)
+        for tracker in callbacks_of(learn, TrackerCallback) if fit.plan.action is Action.SKIP else ():
+            tracker.run = False  # or it would save or load a model; fastai sets it again after the fit
 
     def _claim_file(self, script: Script) -> None:
         "Raise on all ranks unless this fit can be the file's one writer."
 
-        def claim() -> _Start:
+        def claim() -> tuple[tuple[object, ...], bool]:
             self._lock()  # again, since a `before_fit` may have added this callback or changed the path
-            return _Start((self.every, self.every_s), os.path.exists(self.file), self.resume and not script.fits)
+            return (self.every, self.every_s, self.strict), os.path.exists(self.file)
 
-        starts = self.ranks.together("starting DistCheckpoint", claim)
-        intervals = [start.intervals for start in starts]
-        require_same("DistCheckpoint's every and every_s", intervals, "Give it the same arguments on all ranks.")
-        if starts[0].looks_for_a_run and not starts[0].has_file and any(start.has_file for start in starts):
-            self.ranks.together("looking for the checkpoint", lambda: require_not_elsewhere(self.learn, script.file))
+        settings, has_file = zip(*self.ranks.together("starting DistCheckpoint", claim), strict=True)
+        require_same("DistCheckpoint's every, every_s and strict", settings, "Give it the same arguments on all ranks.")
+        if not has_file[0] and any(has_file) and self.ranks.from_first("resuming", lambda: self.resume):
+            self.ranks.together("looking for the checkpoint", lambda: _require_not_elsewhere(self.learn, script.file))
+
+    def _show(self, fit: SavedFit) -> None:
+        if fit.plan.news:
+            self.say(fit.plan.news)
+        if fit.has_own_state:
+            _show_rows(self.learn, fit.pending if self.ranks.rank == 0 else None)
+            return
+        _show_rows(self.learn, None)
+        warn_once(
+            self.learn,
+            "fit not kept",
+            f"Fit {fit.plan.number} was finished and is skipped, but the weights that it ended with are no longer in "
+            f"{fit.script.file.of_fit(fit.plan.number).path}. The run resumes exactly, but code between its fits "
+            "sees later weights: do not rely on what that code saves or scores now.",
+        )
 
     def _save_for_stop(self) -> None:
         assert self._fit is not None
         self._fit.save_for_stop()
-        if os.path.exists(self.file):  # a save that has failed has said so
-            advice = "Run the same script again to resume."
-            if not self.resume:
-                advice = "To resume, take out resume=False first: with it, the next start trains from the beginning."
-            self.say(f"The checkpoint is {self.file}. {advice}")
-
-    def _load(self, fit: SavedFit) -> None:
-        "Load the checkpoint, but for what the script has changed since."
-        with keeping_settings(self.learn, fit.plan.changed):
-            fit.load()
-        if fit.plan.epochs_were is not None:
-            reopen_fit(self.learn, fit.plan.epochs_were)
-        catch_up_graphs(self.learn)
+        advice = "Run the same script again to resume."
+        if not self.resume:
+            advice = "To resume, take out resume=False first: with it, the next start trains from the beginning."
+        self.say(f"The checkpoint is {self.file}. {advice}")
 
     # An epoch, from the outside in
 
@@ -192,16 +191,16 @@ class DistCheckpoint(LoopCallback):
         if fit is None:
             work()
             return
-        if fit.plan.action.skips:
+        if fit.plan.action is Action.SKIP:
             return
         epoch = self.learn.epoch
         if epoch < fit.at.epoch:  # it had run before the checkpoint
             if epoch == self.learn.n_epoch - 1:  # so had all: only `after_fit` is left, and it needs the state too
-                self._load(fit)
+                fit.load()
                 fit.pending = None
             return
         if fit.pending is not None:
-            self._load(fit)
+            fit.load()
             if fit.at.stage is Stage.START:  # in mid-epoch, `around_batches` loads it once more
                 fit.pending = None
         self._seed(fit, epoch, "start", fit.ranks.rank)
@@ -211,12 +210,18 @@ class DistCheckpoint(LoopCallback):
         fit.save()
 
     def around_train(self, work: Step) -> None:
-        loss_func = self.learn.loss_func
+        learn, fit = self.learn, self._fit_in(Kind.TRAIN)
         try:
             work()
         except BaseException:
-            self.learn.loss_func = loss_func  # MixUp would leave its own in place for the cell's next run
+            learn.loss_func = loss_func_of(learn)  # MixUp would leave its own in place for the cell's next run
             raise
+        if fit is not None and fit.parts.incomplete:
+            for cell, metric in enumerate(fit.parts.training_metrics().values(), 2):  # after the epoch and the loss
+                if not metric.is_complete and cell < len(learn.recorder.log):
+                    learn.recorder.log[cell] = EMPTY
+                    self.say(f"The training value of {metric.metric.name} is left empty: it lacks some batches.")
+            fit.parts.incomplete.clear()
 
     @outermost
     def wrap_loader(self, dl: Any) -> Any:
@@ -246,7 +251,7 @@ class DistCheckpoint(LoopCallback):
 
     def _resume_in_mid_epoch(self, fit: SavedFit) -> None:
         "`before_epoch` and `before_train` have just fired a second time for this epoch. Loading again undoes that."
-        self._load(fit)
+        fit.load()
         fit.pending = None
         is_sharded_again = fit.at.earlier and fit.at.step == 0
         if is_sharded_again and fit.batches:  # the epoch has another number of steps now, and schedules must follow
@@ -259,6 +264,8 @@ class DistCheckpoint(LoopCallback):
         fit = self._fit_in(Kind.TRAIN)
         if fit is None:
             return
+        if fit.is_first_step:
+            fit.check_state()
         fit.at = fit.at.after_step()
         if fit.clock.is_due() or (self.every and self.learn.train_iter % self.every == 0):
             fit.save()
@@ -274,18 +281,74 @@ class DistCheckpoint(LoopCallback):
     # The end of a fit
 
     def after_training(self) -> None:
-        fit = self._fit
-        is_stopped = outcome_of(self.learn).state is FitState.STOPPED
-        if fit is None or is_stopped:  # a stop has saved already, in `save_for_stop`
+        learn, fit, state = self.learn, self._fit, outcome_of(self.learn).state
+        if fit is None or state is FitState.STOPPED:  # a stop has saved already
             return
-        if fit.plan.action in (Action.SKIP_LAST, Action.SKIP_EARLIER):
-            self._load(fit)  # only now, since other callbacks' `after_fit` may have changed the learner
+        skips = fit.plan.action is Action.SKIP
+        if skips and fit.has_own_state:
+            fit.end_trial()  # only now, since other callbacks' `after_fit` may have changed the learner
+            fit.load()
+        if fit.parts.losses is not None:
+            fit.parts.losses.make_tensors()
         # Trained or skipped, the code after the fit gets the same random numbers: on all ranks, as after `set_seed`.
         self._seed(fit, "end")
-        for index, dl in enumerate(self.learn.dls.loaders):
+        for index, dl in enumerate(learn.dls.loaders):
             seed_loader(fit.seed_key("end", index), dl)
-        if not fit.plan.action.skips and outcome_of(self.learn).state is FitState.NORMAL:
-            fit.at = Position(self.learn.epoch + 1, Stage.FINISHED, ended_early=fit.at.epoch < self.learn.n_epoch)
-            with patched(self.learn, scaler=self._scaler):  # in case the fit is given more epochs
-                fit.save()
-        fit.script.end_fit(diverged=outcome_of(self.learn).state is FitState.LOSS_NOT_FINITE)
+        if not skips:
+            ended_early, fit.at = fit.at.epoch < learn.n_epoch, Position(learn.epoch + 1, Stage.FINISHED)
+            with patched(learn, scaler=self._scaler):  # in case the fit is given more epochs
+                fit.save_end(ended_early, has_diverged=state is FitState.LOSS_NOT_FINITE)
+        fit.script.end_fit()
+
+# %% ../../nbs/api/checkpoint/checkpoint.ipynb #ac9db5db
+def _require_no_rival(checkpoint: DistCheckpoint) -> None:
+    "Raise if another callback would destroy its file, or lose something at a restart."
+    learn, path = checkpoint.learn, checkpoint.file
+    for cb in with_members(learn.cbs):
+        if isinstance(cb, DistCheckpoint) and cb.fname != checkpoint.fname:
+            raise CheckpointError(
+                f"This learner has two DistCheckpoints, {cb.fname!r} and {checkpoint.fname!r}, and a run has one "
+                "checkpoint. Call learn.remove_cb(DistCheckpoint), and add the one that you mean."
+            )
+        if isinstance(cb, CSVLogger) and not cb.append:
+            raise CheckpointError(
+                f"CSVLogger empties {cb.fname} at each start, so a resumed run would lose its earlier rows. Use "
+                "HistoryLogger in its place, or pass CSVLogger(append=True)."
+            )
+        if isinstance(cb, DistSaveModel | SaveModelCallback):
+            stem = re.escape(str(Path(learn.path, learn.model_dir, cb.fname).absolute()))
+            if re.fullmatch(rf"{stem}_[0-9]+\.pth" if cb.every_epoch else rf"{stem}\.pth", str(path.absolute())):
+                raise CheckpointError(
+                    f"DistCheckpoint and {type(cb).__name__} would both write {path}. Give one of them another fname."
+                )
+
+
+def _require_not_elsewhere(learn: Learner, file: CheckpointFile) -> None:
+    "Raise if this node has the run's checkpoint, as when a scheduler has handed out the same nodes in another order."
+    try:
+        found = file.load()
+    except (CheckpointError, OSError):
+        return
+    if found is not None and not differences(found.fingerprint(0), fingerprint_of(learn, {})):
+        raise CheckpointError(
+            f"Rank 0 has no checkpoint, but rank {ranks_of(learn).rank}, on {socket.gethostname()}, has this run's: "
+            f"{file.path.absolute()}. Only rank 0 reads it, so the run would start afresh. To resume it, copy "
+            "learn.path from that node to rank 0's, or keep learn.path on a disk that all nodes share. To start "
+            "afresh, delete that file."
+        )
+
+
+def _show_rows(learn: Learner, checkpoint: Checkpoint | None) -> None:
+    "Put the rows of the epochs that do not run again on the screen. A logger has had them already."
+    progress = get_own(learn, "progress")
+    if progress is not None and get_own(progress, "mbar") is not None:
+        progress.mbar.update(0)  # fastai starts its clock in epoch 0, which may not run now
+    if checkpoint is None or progress is None or get_own(progress, "old_logger", noop) is noop:  # as under `no_logging`
+        return
+    columns = headings(learn.recorder)  # the script may have other metrics now
+    saved = checkpoint.fingerprint(checkpoint.last_fit).columns or columns
+    recorder = unpacked(checkpoint.state["ranks"][0].get("callback Recorder", {}), torch.device("cpu"))
+    for epoch, values in enumerate(recorder.get("attributes", {}).get("values", [])):
+        cells = dict(zip(saved, values, strict=True)) if len(values) == len(saved) else {}
+        row = [without_tensors(cells.get(name, "")) for name in columns]
+        progress._write_stats([epoch, *row, *[""] * learn.recorder.add_time])

@@ -8,7 +8,7 @@ Only rank 0 reads the file. The other ranks get its outline, in which each large
 __all__ = []
 
 # %% ../../nbs/api/checkpoint/fetching.ipynb #ce739588
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -98,11 +98,15 @@ class Fetcher:
         self,
         checkpoint: Checkpoint,
         rank: int,  # Whose parts this rank is to get, among the ranks that saved
+        names: Collection[str] | None = None,  # Only these parts; all ranks take rank 0's word for it
     ) -> StateDict:
-        "That rank's whole `rank_state`."
+        "That rank's parts, by name."
+        names = self.ranks.from_first("choosing the parts", lambda: names) if names is not None else None
         by_rank, parts = checkpoint.state["ranks"], {}
         for owner, saved in enumerate(by_rank):
             for name, value in saved.items():
+                if names is not None and name not in names:
+                    continue
                 if owner == rank or (owner == 0 and name not in by_rank[rank]):
                     parts[name] = self.fetch(value)
                 else:

@@ -10,18 +10,20 @@ __all__ = []
 # %% ../../nbs/api/checkpoint/loop_parts.ipynb #eaefdf1d
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from fastai.data.transforms import Normalize
 from fastai.distributed import DistributedDL
 from fastai.learner import Learner, Recorder
+from numpy.typing import NDArray
 
-from fastai_distmetrics.checkpoint.identity import bare_model
-from fastai_distmetrics.checkpoint.packing import can_pack
-from fastai_distmetrics.control.stateful import CallbackState, own_attributes
+from fastai_distmetrics.checkpoint.owners import bare_model
+from fastai_distmetrics.checkpoint.packing import can_pack, checksum, packed, unpacked
+from fastai_distmetrics.control.stateful import CallbackState, Stateful, has_state_dict, own_attributes
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
-from fastai_distmetrics.core.models import ddp_of
+from fastai_distmetrics.core.models import ddp_of, device_of
 from fastai_distmetrics.core.nested import StateDict, as_plain_tensor, map_leaves
 from fastai_distmetrics.core.patching import get_own, set_own
 
@@ -37,6 +39,8 @@ def scaler_of(
 def _with_odd_cells_as_text(attributes: StateDict, name: str) -> StateDict:
     "A metric's value may be any object. In the rows under `name`, which are only shown again, its text will do."
     if name not in attributes:
+        return attributes
+    if can_pack(attributes[name]):  # which is quick for a long table of numbers
         return attributes
     return attributes | {name: map_leaves(lambda cell: cell if can_pack(cell) else str(cell), attributes[name])}
 
@@ -74,7 +78,7 @@ class LoopState:
         learn.opt.frozen_idx = state["frozen_idx"]
         frozen = set(state["frozen"])
         for name, parameter in bare_model(learn).named_parameters():
-            parameter.requires_grad_(name not in frozen)
+            parameter.requires_grad = name not in frozen
 
         scaler = scaler_of(learn)
         if scaler is not None and state["scaler"]:
@@ -92,35 +96,35 @@ class RecorderState(CallbackState):
         return state | {"attributes": _with_odd_cells_as_text(state["attributes"], "values")}
 
 # %% ../../nbs/api/checkpoint/loop_parts.ipynb #fd9ddf02
-@dataclass
 class RecordedLosses:
     """The Recorder's loss of each step, as one array.
 
     The Recorder keeps a tensor for each step, and making thousands of them would delay a resume. So they are loaded
-    as NumPy numbers, and become tensors at the next save. Every fit ends with a save, so its user finds only tensors.
+    as NumPy numbers, and become tensors at the next save, or when the fit ends.
     """
 
-    recorder: Recorder
-    fit_is_finished: bool  # if so, there will be no next save
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._known: NDArray[Any] = np.zeros(0, np.float32)  # so that a save converts only the new ones
+        self._n_loaded = 0
 
     def state_dict(self) -> StateDict:
-        self._make_tensors()
-        losses = self.recorder.losses
-        with torch._C.DisableTorchFunctionSubclass():  # fastai's subclasses would run Python code for each loss
-            stacked = as_plain_tensor(torch.stack(losses)) if losses else torch.zeros(0)
-        at_least_float32 = torch.promote_types(stacked.dtype, torch.float32)  # NumPy has no bfloat16
-        return {"losses": stacked.to("cpu", at_least_float32).numpy()}
+        self.make_tensors()
+        self._known = self._known[: len(self.recorder.losses)]
+        if new := self.recorder.losses[len(self._known) :]:
+            with torch._C.DisableTorchFunctionSubclass():  # fastai's subclasses would run Python code for each loss
+                stacked = as_plain_tensor(torch.stack(new))
+            at_least_float32 = torch.promote_types(stacked.dtype, torch.float32)  # NumPy has no bfloat16
+            self._known = np.concatenate([self._known, stacked.to("cpu", at_least_float32).numpy()])
+        return {"losses": self._known}
 
     def load_state_dict(self, state: StateDict) -> None:
-        losses = state if isinstance(state, np.ndarray) else state["losses"]  # release 0.2 stored the bare array
-        set_own(self.recorder, losses=list(losses))
-        if self.fit_is_finished:
-            self._make_tensors()
+        self._known, self._n_loaded = state["losses"], len(state["losses"])
+        set_own(self.recorder, losses=list(self._known))
 
-    def _make_tensors(self) -> None:
-        losses = self.recorder.losses
-        n_loaded = sum(isinstance(loss, np.floating) for loss in losses)
-        losses[:n_loaded] = torch.from_numpy(np.array(losses[:n_loaded])).unbind()
+    def make_tensors(self) -> None:
+        n, self._n_loaded = self._n_loaded, 0
+        self.recorder.losses[:n] = torch.from_numpy(self._known[:n].copy()).unbind()
 
 # %% ../../nbs/api/checkpoint/loop_parts.ipynb #173b07f6
 @dataclass
@@ -159,3 +163,67 @@ class RngState:
     def load_state_dict(self, state: StateDict) -> None:
         if self.device.type in state:
             set_generator_state(state[self.device.type], self.device)
+
+# %% ../../nbs/api/checkpoint/loop_parts.ipynb #2d9fe11b
+def _stateful_in(dl: object) -> dict[str, Stateful]:
+    "The loader and its samplers, if they have a state. It looks at their own attributes, and not at the dataset's."
+    loader = dl.dl if isinstance(dl, DistributedDL) else dl
+    own = getattr(loader, "__dict__", {})
+    holders = {
+        "loader": loader,
+        "sampler": own.get("sampler"),
+        "batch sampler": own.get("batch_sampler"),
+        "batch sampler's sampler": getattr(own.get("batch_sampler"), "sampler", None),
+    }
+    found: dict[str, Stateful] = {}
+    for name, holder in holders.items():
+        is_new = all(holder is not other for other in found.values())
+        if is_new and hasattr(holder, "__dict__") and has_state_dict(holder):
+            found[name] = holder
+    return found
+
+
+class LoaderStates:
+    "The states of all the learner's loaders and samplers, now and when this epoch's training pass was made."
+
+    def __init__(self, learn: Learner) -> None:
+        self.learn = learn
+        self._at_pass_start: StateDict = {}
+
+    def _holders(self) -> dict[str, Stateful]:
+        loaders = enumerate(self.learn.dls.loaders)
+        return {f"{name} {index}": holder for index, dl in loaders for name, holder in _stateful_in(dl).items()}
+
+    def _present(self) -> StateDict:
+        "A copy."
+        states = {}
+        for name, holder in self._holders().items():
+            try:
+                states[name] = unpacked(packed(holder.state_dict()), device_of(self.learn))
+            except TypeError as error:
+                raise TypeError(f"the state_dict of your {type(holder).__name__}: {error}") from error
+        return states
+
+    def _load(self, states: StateDict) -> None:
+        "A sampler may take a load for a sign to skip ahead in its next pass, so one that needs none gets none."
+        present = self._present()
+        for name, holder in self._holders().items():
+            if name in states and checksum(packed(states[name])) != checksum(packed(present.get(name))):
+                holder.load_state_dict(unpacked(packed(states[name]), device_of(self.learn)))
+
+    def start_pass(
+        self,
+        is_repeated: bool,  # Whether the run resumes in the middle of this pass
+    ) -> None:
+        "Call it just before the training pass takes its indices."
+        if is_repeated:
+            self._load(self._at_pass_start)
+        else:
+            self._at_pass_start = self._present()
+
+    def state_dict(self) -> StateDict:
+        return {"now": self._present(), "at_pass_start": self._at_pass_start}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._at_pass_start = state["at_pass_start"]
+        self._load(state["now"])

@@ -8,15 +8,24 @@ Each class here is a `Stateful` view of one side of the model. The weights and t
 __all__ = []
 
 # %% ../../nbs/api/checkpoint/model_parts.ipynb #5e07f1c2
+import inspect
 from collections import OrderedDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
 
 import torch
+from fastai.learner import Learner
 from fastai.optimizer import Optimizer, OptimWrapper
+from fastcore.foundation import L
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fastai_distmetrics.checkpoint.owners import bare_model
+from fastai_distmetrics.checkpoint.packing import unpacked
+from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.core.nested import StateDict, map_leaves
 from fastai_distmetrics.core.patching import get_own
 
@@ -33,7 +42,7 @@ class Buffers:
     device: torch.device  # for a buffer that is still `None`
 
     def state_dict(self) -> StateDict:
-        return dict(self.model.named_buffers())
+        return {name: buffer for name, buffer in self.model.named_buffers() if not is_lazy(buffer)}
 
     def load_state_dict(self, state: StateDict) -> None:
         for full_name, saved in state.items():
@@ -59,10 +68,12 @@ class Weights:
 
     def state_dict(self) -> StateDict:
         weights = self.model.state_dict()
-        return {"model": dict(weights), "versions": dict(getattr(weights, "_metadata", {}))}
+        with_values = {name: value for name, value in weights.items() if not is_lazy(value)}
+        return {"model": with_values, "versions": dict(getattr(weights, "_metadata", {}))}
 
     def load_state_dict(self, state: StateDict) -> None:
-        weights = OrderedDict(state["model"])
+        tensors = chain(self.model.named_parameters(), self.model.named_buffers())
+        weights = OrderedDict({name: tensor for name, tensor in tensors if is_lazy(tensor)} | state["model"])
         weights._metadata = state["versions"]  # type: ignore[attr-defined]
         resized = {  # torch would refuse these
             name: weights[name]
@@ -119,21 +130,199 @@ def innermost_optimiser(opt: Optimizer | OptimWrapper) -> Optimizer | OptimWrapp
     return opt
 
 
-@dataclass
-class OptimiserState:
-    "An optimiser's own `state_dict`. torch's optimisers move what they load to the device, and fastai's do not."
+def load_optimiser(opt: Optimizer | OptimWrapper, state: StateDict, device: torch.device) -> None:
+    "From its packed `state_dict`. torch's optimisers move what they load to the device, and fastai's do not."
+    state = unpacked(state, device, copy=False)
+    if not isinstance(opt, OptimWrapper):
+        state = map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, state)
+    opt.load_state_dict(state)
+    inner = innermost_optimiser(opt)
+    if isinstance(inner, Optimizer):  # fastai leaves a plain dict, which fails for a parameter that is added later
+        inner.state = defaultdict(dict, inner.state)
 
-    opt: Optimizer | OptimWrapper
-    device: torch.device
+# %% ../../nbs/api/checkpoint/model_parts.ipynb #599c49ea
+_MAX_DEPTH = 4  # attributes, from a loss function or a callback to a module or a parameter
+_MAX_ITEMS = 256  # a longer list holds data
+
+
+def _held_by(obj: object) -> Mapping[Any, object]:
+    if isinstance(obj, partial):
+        return {"func": obj.func, **dict(enumerate(obj.args)), **obj.keywords}
+    if inspect.ismethod(obj):
+        return {"self": obj.__self__}
+    if isinstance(obj, list | tuple) or type(obj) is L:
+        items: Any = obj
+        return dict(enumerate(items)) if len(items) <= _MAX_ITEMS else {}
+    if isinstance(obj, dict):
+        return obj if len(obj) <= _MAX_ITEMS else {}
+    if isinstance(obj, Learner | type) or inspect.ismodule(obj):
+        return {}
+    return getattr(obj, "__dict__", {})
+
+
+def trainable_in(obj: object, path: str, depth: int = _MAX_DEPTH) -> Iterator[tuple[str, nn.Module | Tensor]]:
+    "The modules and the loose parameters that `obj` is or holds, each with its path."
+    if isinstance(obj, nn.Module):
+        yield path, obj
+    elif isinstance(obj, Tensor):
+        if isinstance(obj, nn.Parameter) or (obj.requires_grad and obj.is_leaf):
+            yield path, obj
+    elif depth:
+        for name, value in _held_by(obj).items():
+            yield from trainable_in(value, f"{path}.{name}", depth - 1)
+
+
+def _parameters_in(obj: object, path: str) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for name, held in trainable_in(obj, path):
+        found.update(held.named_parameters(name) if isinstance(held, nn.Module) else {name: held})
+    return found
+
+
+def _ids_of_models_tensors(learn: Learner) -> set[int]:
+    return set(map(id, [*learn.model.parameters(), *learn.model.buffers()]))
+
+
+def _state_of(parameters: Mapping[str, Tensor]) -> StateDict:
+    return {
+        "values": {name: parameter for name, parameter in parameters.items() if not is_lazy(parameter)},
+        "gradients": gradients_of(parameters),
+        "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
+    }
+
+
+def _load_into(parameters: Mapping[str, Tensor], state: StateDict) -> None:
+    saved = {name: parameter for name, parameter in parameters.items() if name in state["values"]}
+    for name, parameter in saved.items():
+        value = state["values"][name]
+        if isinstance(parameter, nn.UninitializedParameter):
+            parameter.materialize(value.shape)
+        if parameter.shape != value.shape:
+            raise ValueError(f"the shape of {name} was {tuple(value.shape)}, and is {tuple(parameter.shape)}")
+        parameter.data.copy_(value)
+        parameter.requires_grad_(name not in state["frozen"])
+    load_gradients(saved, state["gradients"])
+
+# %% ../../nbs/api/checkpoint/model_parts.ipynb #016671e7
+class LossState:
+    """The parameters and buffers of the loss function, but for those that are the model's.
+
+    Make it at the start of the fit: during an epoch, `MixUp` puts a method of its own in the loss function's place.
+    """
+
+    def __init__(self, learn: Learner) -> None:
+        self.learn = learn
+        self._loss_func = learn.loss_func
+
+    def parameters(self) -> dict[str, Tensor]:
+        of_model = _ids_of_models_tensors(self.learn)
+        return {name: p for name, p in _parameters_in(self._loss_func, "loss_func").items() if id(p) not in of_model}
+
+    def _buffers(self) -> dict[str, Buffers]:
+        held = trainable_in(self._loss_func, "loss_func")
+        return {path: Buffers(module, device_of(self.learn)) for path, module in held if isinstance(module, nn.Module)}
 
     def state_dict(self) -> StateDict:
-        state: StateDict = self.opt.state_dict()
-        return state
+        of_model = _ids_of_models_tensors(self.learn)
+        buffers = {
+            path: {name: b for name, b in part.state_dict().items() if id(b) not in of_model and not is_lazy(b)}
+            for path, part in self._buffers().items()
+        }
+        return _state_of(self.parameters()) | {"buffers": buffers}
 
     def load_state_dict(self, state: StateDict) -> None:
-        if not isinstance(self.opt, OptimWrapper):
-            state = map_leaves(lambda leaf: leaf.to(self.device) if isinstance(leaf, Tensor) else leaf, state)
-        self.opt.load_state_dict(state)
-        inner = innermost_optimiser(self.opt)
-        if isinstance(inner, Optimizer):  # fastai leaves a plain dict, which fails for a parameter that is added later
-            inner.state = defaultdict(dict, inner.state)
+        _load_into(self.parameters(), state)
+        for path, part in self._buffers().items():
+            part.load_state_dict(state["buffers"].get(path, {}))
+
+# %% ../../nbs/api/checkpoint/model_parts.ipynb #c3045141
+class ParameterGroups:
+    """Which parameters the optimiser has, by name, and the values of those that are neither the model's nor the loss's.
+
+    Load it after the callbacks, which may make their parameters as they load, and before the optimiser.
+
+    When a run resumes in mid-epoch, `before_epoch` and `before_train` fire again, and a callback adds again what it
+    had added there. So the load before them, with `is_epoch_repeated`, gives only the groups that the epoch began with.
+    """
+
+    def __init__(self, learn: Learner, loss: LossState) -> None:
+        self.learn = learn
+        self._loss = loss
+        self.is_epoch_repeated = False
+        self.fits_saved_optimiser = True  # whether the last load has left the groups as they were saved
+        self.start_epoch()
+
+    def start_epoch(self) -> None:
+        self._sizes_at_epoch_start = self._sizes()
+
+    def _sizes(self) -> list[int]:
+        return [len(group) for group in self.learn.opt.param_lists]
+
+    def _saved_elsewhere(self) -> dict[str, Tensor]:
+        return dict(bare_model(self.learn).named_parameters("model")) | self._loss.parameters()
+
+    def _others(self, elsewhere: Mapping[str, Tensor], search: bool = False) -> dict[str, Tensor]:
+        "The optimiser's other parameters by position, and the callbacks' by name if there are any or with `search`."
+        known = set(map(id, elsewhere.values()))
+        found = {
+            f"parameter {index} of group {number}": parameter
+            for number, group in enumerate(self.learn.opt.param_lists)
+            for index, parameter in enumerate(group)
+            if id(parameter) not in known
+        }
+        if found or search:
+            for cb in self.learn.cbs:
+                for name, parameter in _parameters_in(cb, type(cb).__name__).items():
+                    if id(parameter) not in known:
+                        found.setdefault(name, parameter)
+        return found
+
+    def state_dict(self) -> StateDict:
+        elsewhere = self._saved_elsewhere()
+        others = self._others(elsewhere)
+        name_of = {id(parameter): name for name, parameter in (elsewhere | others).items()}  # the last name counts
+        groups = [[name_of[id(parameter)] for parameter in group] for group in self.learn.opt.param_lists]
+        trained = {name: others[name] for group in groups for name in group if name in others}
+        return _state_of(trained) | {"groups": groups, "sizes_at_epoch_start": self._sizes_at_epoch_start}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._sizes_at_epoch_start = state["sizes_at_epoch_start"]
+        groups = state["groups"]
+        if self.is_epoch_repeated:
+            groups = [group[:size] for group, size in zip(groups, self._sizes_at_epoch_start, strict=False)]
+        if [len(group) for group in groups] != self._sizes():
+            parameters = self._by_name(state)
+            self._regroup([[parameters(name) for name in group] for group in groups])
+        self.fits_saved_optimiser = groups == state["groups"]
+        _load_into(dict(zip(chain(*groups), chain(*self.learn.opt.param_lists), strict=True)), state)
+
+    def _by_name(self, state: StateDict) -> Callable[[str], Tensor]:
+        "Finds a saved parameter. One whose name has gone is taken for a callback's spare parameter of its shape."
+        elsewhere = self._saved_elsewhere()
+        named = elsewhere | self._others(elsewhere, search=True)
+        taken = set(map(id, [*elsewhere.values(), *(named[name] for name in state["values"] if name in named)]))
+
+        def find(name: str) -> Tensor:
+            if name in named:
+                return named[name]
+            shape = state["values"][name].shape if name in state["values"] else None
+            for parameter in named.values():
+                if id(parameter) not in taken and parameter.shape == shape:
+                    taken.add(id(parameter))
+                    return parameter
+            raise ValueError(
+                f"the optimiser was given {name} during the fit, and the learner has no such parameter yet. Make it an "
+                "attribute of its callback, in __init__, before_fit or load_state_dict. Its group may come later."
+            )
+
+        return find
+
+    def _regroup(self, groups: list[list[Tensor]]) -> None:
+        "A new group starts with the last one's hyperparameters, until the optimiser is loaded."
+        opt = innermost_optimiser(self.learn.opt)
+        if isinstance(opt, OptimWrapper):
+            old = opt.opt.param_groups
+            opt.opt.param_groups = [old[min(n, len(old) - 1)] | {"params": group} for n, group in enumerate(groups)]
+        else:
+            opt.hypers = L(dict(opt.hypers[min(n, len(opt.hypers) - 1)]) for n in range(len(groups)))
+            opt.param_lists = L(L(group) for group in groups)

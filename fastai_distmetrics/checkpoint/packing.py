@@ -71,6 +71,9 @@ def _packed_list(items: list[Any], copy: bool) -> Any:
             return _tagged("numbers", packed(np.array(items)))
         if kinds <= {float, np.float64}:
             return _tagged("scalars", packed(np.array(items)))
+        rows = [item.items for item in items] if kinds == {L} else []  # such as the Recorder's
+        if len(set(map(len, rows))) == 1 and all(isinstance(cell, float) for row in rows for cell in row):
+            return _tagged("rows", packed(np.array(rows)))
     return [packed(item, copy) for item in items]
 
 
@@ -205,6 +208,7 @@ _REBUILD: dict[str, Callable[..., Any]] = {
     "array": lambda data, dtype, shape: data.numpy().view(dtype).reshape(shape),
     "scalar": lambda data, dtype: np.frombuffer(bytes.fromhex(data), dtype)[0],
     "numbers": lambda array: array.tolist(),  # Python's
+    "rows": lambda array: list(map(L, array.tolist())),
     "scalars": list,  # NumPy's
 }
 

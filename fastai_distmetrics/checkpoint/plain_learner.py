@@ -10,21 +10,22 @@ __all__ = []
 # %% ../../nbs/api/checkpoint/plain_learner.ipynb #4d3eade3
 import inspect
 import io
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import cloudpickle
+from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
-from fastai.torch_core import rank_distrib
 from fastcore.foundation import L
 from torch import Tensor
 
+from fastai_distmetrics.checkpoint.owners import changes_batches
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.core.models import device_of
+from fastai_distmetrics.core.snapshot import Snapshot
 from fastai_distmetrics.ranks.one_process import on_its_own
 
 # %% ../../nbs/api/checkpoint/plain_learner.ipynb #299433cf
@@ -74,11 +75,10 @@ def _plain_ones(parts: L, learn: Learner) -> L:
         needed = _ours_in(part, learn)
         if needed is None:
             kept.append(part)
-        elif not _is_ours(part) and rank_distrib() == 0:
-            warnings.warn(
-                f"export_plain leaves out {type(part).__name__}, since it refers to {needed} of {_PACKAGE}. If "
-                "predictions need it, remove that reference before you export.",
-                stacklevel=2,
+        elif isinstance(part, Callback) and part.run_valid and changes_batches(part, ("before_batch", "after_pred")):
+            raise ValueError(
+                f"export_plain cannot write this learner: {type(part).__name__} changes its predictions, and needs "
+                f"{needed} of {_PACKAGE}. Make it a plain Callback that refers to nothing of ours, or remove it."
             )
     return L(kept)
 
@@ -112,10 +112,13 @@ def as_plain_learner(
 
     It is the learner itself that changes, and not a copy, since its callbacks refer to it.
     """
-    with on_its_own(learn), _restoring(learn) as attributes:
+    with on_its_own(learn), _restoring(learn) as attributes, ExitStack() as stack:
+        stack.callback(Snapshot(learn.metrics).restore)
+        for metric in learn.metrics:  # fastai's `AccumMetric` holds the last validation's targets
+            metric.reset()
         parts = [*learn.cbs, *learn.metrics]
         attributes.update(dls=_without_items(learn.dls), opt=None)
-        attributes.update(dl=None, xb=(None,), yb=(None,), pred=None, loss=None)
+        attributes.update(dl=None, xb=(None,), yb=(None,), pred=None, loss=None, loss_grad=None)
         attributes.update(cbs=_plain_ones(learn.cbs, learn), _metrics=_plain_ones(learn.metrics, learn))
         left_out = set(map(id, parts)) - set(map(id, [*learn.cbs, *learn.metrics]))
         for name in [name for name, value in attributes.items() if id(value) in left_out]:  # `learn.dist_stop`

@@ -10,6 +10,7 @@ __all__ = []
 # %% ../../nbs/api/checkpoint/training_pass.ipynb #4dbaf6b4
 import itertools
 import math
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,12 +20,12 @@ import torch
 from fastai.data.load import DataLoader
 from fastai.distributed import DistributedDL
 from fastcore.imports import noop
+from fastcore.xtras import ReindexCollection
 from torch import nn
 from torch.utils import data
 
-from fastai_distmetrics.checkpoint.position import Position
-from fastai_distmetrics.checkpoint.seeding import seed_loader
-from fastai_distmetrics.core.generators import SeedKey, seed_generators, seeds_for
+from fastai_distmetrics.checkpoint.checkpoint_file import Position
+from fastai_distmetrics.core.generators import SeedKey, loader_generators, seed_generators, seeds_for
 from fastai_distmetrics.loop.loaders import (
     LoaderView,
     copy_fastai_loader,
@@ -34,12 +35,37 @@ from fastai_distmetrics.loop.loaders import (
 )
 from fastai_distmetrics.ranks.ranks import Ranks
 
+# %% ../../nbs/api/checkpoint/training_pass.ipynb #0400ef56
+def _forget_text_order(dl: object) -> None:
+    "A language model's loader shuffles its last order of texts, in place."
+    loader = dl.dl if isinstance(dl, DistributedDL) else dl
+    own = getattr(loader, "__dict__", {})  # `getattr` on a fastai loader would search its dataset too
+    texts = own.get("items")
+    if isinstance(texts, ReindexCollection) and own.get("shuffle"):
+        texts.idxs.sort()
+
+
+def seed_loader(
+    key: SeedKey,  # As for `seed_generators`
+    dl: object,  # Any loader
+) -> None:
+    "Make its next shuffle independent of its earlier passes."
+    for place, generator in loader_generators(dl):
+        seed = seeds_for((*key, *place)).python
+        if isinstance(generator, random.Random):
+            generator.seed(seed)
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
+        else:
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    _forget_text_order(dl)
+
 # %% ../../nbs/api/checkpoint/training_pass.ipynb #77b2b1d5
 def _unwrapped(dl: DataLoader) -> DataLoader:
     return dl.dl if isinstance(dl, DistributedDL) else dl
 
 
-def _is_indexed(dl: object) -> bool:
+def is_indexed(dl: object) -> bool:
     "Whether any batch can be made from a list of indices."
     if isinstance(dl, DataLoader):
         has_indices = bool(_unwrapped(dl).indexed) and _unwrapped(dl).n is not None
@@ -55,7 +81,7 @@ def why_whole_epochs(
     model: nn.Module,  # Unwrapped
 ) -> str | None:
     "Why an epoch cannot be resumed in the middle; `None` if it can."
-    if not _is_indexed(dl):
+    if not is_indexed(dl):
         return "the training loader is an iterable, which cannot start at a given batch"
     resets_itself = any(type(layer).__name__ == "SentenceEncoder" for layer in model.children())  # a text classifier
     if hasattr(model, "reset") and not resets_itself:
@@ -143,7 +169,7 @@ class _SeedOnArrival:
         return _seed_and_return, (self.key, self.indices)
 
 
-class _SeededBatchSampler:
+class SeededBatchSampler:
     "The batch sampler of a torch loader's copy. Whichever process loads a batch is seeded just before."
 
     def __init__(self, batches: list[list[Any]], first_step: int, key: SeedKey, has_workers: bool) -> None:
@@ -195,7 +221,7 @@ class TrainingPass(LoaderView):
             return
         seed_loader(key, dl)
         self.positions = range(at.step, at.step + len(dl))
-        if not _is_indexed(dl):
+        if not is_indexed(dl):
             seed_generators(self._key, device)  # an iterable may need to differ by rank
             self._batches = partial(self._seeding_steps, dl)
             return
@@ -267,7 +293,7 @@ class TrainingPass(LoaderView):
         return [mine[start : start + bs] for start in range(0, len(mine), bs)]
 
     def _from_torch(self, batches: list[list[Any]]) -> Iterator[Any]:
-        sampler = _SeededBatchSampler(batches, self._at.step, self._key, has_workers=self.source.num_workers > 0)
+        sampler = SeededBatchSampler(batches, self._at.step, self._key, has_workers=self.source.num_workers > 0)
         copy = copy_torch_loader(self.source, sampler, "training")
         copy.generator = self._workers_generator()
         yield from self._seeding_steps(copy)

@@ -19,60 +19,51 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint, CheckpointError, CheckpointFile
-from fastai_distmetrics.checkpoint.encoding import encoding_of
 from fastai_distmetrics.checkpoint.fetching import Fetcher, outline_of
-from fastai_distmetrics.checkpoint.identity import bare_model, other_encodings
-from fastai_distmetrics.checkpoint.learner_state import load_optimiser, load_weights
+from fastai_distmetrics.checkpoint.fingerprint import encoding_of, in_words
+from fastai_distmetrics.checkpoint.learner_state import load_weights
 from fastai_distmetrics.checkpoint.loop_parts import NormalizeStatistics
-from fastai_distmetrics.checkpoint.model_parts import Buffers
-from fastai_distmetrics.checkpoint.outside_model import LossState, ParameterGroups
-from fastai_distmetrics.checkpoint.owners import loaders_of
+from fastai_distmetrics.checkpoint.model_parts import Buffers, LossState, ParameterGroups, load_optimiser
+from fastai_distmetrics.checkpoint.owners import bare_model, loaders_of
 from fastai_distmetrics.checkpoint.packing import map_tensors, unpacked
 from fastai_distmetrics.checkpoint.plain_learner import as_plain_learner
-from fastai_distmetrics.control.signalled import export_warning
 from fastai_distmetrics.control.stateful import Stateful
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.ranks.one_process import writes_files
-from fastai_distmetrics.ranks.ranks import ranks_of, warn_once
+from fastai_distmetrics.ranks.ranks import ranks_of
 
 # %% ../../nbs/api/checkpoint/using.ipynb #1d4f94e0
-_MAX_NAMED = 3
-
-
 def _require_same_model(learn: Learner, checkpoint: Checkpoint, path: Path) -> None:
     "Before anything is loaded, so that a refused learner is left as it was."
     model, saved = bare_model(learn), checkpoint.state["model"]
     here = model.state_dict()
     problems = [f"{name} is only in the checkpoint" for name in saved if name not in here]
-    problems += [f"{name} is only in the learner's model" for name in here if name not in saved]
+    problems += [
+        f"{name} is only in the learner's model" for name in here if name not in saved and not is_lazy(here[name])
+    ]
     shapes = map_tensors(lambda tensor, _: tensor.to("meta"), saved)
     for name, parameter in model.named_parameters():
         was = unpacked(shapes.get(name), torch.device("meta"), copy=False)
         if isinstance(was, Tensor) and not is_lazy(parameter) and was.shape != parameter.shape:
             problems.append(f"the shape of {name} was {tuple(was.shape)}, and is {tuple(parameter.shape)}")
-    if len(problems) > _MAX_NAMED:
-        problems[_MAX_NAMED:] = [f"{len(problems) - _MAX_NAMED} more differ"]
     if problems:
-        raise CheckpointError(f"{path} is of another model: {'; '.join(problems)}. Build the model as that run did.")
+        raise CheckpointError(f"{path} is of another model: {in_words(problems)}. Build the model as that run did.")
 
 
-def _warn_of_other_encodings(learn: Learner, checkpoint: Checkpoint, path: Path) -> None:
-    "No refusal, since a branch may be about to train on other data."
+def _require_same_encodings(learn: Learner, checkpoint: Checkpoint, path: Path) -> None:
     here = encoding_of(next(iter(loaders_of(learn)), None))
-    names = other_encodings(checkpoint.description(checkpoint.last_fit), here)
-    if names:
-        warn_once(
-            learn,
-            f"encoding of {path}",
-            f"This learner's data differs from that of the run in {path} in {' and '.join(names)}, which "
-            "load_checkpoint does not restore, so its predictions will be wrong. To predict, build the learner on the "
-            "training data with the same split, and pass new items to learn.dls.test_dl.",
+    saved = checkpoint.fingerprint(checkpoint.last_fit).facts
+    if names := [name for name, digest in here.items() if saved.get(name, digest) != digest]:
+        raise CheckpointError(
+            f"This learner's data differs from that of the run in {path} in {' and '.join(names)}, so its predictions "
+            "would be wrong. To predict, build the learner on the training data with the same split, and pass new "
+            "items to learn.dls.test_dl. To train on from these weights with other data, pass strict=False."
         )
 
 
-def _read(learn: Learner, fname: str) -> Checkpoint:
+def _read(learn: Learner, fname: str, strict: bool) -> Checkpoint:
     folder = Path(learn.path) / learn.model_dir
     path = folder / f"{fname}.pth"
     if fname.endswith(".pth") and not path.exists():
@@ -84,7 +75,8 @@ def _read(learn: Learner, fname: str) -> Checkpoint:
             "absolute path as fname."
         )
     _require_same_model(learn, checkpoint, path)
-    _warn_of_other_encodings(learn, checkpoint, path)
+    if strict:
+        _require_same_encodings(learn, checkpoint, path)
     return checkpoint
 
 
@@ -99,8 +91,8 @@ def _load_training_state(learn: Learner, checkpoint: Checkpoint, fetcher: Fetche
             if name in saved:  # it is not in a checkpoint of release 0.2
                 state = unpacked(fetcher.fetch(saved[name]), fetcher.device, copy=False)
                 part.load_state_dict(state | {"gradients": {}, "buffers": {}})
-        load_optimiser(learn, {"opt": fetcher.fetch(checkpoint.state["opt"])}, copy=False)
-    except (AssertionError, KeyError, ValueError) as error:
+        load_optimiser(learn.opt, fetcher.fetch(checkpoint.state["opt"]), fetcher.device)
+    except (AssertionError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(
             f"The weights are loaded, but the checkpoint's optimiser is not like the learner's ({error!r}). Give the "
             "learner that run's opt_func and splitter, or pass with_opt=False."
@@ -111,16 +103,18 @@ def load_checkpoint(
     learn: Learner,  # With a model like the run's; it needs none of our callbacks
     fname: str | os.PathLike[str] = "checkpoint",  # As for `DistCheckpoint`, or the absolute path of a file
     with_opt: bool = False,  # Also load the optimiser's state and hyperparameters, and the loss function's parameters
+    strict: bool = True,  # Pass `False` to load the weights though the vocab or a table's statistics differ
 ) -> Learner:
     "Load the weights that `DistCheckpoint` has last saved, and return `learn`."
     arguments.learner(learn)
     fname = arguments.file_name("fname", fname)
     with_opt = arguments.flag("with_opt", with_opt)
+    strict = arguments.flag("strict", strict)
     ranks = ranks_of(learn)
     on_first: list[Checkpoint] = []
 
     def read() -> Checkpoint:
-        on_first.append(_read(learn, fname))
+        on_first.append(_read(learn, fname, strict))
         return outline_of(on_first[0])
 
     outline = ranks.from_first("load_checkpoint", read)
@@ -131,7 +125,7 @@ def load_checkpoint(
             learn.model.to(learn.dls.device)  # a fit would move the model there, and leave the optimiser's state behind
         model, device = bare_model(learn), device_of(learn)
         fetcher = Fetcher(ranks, device)
-        load_weights(learn, fetcher.fetch_weights(checkpoint.state, model.state_dict()), copy=False)
+        load_weights(learn, checkpoint.state, fetcher)
         parts: dict[str, Stateful] = {"buffers": Buffers(model, device), "statistics": NormalizeStatistics(learn)}
         for name, part in parts.items():
             state = fetcher.fetch(checkpoint.state["ranks"][0][name])
@@ -150,8 +144,6 @@ def export_plain(
     "Export `learn` without our callbacks and metrics, and return the file's path."
     arguments.learner(learn)
     path = Path(learn.path) / arguments.file_name("fname", fname)
-    if warning := export_warning(learn):
-        warn_once(learn, "export after a signal", warning)
     with as_plain_learner(learn):
         if writes_files(learn):
             path.parent.mkdir(parents=True, exist_ok=True)

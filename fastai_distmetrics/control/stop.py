@@ -11,13 +11,13 @@ __all__ = ['DistStop']
 import signal
 import time
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
+from weakref import WeakKeyDictionary
 
 from fastai.callback.core import CancelFitException
+from fastai.learner import Learner
 
-from fastai_distmetrics.control.exiting import Exit
 from fastai_distmetrics.control.fastai_callbacks import switch_off_empty_savers
-from fastai_distmetrics.control.signalled import forget_signals, remember_signal, signal_of
 from fastai_distmetrics.control.signals import listening
 from fastai_distmetrics.control.terminate_on_nan import DistTerminateOnNaN  # noqa: F401 (exports of 0.2 have it here)
 from fastai_distmetrics.control.vote import StepVote
@@ -25,13 +25,14 @@ from fastai_distmetrics.control.workers import WorkerShield
 from fastai_distmetrics.core.arguments import ArgumentError, flag, number, optional, whole_number
 from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Kind, Step, outermost
+from fastai_distmetrics.loop.hooks import Hooks, Kind, Step, outermost
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
-from fastai_distmetrics.loop.run import current_run
-from fastai_distmetrics.ranks.ranks import require_same
+from fastai_distmetrics.loop.run import Run, current_run
+from fastai_distmetrics.ranks.ranks import ranks_of, require_same
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 _HOW_TO_GO_ON = " To train again in this process, call the DistStop's reset(), as in learn.dist_stop.reset()."
+_TRY_AGAIN = 75  # the exit status that Unix calls EX_TEMPFAIL
 _VALIDATION_STEPS = 4  # between checks, where ranks have to leave a validation together
 
 # %% ../../nbs/api/control/stop.ipynb #0575c23d
@@ -48,6 +49,49 @@ class _Request(NamedTuple):
 
     reason: str
     signal: int | None  # the first that the rank has received, if any
+
+
+class _Job:
+    "What this process remembers from fit to fit, since each may bring a new callback or a new learner."
+
+    since: float | None = None  # the start of the budget that `exit=True` shares
+    signals: ClassVar[WeakKeyDictionary[Learner, int]] = WeakKeyDictionary()  # of the fits that `exit=False` let return
+
+
+def forget_job() -> None:
+    "As if the process had just started."
+    _Job.since = None
+    _Job.signals.clear()
+
+
+class _Exit(Hooks):
+    """Raises `SystemExit` after a fit, once every rank has cleaned up: a launcher kills the rest when one exits.
+
+    A signal counts even if it came too late to stop the fit, as while the best model is loaded. The process would
+    otherwise go on to the script's next learner, and be killed there.
+    """
+
+    order = 0
+
+    def __init__(self, run: Run) -> None:
+        self.signal: int | None = None  # the one that this rank has had
+        self.after_any_stop = False  # or only after a signal
+        self._run = run
+
+    def arm(self, after_any_stop: bool) -> None:
+        "Call it on all ranks."
+        self.after_any_stop |= after_any_stop
+        if self._exit not in self._run.endings:
+            self._run.endings.append(self._exit)
+
+    def _exit(self) -> None:
+        ranks, outcome = ranks_of(self._run.learn), self._run.shared(FitOutcome)
+        signals = [number for number in ranks.gather("ending the fit", self.signal) if number is not None]
+        is_stopped = outcome.state is FitState.STOPPED
+        if signals and not is_stopped:  # the fit is whole, but the script may have more of them
+            ranks.together("recording the stop", lambda: [record() for record in outcome.before_late_exit])
+        if signals or (is_stopped and self.after_any_stop):
+            raise SystemExit(128 + signals[0] if signals else _TRY_AGAIN)
 
 
 class _StopVoter:
@@ -69,7 +113,7 @@ class DistStop(LoopCallback):
     "Stop all ranks at the same step: on request, on a signal, or when time is up."
 
     order = 100
-    shares = (Exit, FitOutcome, StepVote, WorkerShield)
+    shares = (_Exit, FitOutcome, StepVote, WorkerShield)
     on_every_rank = True
     reason: str | None  # set on all ranks once they have agreed to stop
 
@@ -85,15 +129,16 @@ class DistStop(LoopCallback):
 
     def __init__(
         self,
-        max_seconds: float | None = None,  # The time budget, counted from the start of the first fit
+        max_seconds: float | None = None,  # The time budget, from the first fit; with `exit=True`, the job's first
         every: int = 10,  # Training steps between checks
         signals: Sequence[int] = _SIGNALS,  # The signals that ask for a stop during a fit
-        exit: bool = False,  # After a stop, raise `SystemExit` on every rank, where the fit would return
+        exit: bool
+        | None = None,  # Whether a stop ends the script. By default a signal does, and any other stop returns
     ) -> None:
         self.max_seconds = optional(number, "max_seconds", max_seconds, unit="seconds")
         self.every = whole_number("every", every, at_least=1, unit="steps")
         self.signals = _catchable(signals)
-        self.exit = flag("exit", exit)
+        self.exit = optional(flag, "exit", exit)
         self._init_state()
 
     def request(
@@ -107,7 +152,7 @@ class DistStop(LoopCallback):
     def reset(self) -> None:
         "Forget the stop and restart the time budget, so that later fits run."
         self._init_state()
-        forget_signals()
+        forget_job()
 
     def _init_state(self) -> None:
         "fastai calls it too, on a callback that comes out of an export."
@@ -118,9 +163,11 @@ class DistStop(LoopCallback):
     def before_training(self) -> None:
         run = current_run(self.learn)
         self._has_trained = False
-        if self._since is None:
+        if self.exit:
+            self._since = _Job.since = time.monotonic() if _Job.since is None else _Job.since
+        elif self._since is None:
             self._since = time.monotonic()
-        earlier_signal = signal_of(self.learn)  # each fit may bring a new callback
+        earlier_signal = _Job.signals.get(self.learn)
         if earlier_signal is not None:
             self._on_signal(signal.Signals(earlier_signal).name)
         self.until_run_ends(listening(self.signals, self._on_signal))
@@ -131,25 +178,23 @@ class DistStop(LoopCallback):
         by_rank = self.ranks.gather("starting DistStop", (self.every, self.exit, self._own_request()))
         require_same("how often DistStop checks", [every for every, _, _ in by_rank])
         require_same("DistStop's exit", [exits for _, exits, _ in by_rank], "Give it the same arguments on all ranks.")
-        run.shared(Exit).signal = self._signal
-        if self.exit:
-            run.shared(Exit).arm()
+        run.shared(_Exit).signal = self._signal
+        if self.exit is not False:
+            run.shared(_Exit).arm(after_any_stop=bool(self.exit))
         outcome_of(self.learn).may_stop = True
         if any(request for _, _, request in by_rank):
-            outcome_of(
-                self.learn
-            ).stop()  # already now, so that `DistCheckpoint` does not take this for a fit that has begun
+            outcome_of(self.learn).stop()  # now, so that `DistCheckpoint` does not take this for a fit that has begun
 
     def _on_signal(self, name: str) -> None:
         self.request(f"{name} was received")
         first = self._signal or int(signal.Signals[name])
         set_own(self, _signal=first)
-        current_run(self.learn).shared(Exit).signal = first
+        current_run(self.learn).shared(_Exit).signal = first
         self._remember(first)
 
     def _remember(self, received: int) -> None:
-        if not self.exit:
-            remember_signal(self.learn, received, heeded_by=DistStop)
+        if self.exit is False:
+            _Job.signals.setdefault(self.learn, received)
 
     def _own_request(self) -> _Request | None:
         spent = 0.0 if self._since is None else time.monotonic() - self._since
@@ -222,7 +267,7 @@ class DistStop(LoopCallback):
         self.reason = asking[rank].reason
         for request in asking.values():
             if request.signal is not None:
-                self._remember(request.signal)  # rank 0 gives the warnings, and may have had no signal itself
+                self._remember(request.signal)  # this rank may have had none itself
         who = f" (rank {rank})" if len(asking) < len(requests) else ""
         self.say(f"{headline}: {self.reason}{who}.{advice}")
         outcome_of(self.learn).stop()

@@ -46,20 +46,27 @@ def has_gone(pid: int, start: int) -> bool:
         return isinstance(error, psutil.NoSuchProcess)
 
 # %% ../../nbs/api/core/files.ipynb #c2bbbb0b
+def draft_of(path: Path) -> Path:
+    "A new name beside `path`, which `clear_drafts` deletes once this process has gone."
+    return path.with_name(f".{path.name}.{machine()}-{os.getpid()}-{start_time()}-{uuid.uuid4().hex[:8]}.tmp")
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    "A file to write to, which takes the place of `path` only once it is whole and on disk. A link is followed."
+def replacing(
+    path: Path,  # A link is followed
+    like: Path | None = None,  # The file whose permissions it gets; by default, the one that it replaces
+) -> Iterator[IO[bytes]]:
+    "A file to write to, which takes the place of `path` only once it is whole and on disk."
     path = path.resolve()
     clear_drafts(path)  # first, since they may be what fills the disk
-    writer = f"{machine()}-{os.getpid()}-{start_time()}"
-    draft = path.with_name(f".{path.name}.{writer}-{uuid.uuid4().hex[:8]}.tmp")
+    draft = draft_of(path)
     try:
         with _Draft(draft, "wb") as raw, io.BufferedWriter(raw) as file:
+            with suppress(OSError):
+                shutil.copymode(like or path, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        with suppress(OSError):
-            shutil.copymode(path, draft)
         os.replace(draft, path)
     except OSError as error:
         if error.filename is not None and str(error.filename) != str(draft):

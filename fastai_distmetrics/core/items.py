@@ -12,6 +12,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice, zip_longest
 from numbers import Integral, Real
@@ -66,9 +67,11 @@ def lists_of_length(holder: Any, n: int, depth: int = 3) -> Iterator[Any]:
 
 # %% ../../nbs/api/core/items.ipynb #17915c00
 def _row_sums(rows: Any) -> Column:
-    "Of a few elements of each row, weighted so that their order counts."
+    "Of all the cells of a table's row, or a few of an image's elements, weighted so that their order counts."
     flat = rows.reshape(len(rows), -1)
-    few = as_wide_array(flat[:, :: spread(flat.shape[1], _MAX_COLUMNS).step]).astype(np.float64)
+    few = as_wide_array(flat[:, :: spread(flat.shape[1], 1024 if rows.ndim == 2 else _MAX_COLUMNS).step]).astype(
+        np.float64
+    )
     return np.nan_to_num(few, posinf=0, neginf=0) @ np.linspace(1, 2, few.shape[1])
 
 
@@ -105,15 +108,20 @@ def _columns_of_list(values: Any, at: NDArray[np.int64], is_sample: bool) -> lis
         return at[:: spread(len(at), most).step] if is_sample else at
 
     if isinstance(values, pd.DataFrame):  # without its index, which tells only how the table was put together
-        parts = [values.iloc[:, i] for i in spread(values.shape[1], _MAX_COLUMNS)]
+        parts = [values.iloc[:, i] for i in spread(values.shape[1], _MAX_COLUMNS if is_sample else math.inf)]
         at = some(_MAX_FLAT * 2 // max(2, len(parts)))
         return [column for part in parts for column in _columns_of_list(part, at, is_sample)]
     if isinstance(values, pd.Series):
+        if isinstance(values.iloc[at[0]], str):  # a table's texts repeat, so each is read once
+            with suppress(TypeError):
+                codes, texts = pd.factorize(values.iloc[some(_MAX_FLAT)], use_na_sentinel=False)
+                return [_column(texts.tolist())[codes]]
         values = values.to_numpy()
     if isinstance(values, Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in "biuf"):
         if values.ndim > 1:  # in pieces, since the rows may be images
             chosen = some(_MAX_NESTED)
-            return [np.concatenate([_row_sums(values[part]) for part in np.array_split(chosen, len(chosen) // 64 + 1)])]
+            pieces = np.array_split(chosen, min(len(chosen), len(chosen) * math.prod(values.shape[1:]) // 2**20 + 1))
+            return [np.concatenate([_row_sums(values[piece]) for piece in pieces])]
         numbers = as_wide_array(values[some(_MAX_FLAT)])
         return [numbers if numbers.dtype.kind == "f" else numbers.astype(np.int64)]
     values = values.items if isinstance(values, L) else values

@@ -70,7 +70,8 @@ def users_line(
 def is_users_class(kind: type) -> bool:
     "Whether `kind` comes from anywhere but fastai, torch, Python's built-ins and this package."
     package = kind.__module__.partition(".")[0]
-    return package not in ("fastai", "fastai_distmetrics", "torch", "builtins", "functools")
+    libraries = ("fastai", "fastcore", "fasttransform", "fastai_distmetrics", "torch", "builtins", "functools", "abc")
+    return package not in libraries
 
 # %% ../../nbs/api/core/source_lines.ipynb #21dfb4fe
 def is_users_code(obj: object) -> bool:

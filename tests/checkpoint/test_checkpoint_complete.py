@@ -1,5 +1,8 @@
-"""What lies outside the model and the callbacks' states, and runs that have no checkpoint at all."""
+"""What lies outside the model and the callbacks' states, and what cannot be saved."""
 
+import copy
+import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -7,15 +10,20 @@ import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
+from fastai.callback.progress import CSVLogger
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.data.core import TfmdDL
 from fastai.losses import LabelSmoothingCrossEntropy
 from fastai.optimizer import Adam, OptimWrapper, ranger
 from fastcore.foundation import L
+from harness import run_ranks
 from learners import On, caught_warnings
-from resumable import Break, Items, assert_resumes_exactly, crash, halves, run_script
+from resumable import Break, Items, assert_resumes_exactly, crash, halves, outcome, run_script
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.utils import data
+
+from fastai_distmetrics.all import CheckpointError, HistoryLogger, RankZero
 
 
 def three_epochs(learn):
@@ -88,12 +96,11 @@ def test_a_samplers_or_loaders_own_state(is_torchs, tmp_path):
     assert_resumes_exactly(tmp_path, fits, Break(5), Break(1), Break(1, "before_epoch", crash, False))
 
 
-def test_a_samplers_state_that_cannot_be_stored_is_named():
+def test_a_samplers_state_that_cannot_be_stored_is_refused():
     sampler = Rounds()
     sampler.state_dict = lambda: {"odd": object()}
-    with pytest.warns(UserWarning, match="cannot save the state_dict of your Rounds"):
+    with pytest.raises(CheckpointError, match="the state_dict of your Rounds"):
         run_script(".", three_epochs, Break(2), train=data.DataLoader(Items(16), 4, sampler=sampler))
-    assert Path("models/checkpoint.pth").exists()
 
 
 class AddsGroups(Callback):
@@ -157,27 +164,139 @@ def test_a_one_off_switch_of_the_gradient_clip_is_restored(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("again", [False, True])
-def test_a_switch_that_cannot_be_restored_is_named_unless_it_is_made_again(again):
+def test_a_layer_and_a_loss_that_a_callback_swaps_in(again, tmp_path):
     def change(learn):
         learn.model[2], learn.loss_func = nn.Identity(), LabelSmoothingCrossEntropy()
 
-    options = {"cbs": lambda: [in_epoch_1(change, again), MixUp()], "n": 12}
-    run_script(".", three_epochs, Break(7), **options)
-    with caught_warnings() as texts:
-        run_script(".", three_epochs, **options)
-    named = "layer 2 was Identity, and is Dropout; the loss function was LabelSmoothingCrossEntropy, and is Cross"
-    assert [named in text for text in texts if "DistCheckpoint" in text] == ([] if again else [True])
+    def fits(learn):
+        learn.fit(3, cbs=in_epoch_1(change, again))
+        learn.fit(1)
+
+    assert_resumes_exactly(tmp_path, fits, Break(4), Break(3), Break(3), cbs=lambda: [MixUp()], n=12)
 
 
-@pytest.mark.parametrize(
-    ("spoil", "cause"),
-    [
-        (lambda learn: Path("models").write_text("a file"), "could not save models/checkpoint.pth"),
-        (lambda learn: setattr(learn.model[0], "spare", nn.LazyLinear(2)), "0.spare.weight has no values"),
-    ],
-)
-def test_a_run_with_no_checkpoint_says_that_it_cannot_be_resumed(spoil, cause):
-    with caught_warnings() as texts:
-        run_script(".", lambda learn: [spoil(learn), learn.fit(1)], n=8)
-    texts = [text for text in texts if cause in text]
-    assert texts and all("cannot be resumed" in text and "left as it" not in text for text in texts)
+def test_a_swap_that_cannot_be_made_again_is_refused_before_training():
+    def cbs():
+        return [On(after_step=lambda learn: learn.train_iter == 1 and setattr(learn, "loss_func", LearntLoss()))]
+
+    run_script(".", three_epochs, Break(4), cbs=cbs, n=12)
+    steps = Break(1, "before_batch")
+    with pytest.raises(CheckpointError, match=r"loss function was LearntLoss, and is Cross.*in before_epoch"):
+        run_script(".", three_epochs, steps, cbs=cbs, n=12)
+    assert steps.left == 1
+
+
+class Meter:
+    def __init__(self):
+        self.seen = 0
+
+
+class ByHand(Callback):
+    """Has no `state_dict`: two averages of the weights, a helper, and what is not plain."""
+
+    def __init__(self):
+        self.meter, self.log = Meter(), sys.stderr
+
+    def before_fit(self):
+        self.weights = list(self.model.parameters())
+        self.means, self.copy = [p.detach().clone() for p in self.weights], copy.deepcopy(self.model)
+        self.began, self.hook = time.perf_counter(), self.model.register_forward_hook(lambda *args: None)
+
+    def after_step(self):
+        self.meter.seen += 1
+        for mean, other, weight in zip(self.means, self.copy.parameters(), self.weights, strict=True):
+            mean.lerp_(weight.data, 1 / self.meter.seen)
+            other.data.lerp_(weight.data, 0.1)
+
+    def after_fit(self):
+        self.hook.remove()
+        for mean, other, weight in zip(self.means, self.copy.parameters(), self.weights, strict=True):
+            weight.data.copy_((mean + other) / 2)
+
+
+@pytest.mark.slow
+def test_an_average_of_the_weights_that_is_written_by_hand(tmp_path):
+    options = {"cbs": lambda: [ByHand()], "n": 12}
+    unbroken, resumed, _ = assert_resumes_exactly(tmp_path, three_epochs, Break(4), Break(2, how=crash), **options)
+    start = time.perf_counter()
+    skipped, said = run_script(tmp_path / "broken", three_epochs, **options)
+    assert "it has finished" in said and outcome(skipped) == outcome(unbroken) and skipped.by_hand.began > start
+    assert resumed.by_hand.meter.seen == 9 and resumed.by_hand.weights[0] is resumed.model[0].weight
+
+    longer = run_script(tmp_path / "broken", lambda learn: learn.fit(4), **options)[0]
+    assert outcome(longer) == outcome(run_script(tmp_path / "longer", lambda learn: learn.fit(4), **options)[0])
+
+
+class Centred(nn.Module):
+    """Its state is neither a buffer nor a parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.centre, self.steps, self.codebook = torch.zeros(3), 0, nn.Parameter(torch.zeros(3), requires_grad=False)
+
+    def forward(self, x):
+        if self.training:
+            self.steps += 1
+            self.centre = self.centre.lerp(x.detach().mean(0), 1 / self.steps)
+            self.codebook.data += 0.01
+        return x - self.centre + self.codebook * torch.arange(3)
+
+
+def test_a_layers_own_state_is_saved_and_the_probe_leaves_it_alone(tmp_path):
+    def fits(learn):
+        learn.model.append(Centred())
+        learn.fit(3)
+
+    resumed = assert_resumes_exactly(tmp_path, fits, Break(4), Break(1), n=12, every=2)[1]
+    assert resumed.model[4].steps == 9 and resumed.model[4].codebook[0] == pytest.approx(0.09)
+
+
+def test_a_first_save_that_fails_is_an_error_before_any_training():
+    Path("models").write_text("a file")
+    steps = Break(1)
+    with pytest.raises(CheckpointError, match=r"could not save models/checkpoint\.pth"):
+        run_script(".", three_epochs, steps)
+    assert steps.left == 1
+
+
+def test_a_lazy_layer_that_no_batch_reaches(tmp_path):
+    def fits(learn):
+        learn.model[2].spare = nn.LazyLinear(2)
+        learn.splitter = lambda model: [p for p in model.parameters() if not is_lazy(p)]
+        learn.fit(1)
+
+    assert "step 1" in assert_resumes_exactly(tmp_path, fits, Break(1), n=8)[2]
+
+
+@pytest.mark.parametrize("wrap", [lambda cb: cb, RankZero])
+def test_a_csv_logger_that_would_empty_its_file(wrap):
+    Path("history.csv").write_text("earlier rows")
+    with pytest.raises(CheckpointError, match=r"CSVLogger empties history\.csv.*HistoryLogger"):
+        run_script(".", three_epochs, wrap(CSVLogger()))
+    assert Path("history.csv").read_text() == "earlier rows"
+
+
+@pytest.mark.slow
+def test_states_that_cannot_be_spread_over_other_ranks(tmp_path):
+    class OwnTotal(Callback):
+        total = 0.0
+
+        def after_step(self):
+            self.total += self.loss.item()
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    def fits(learn):
+        learn.recorder.train_metrics = True
+        learn.fit(2)
+
+    run_ranks(2, lambda rank: run_script(tmp_path, fits, OwnTotal(), HistoryLogger(), Break(2))[1])
+    with pytest.raises(CheckpointError, match="2 ranks each had their own state_dict for the callback OwnTotal"):
+        run_script(tmp_path, fits, OwnTotal(), HistoryLogger())
+    run_script(tmp_path, fits, OwnTotal(), HistoryLogger(), Break(1), strict=False)
+    learn, said = run_script(tmp_path, fits, OwnTotal(), HistoryLogger())
+    assert list(learn.history_logger.df.train_accuracy.isna()) == [True, False] and "accuracy is left empty" in said

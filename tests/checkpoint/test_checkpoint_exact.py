@@ -1,5 +1,6 @@
 """A resumed run against the unbroken one, with no tolerance."""
 
+import math
 import operator
 from fractions import Fraction
 from functools import partial
@@ -74,7 +75,7 @@ def test_each_kind_of_fit_stopped_and_crashed(name, tmp_path):
     again, said = run_script(tmp_path / "broken", FITS[name], seed=5, **options)
     assert outcome(again) == outcome(unbroken) and said.count("it has finished") == len(said.splitlines()) > 0
     assert history(tmp_path / "broken").equals(history(tmp_path / "unbroken"))
-    assert len(again.dls.train.dataset.log["loaded"]) <= 1  # fastai's look at the first item
+    assert len(again.dls.train.dataset.log["loaded"]) <= 1  # fastai's look at the first item; the probe leaves no trace
 
 
 @pytest.mark.slow
@@ -295,7 +296,7 @@ def test_every_streaming_metric_and_columns_in_mid_epoch(tmp_path):
     assert "step 6" in said and not [text for text in texts if "heckpoint" in text]
 
 
-def test_a_declared_state_that_cannot_be_stored_is_named(tmp_path):
+def test_a_declared_state_that_cannot_be_stored_leaves_its_cell_empty(tmp_path):
     class Odd(MergeableMetric):
         states, value = {"_total": (Fraction(0), operator.add)}, 0
 
@@ -304,8 +305,8 @@ def test_a_declared_state_that_cannot_be_stored_is_named(tmp_path):
         learn.fit(1)
 
     run_script(tmp_path, fits, Break(1), n=8)
-    with pytest.warns(UserWarning, match="cannot hold _total"):
-        run_script(tmp_path, fits, n=8)
+    row = run_script(tmp_path, fits, n=8)[0].recorder.values[0]
+    assert math.isnan(row[1]) and row[3] == 0
 
 
 @pytest.mark.slow

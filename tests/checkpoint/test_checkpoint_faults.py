@@ -20,7 +20,7 @@ from fastcore.imports import noop
 from harness import run_ranks
 from learners import caught_warnings, weights
 from released_runs import SPLITS, described
-from resumable import Break, crash, differences, noisy_learner, outcome, run_script
+from resumable import Break, crash, noisy_learner, outcome, run_script
 from torch import nn
 
 from fastai_distmetrics.all import (
@@ -32,7 +32,7 @@ from fastai_distmetrics.all import (
     HistoryLogger,
     read_history,
 )
-from fastai_distmetrics.checkpoint.identity import describe_fit
+from fastai_distmetrics.checkpoint.fingerprint import differences, fingerprint_of
 
 FILE = Path("models/checkpoint.pth")
 FIXTURE = Path(__file__).parents[1] / "fixtures/0.2"
@@ -58,13 +58,13 @@ def two_epochs_with(owner, name, value):
         ({"fits": lambda learn: learn.fit_one_cycle(3, 0.02)}, "epochs was 2, and is now 3"),
         (
             {"fits": lambda learn: learn.fit_one_cycle(2, 0.03)},
-            r"learning rate was .*lr_max=0.02\), and is now .*=0.03",
+            "learning rate was 0.0008 to 0.02 to .*, and is now 0.0012 to 0.03",
         ),
         ({"fits": lambda learn: learn.fit_flat_cos(2, 0.02)}, "learning rate"),
         ({"bs": 8}, "batch size was 4, and is now 8"),
         ({"n": 47}, "training data was 46, and is now 47"),
         ({"first": 1}, "training data has other items"),
-        ({"opt_func": SGD}, "optimiser was Adam, and is now SGD"),
+        ({"opt_func": SGD}, "optimiser was .*adam_step.*, and is now .*sgd_step"),
         (
             {"fits": two_epochs_with(noop, "loss_func", FocalLossFlat())},
             "was CrossEntropyLossFlat, and is now FocalLoss",
@@ -88,8 +88,8 @@ def test_losses_in_fastais_wrapper_are_told_apart():
     learn, fits = noisy_learner("."), []
     learn.create_opt()
     for learn.loss_func in (MSELossFlat(), L1LossFlat()):
-        fits.append(describe_fit(learn, {}))
-    assert differences(*fits) == ["the loss function was MSELoss, and is now L1Loss"]
+        fits.append(fingerprint_of(learn, {}))
+    assert list(differences(*fits).values()) == ["the loss function was MSELoss, and is now L1Loss"]
 
 
 @pytest.mark.slow
@@ -122,7 +122,7 @@ def test_all_ranks_refuse_and_resume_false_is_the_way_out(tmp_path):
 def test_another_split_is_noticed_and_moved_data_is_not(make):
     first = described(make(0))
     assert not differences(first, described(make(0, "/scratch/job")))
-    assert sum("a split without a seed" in phrase for phrase in differences(first, described(make(1)))) == 2
+    assert sum("a split without a seed" in phrase for phrase in differences(first, described(make(1))).values()) == 2
 
 
 @pytest.mark.slow
@@ -138,44 +138,54 @@ def test_damage_is_an_error():
             run_script(".", two_epochs)
         assert FILE.read_bytes() == damaged
     FILE.write_bytes(whole)
-    torch.save(torch.load(FILE, weights_only=True) | {"format": 2}, FILE)
-    with pytest.raises(CheckpointError, match="has format 2"):
+    torch.save(torch.load(FILE, weights_only=True) | {"format": 3}, FILE)
+    with pytest.raises(CheckpointError, match="has format 3"):
         run_script(".", two_epochs)
 
 
 class Unstorable(Callback):
-    def __init__(self, rank):
-        self.rank = rank
+    def __init__(self, rank, after):
+        self.rank, self.after = rank, after
 
     def state_dict(self):
-        return {"thing": object() if self.rank == 1 and self.learn.train_iter > 4 else None}
+        return {"thing": object() if self.rank == 1 and self.learn.train_iter > self.after else None}
 
     def load_state_dict(self, state):
         pass
 
 
-@pytest.mark.slow
-def test_a_failed_save_warns_and_keeps_the_last_good_file(tmp_path):
-    def full_disk(descriptor):
+def full_disk(learn):
+    def fsync(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    os.fsync = fsync
+
+
+@pytest.mark.slow
+def test_a_failed_save_keeps_the_last_good_file_and_raises_if_training_would_be_lost(tmp_path):
     def run(rank):
-        unbroken, fsync, warned = outcome(run_script(tmp_path / "unbroken", two_epochs)[0]), os.fsync, []
-        for name, fault in {
-            "state": Unstorable(rank),
-            "disk": Break(5, how=lambda _: setattr(os, "fsync", full_disk)),
-        }.items():
-            with caught_warnings() as texts:
-                assert outcome(run_script(tmp_path / name, two_epochs, fault, every=2)[0]) == unbroken
+        unbroken, fsync = outcome(run_script(tmp_path / "unbroken", two_epochs)[0]), os.fsync
+        faults = {
+            "last": ([Break(5, how=full_disk)], "in epoch 1 .*No space left"),
+            "stop": ([Break(5, how=full_disk), Break(5)], "in epoch 0 .*No space left"),
+            "state": ([Unstorable(rank, 4)], "callback Unstorable"),
+        }
+        warned = []
+        for name, (cbs, cause) in faults.items():
+            with caught_warnings() as texts, pytest.raises(CheckpointError, match=cause):
+                run_script(tmp_path / name, two_epochs, *cbs, every=2)
             os.fsync = fsync
             resumed, said = run_script(tmp_path / name, two_epochs)
             assert outcome(resumed) == unbroken and (rank or "epoch 0, step 4" in said)
-            warned.append(" ".join(texts))
-        return warned
+            warned.append("Training goes on" in " ".join(texts))
 
-    (state, disk), others = run_ranks(2, run)
-    assert "callback Unstorable" in state and "rank 1" in state and "No space left" in disk and not any(others)
-    assert set(os.listdir(tmp_path / "disk/models")) - {".checkpoint.pth.lock"} == {"checkpoint.pth"}
+        steps = Break(2)
+        with pytest.raises(CheckpointError, match="callback Unstorable"):
+            run_script(tmp_path / "early", two_epochs, Unstorable(rank, 0), steps)
+        return warned[0], steps.left
+
+    assert run_ranks(2, run) == [(True, 1), (False, 1)]
+    assert set(os.listdir(tmp_path / "last/models")) - {".checkpoint.pth.lock"} == {"checkpoint.pth"}
 
 
 @pytest.mark.slow
@@ -265,7 +275,16 @@ def test_the_checkpoint_of_release_0_2():
 
 @pytest.mark.parametrize(
     "options",
-    [{"every": 0}, {"every": 2.5}, {"every": True}, {"every_s": -1}, {"every_s": "1"}, {"fname": 3}, {"resume": "no"}],
+    [
+        {"every": 0},
+        {"every": 2.5},
+        {"every": True},
+        {"every_s": -1},
+        {"every_s": "1"},
+        {"fname": 3},
+        {"resume": "no"},
+        {"strict": "no"},
+    ],
 )
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):

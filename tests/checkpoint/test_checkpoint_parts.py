@@ -21,6 +21,7 @@ from resumable import Break, assert_resumes_exactly, hold_idle_bias, run_script
 from torchmetrics import MeanAbsoluteError
 
 from fastai_distmetrics import all as dm
+from fastai_distmetrics.checkpoint import plan
 from fastai_distmetrics.checkpoint.packing import packed, unpacked
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/0.2/training_metrics.pth"
@@ -149,9 +150,7 @@ def test_metrics_with_a_state_dict_of_their_own_or_an_inherited_one(tmp_path):
     def metrics():
         return [MeanLabel(), dm.StreamF1(), CountsItems(), dm.TorchMetric(MeanAbsoluteError(), inputs=first_score)]
 
-    with caught_warnings() as texts:
-        said = assert_resumes_exactly(tmp_path, with_training_metrics(metrics), Break(2), n=16)[2]
-    assert "step 2" in said and not [text for text in texts if "cannot hold" in text]
+    assert "step 2" in assert_resumes_exactly(tmp_path, with_training_metrics(metrics), Break(2), n=16)[2]
 
 
 def test_a_state_dict_that_cannot_be_stored_does_not_fail_the_checkpoint():
@@ -160,8 +159,8 @@ def test_a_state_dict_that_cannot_be_stored_does_not_fail_the_checkpoint():
             return {"total": self.sum.total}
 
     run_script(".", with_training_metrics(Odd), Break(1), n=8)
-    with pytest.warns(UserWarning, match="cannot hold the state_dict of the metric 'odd'"):
-        assert "step 1" in run_script(".", with_training_metrics(Odd), n=8)[1]
+    learn, said = run_script(".", with_training_metrics(Odd), n=8)
+    assert "step 1" in said and "odd is left empty" in said and np.isnan(learn.recorder.values[0][1])
 
 
 def script_with_training_metrics(folder, *breaks):
@@ -196,6 +195,7 @@ def test_training_metrics_that_release_0_2_saved_in_mid_epoch(tmp_path):
     shutil.copy(FIXTURE, tmp_path / "old/models/checkpoint.pth")
 
     def run(rank):
+        plan._draw_seed = lambda *args: torch.load(FIXTURE, weights_only=True)["seed"]  # 0.2 drew it otherwise
         with caught_warnings() as texts:
             unbroken, _ = script_with_training_metrics(tmp_path / "unbroken")
             resumed, said = script_with_training_metrics(tmp_path / "old")

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from harness import run_ranks
 from learners import caught_warnings
-from released_runs import SPLITS, described, fine_tuned, skip_if_torch_draws_otherwise
-from resumable import differences
+from released_runs import SPLITS, described, fine_tuned, learner_on, skip_if_torch_draws_otherwise
 
 from fastai_distmetrics.all import read_history
+from fastai_distmetrics.checkpoint.format1 import _fingerprint, differences_from_format_1
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/0.2"
 of_each_release = pytest.mark.parametrize("fixture", [FIXTURE, FIXTURE.with_name("0.3")], ids=["0.2", "0.3"])
@@ -41,6 +41,9 @@ def test_two_ranks_in_the_second_fit_end_as_the_unbroken_run_of_that_release(tmp
 @pytest.mark.parametrize("make", SPLITS)
 @of_each_release
 def test_its_marks_know_the_same_split_and_no_other(make, fixture):
-    saved = json.loads((fixture / "splits.json").read_text())[make.__name__]
-    assert not differences(saved, described(make(0, "/scratch/job")))
-    assert sum("has other items" in phrase for phrase in differences(saved, described(make(1)))) == 2
+    def differences(dls):
+        return differences_from_format_1(saved, learner_on(dls), described(dls)).values()
+
+    saved = _fingerprint(json.loads((fixture / "splits.json").read_text())[make.__name__], 0)
+    assert not differences(make(0, "/scratch/job"))
+    assert sum("has other items" in phrase for phrase in differences(make(1))) == 2

@@ -3,7 +3,9 @@
 import shutil
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
+from contextlib import redirect_stdout
 from fractions import Fraction
+from io import StringIO
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ import torch
 from fastai.callback.core import CancelValidException
 from fastai.callback.mixup import MixUp
 from fastai.callback.rnn import ModelResetter
+from fastai.callback.tracker import SaveModelCallback
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.load import DataLoader, SkipItemException
 from fastai.learner import ValueMetric
@@ -19,7 +22,7 @@ from fastai.text.data import LMDataLoader
 from fastcore.foundation import L
 from harness import counted_collectives, distributed, run_ranks
 from IPython.core.interactiveshell import InteractiveShell
-from learners import On, caught_warnings, raising
+from learners import On, caught_warnings, raising, weights
 from resumable import Break, Crash, Items, assert_resumes_exactly, crash, noisy_learner, outcome, run_script
 from torch import nn
 
@@ -27,7 +30,9 @@ from fastai_distmetrics.all import (
     CheckpointError,
     DistCheckpoint,
     DistEarlyStopping,
+    DistSaveModel,
     DistStop,
+    DistTerminateOnNaN,
     GatherMetrics,
     HistoryLogger,
     ValidateEvery,
@@ -87,7 +92,7 @@ def test_rank_0s_clock_decides_without_an_exchange_on_each_step():
 def test_running_the_interrupted_cell_again(cells):
     def notebook(folder, *breaks):
         learn = noisy_learner(
-            folder, [DistCheckpoint(every=2), DistStop(every=1), MixUp(), HistoryLogger(), *breaks], n=16
+            folder, [DistCheckpoint(every=2), DistStop(every=1, exit=False), MixUp(), HistoryLogger(), *breaks], n=16
         )
         shell, runs = InteractiveShell.instance(), 0
         shell.user_ns.update(learn=learn, DistCheckpoint=DistCheckpoint)
@@ -123,25 +128,29 @@ def test_without_a_notebook_and_with_other_settings(capsys):
 
 
 @pytest.mark.slow
-def test_a_script_that_catches_the_error_and_repeats_fits_that_are_alike(capsys):
+def test_a_fit_that_is_tried_again_is_the_same_fit(capsys):
     def three_fits(learn):
         for _ in range(3):
-            learn.fit(1)
+            try:
+                learn.fit(2)
+            except Crash:
+                learn.fit(2)
         return outcome(learn)
 
-    learn = noisy_learner("broken", [DistCheckpoint(every=1), Break(4, how=crash)], n=8)
-    with pytest.raises(Crash):
-        three_fits(learn)
-    with pytest.warns(UserWarning, match=r"fits \[0, 1\] have the same settings. It takes it for fit 0"):
-        assert three_fits(learn) == three_fits(noisy_learner("unbroken", [DistCheckpoint()], n=8))
-    assert "fit 1, epoch 0, step 1" in capsys.readouterr().out
+    def cbs():
+        halve = On(before_epoch=lambda learn: learn.epoch and setattr(learn.model[2], "p", learn.model[2].p / 2))
+        return [DistCheckpoint(), MixUp(), halve]
+
+    broken = three_fits(noisy_learner("broken", [*cbs(), Break(7, how=crash)], n=8))
+    assert broken == three_fits(noisy_learner("unbroken", cbs(), n=8))
+    assert "fit 1, epoch 1, step 0" in capsys.readouterr().out
 
 
-def test_only_the_last_of_two_callbacks_acts():
+def test_two_callbacks_with_two_files_are_refused():
     learn = noisy_learner(".", [DistCheckpoint("first"), DistCheckpoint("second")], n=8)
-    with pytest.warns(UserWarning, match=r"uses models/second\.pth, and nothing is saved to models/first\.pth"):
+    with pytest.raises(CheckpointError, match="two DistCheckpoints, 'first' and 'second'"):
         learn.fit(1)
-    assert [path.name for path in Path("models").iterdir() if path.suffix != ".lock"] == ["second.pth"]
+    assert not Path("models").exists()
 
 
 @pytest.mark.slow
@@ -156,15 +165,35 @@ def test_a_fit_that_is_added_to_a_complete_script_trains():
 
 
 @pytest.mark.slow
-def test_only_the_last_fits_are_kept_and_the_run_does_not_need_them():
+@pytest.mark.parametrize("saver", [DistSaveModel, SaveModelCallback])
+def test_code_between_any_number_of_fits_finds_its_weights_and_its_best_model(saver):
     def fits(learn):
-        for _ in range(7):
-            learn.fit(1)
+        seen.append([])
+        for number in range(8):
+            learn.fit_one_cycle(2, cbs=[saver(), *[On(after_loss=spoil), DistTerminateOnNaN()] * (number == 1)])
+            best = torch.load("models/model.pth", weights_only=True)["0.weight"]
+            seen[-1].append((weights(learn).tolist(), best.tolist()))
 
-    run_script(".", fits, Break(13), n=8)
-    assert sorted(path.name for path in Path("models/finished_fits").iterdir()) == [
-        f"checkpoint.{i}.pth" for i in range(2, 6)
-    ]
+    def spoil(learn):
+        if learn.epoch:
+            learn.loss_grad = learn.loss = learn.loss_grad * torch.nan
+
+    seen = []
+    run_script(".", fits, n=8)
+    with caught_warnings() as texts:
+        said = run_script(".", fits, n=8, seed=1)[1]
+    assert seen[0] == seen[1] and "fit 1: it has diverged" in said and said.count("Skipping") == 8 and not texts
+    ends = [torch.load(f"models/finished_fits/checkpoint.{i}.pth", weights_only=True) for i in range(7)]
+    assert [end["opt"] is not None for end in ends] == [False] * 3 + [True] * 4
+
+
+@pytest.mark.slow
+def test_the_run_does_not_need_the_ends_of_its_fits():
+    def fits(learn):
+        learn.fit_one_cycle(1)
+        learn.fit(1)
+
+    run_script(".", fits, Break(3), n=8)
     shutil.rmtree("models/finished_fits")
     with pytest.warns(UserWarning, match="code between its fits sees later weights"):
         assert outcome(run_script(".", fits, n=8)[0]) == outcome(run_script("unbroken", fits, n=8)[0])
@@ -324,13 +353,13 @@ def test_another_cell_after_an_interruption_among_fits_that_are_alike():
     def run(rank):
         shell = InteractiveShell.instance(ipython_dir="ipython")
         shell.showtraceback = lambda *args, **kwargs: None
-        loop, warned = "for _ in range(2): learn.fit(1)", []
-        for number, cell in enumerate([loop, "learn.fit(1)"]):
+        loop, said = "for _ in range(2): learn.fit(1)", []
+        for number, cell in enumerate([f"{loop}  # again", "learn.fit(1)"]):
             shell.user_ns["learn"] = noisy_learner(f"{number}", [DistCheckpoint(every=1), Break(4, how=crash)], n=8)
             shell.run_cell(loop, store_history=True)
-            with caught_warnings() as texts:
+            with redirect_stdout(StringIO()) as out:
                 shell.run_cell(cell, store_history=True)
-            warned.append("It takes it for fit 0" in " ".join(texts))
-        return warned
+            said.append([word in out.getvalue() for word in ("Skipping fit 0", "at fit 1, epoch 0, step 1")])
+        return said
 
-    assert run_ranks(1, run) == [[False, True]]
+    assert run_ranks(1, run) == [[[True, True], [False, True]]]

@@ -1,17 +1,20 @@
 """More epochs for a finished fit, and what the screen shows of the epochs that do not run again."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.progress import ProgressCallback, ShowGraphCallback
+from fastai.callback.tracker import EarlyStoppingCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.metrics import accuracy, error_rate
 from fastprogress.fastprogress import ConsoleMasterBar
+from learners import scripted
 from resumable import Break, crash, outcome, run_script
 
-from fastai_distmetrics.all import CheckpointError, DistEarlyStopping, HistoryLogger, read_history
+from fastai_distmetrics.all import CheckpointError, DistEarlyStopping, DistSaveModel, HistoryLogger, read_history
 
 
 def fit(epochs, *breaks, folder=".", method="fit", **options):
@@ -34,12 +37,29 @@ def test_more_epochs_equal_the_unbroken_fit(breaks):
 
 
 @pytest.mark.slow
-def test_more_epochs_join_the_longer_schedule():
+def test_more_epochs_join_the_longer_schedule_only_if_that_is_meant():
     lrs = fit(4, folder="unbroken", method="fine_tune")[0].recorder.lrs
     fit(2, method="fine_tune")
-    learn, said = fit(4, method="fine_tune")
-    assert learn.recorder.lrs[6:] == pytest.approx(lrs[6:]) and "goes on with epoch 2" in said and "schedule" in said
+    with pytest.raises(CheckpointError, match=r"in fit 1 .*epochs was 2, and is now 4.*strict=False"):
+        fit(4, method="fine_tune")
+    learn, said = fit(4, method="fine_tune", strict=False)
+    assert learn.recorder.lrs[6:] == pytest.approx(lrs[6:]) and "fit 1, epoch 2" in said
     assert "Skipping fit 0" in said and "Skipping fit 1" not in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stopper", [partial(DistEarlyStopping, restore_best=True), EarlyStoppingCallback])
+def test_more_patience_and_more_epochs_after_a_restored_best_model_equal_the_unbroken_fit(stopper):
+    def run(folder, epochs, patience):
+        def fits(learn):
+            scripted(learn, [5, 1, 1, 6, 1, 7, 1]).fit(epochs)
+
+        cbs = [stopper("score", patience=patience), DistSaveModel("score"), HistoryLogger()]
+        return outcome(run_script(folder, fits, *cbs, n=12)[0]), list(read_history(f"{folder}/history.csv").epoch)
+
+    assert len(run(".", 5, 2)[1]) == 3
+    assert run(".", 5, 3) == run("patient", 5, 3)
+    assert run(".", 7, 3) == run("longer", 7, 3)
 
 
 @pytest.mark.slow
@@ -50,7 +70,7 @@ def test_more_epochs_after_an_early_stop(epochs):
 
     fit(epochs, cbs=cbs)
     learn, said = fit(5, cbs=cbs)
-    assert outcome(learn) == outcome(fit(5, folder="unbroken", cbs=cbs)[0]) and "ended early, after epoch 1" in said
+    assert outcome(learn) == outcome(fit(5, folder="unbroken", cbs=cbs)[0]) and "it was ended early" in said
 
 
 def shown(folder, *breaks, cbs=(), **options):

@@ -1,10 +1,12 @@
 """No run gets another's result in silence, and an unchanged script is never refused."""
 
 import errno
+import io
 import os
 import shutil
 import signal
 import time
+import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -17,26 +19,36 @@ from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import SaveModelCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.data.core import Datasets
+from fastai.data.transforms import RandomSplitter
 from fastai.losses import CrossEntropyLossFlat
-from fastai.optimizer import Adam
+from fastai.optimizer import SGD, Adam
+from fastai.torch_core import set_seed, trainable_params
 from fastai.vision.augment import aug_transforms
 from harness import run_ranks
-from learners import caught_warnings, weights
+from learners import On, caught_warnings, weights
 from released_runs import described, fine_tuned
-from resumable import Break, Crash, crash, differences, noisy_learner, outcome, run_script
+from resumable import Break, Crash, crash, noisy_learner, outcome, run_script
 
 from fastai_distmetrics.all import (
     CheckpointError,
     DistCheckpoint,
     DistEarlyStopping,
     DistSaveModel,
+    DistStop,
     DistTerminateOnNaN,
+    HistoryLogger,
     NamedRun,
+    read_history,
 )
-from fastai_distmetrics.checkpoint import claim
+from fastai_distmetrics.checkpoint import checkpoint_file, fingerprint
+from fastai_distmetrics.checkpoint.packing import packed
 
 FILE = Path("models/checkpoint.pth")
 FIXTURE = Path(__file__).parents[1] / "fixtures/0.2"
+
+
+def differences(saved, here):
+    return list(fingerprint.differences(saved, here).values())
 
 
 def start(*breaks, change=None, folder=".", fits=lambda learn: learn.fit(1), n=8, **options):
@@ -49,8 +61,7 @@ def start(*breaks, change=None, folder=".", fits=lambda learn: learn.fit(1), n=8
 
     with caught_warnings() as texts:
         learn, said = run_script(folder, script, *breaks, n=n, **options)
-    of_this_start = [text for text in texts if "received in an earlier fit" not in text]  # all starts share a process
-    return learn, said, " ".join(of_this_start)
+    return learn, said, " ".join(texts)
 
 
 class Penalty(Callback):
@@ -92,19 +103,16 @@ def frozen_to(n):
     ],
 )
 def test_a_plain_setting(change, old, new, named):
-    start(Break(1), change=change(old))
-    _, said, warned = start(change=change(new))
-    assert "step 1" in said and named in warned and "NamedRun" in warned
+    for folder, breaks in {"stopped": [Break(1)], "finished": []}.items():
+        start(*breaks, change=change(old), folder=folder)
+        before = (folder / FILE).read_bytes()
+        with pytest.raises(CheckpointError) as refusal:
+            start(change=change(new), folder=folder)
+        assert named in str(refusal.value) and (folder / FILE).read_bytes() == before
 
-    _, said, warned = start(change=change(new))
-    assert "it has finished" in said and not warned
-
-    start(change=change(old), folder="finished")
-    before = ("finished" / FILE).read_bytes()
-    with pytest.raises(CheckpointError) as refusal:
-        start(change=change(new), folder="finished")
-    assert named in str(refusal.value) and ("finished" / FILE).read_bytes() == before
-    assert "undo" not in str(refusal.value) and "NamedRun" in str(refusal.value)
+    _, said, warned = start(change=change(new), folder="stopped", strict=False)
+    assert "step 1" in said and not warned
+    assert "it has finished" in start(change=change(new), folder="stopped")[1]
 
 
 def test_the_schedule_of_the_momentum():
@@ -115,7 +123,7 @@ def test_the_schedule_of_the_momentum():
 
 def test_the_rest_of_the_run_has_the_new_hyperparameter():
     start(Break(1))
-    learn = start(opt_func=partial(Adam, mom=0.5))[0]
+    learn = start(opt_func=partial(Adam, mom=0.5), strict=False)[0]
     assert [group["mom"] for group in learn.opt.hypers] == [0.5, 0.5]
 
 
@@ -144,7 +152,7 @@ def test_what_training_changes_is_no_setting():
     start(fits=fits)
     assert not start(fits=fits)[2]
     shutil.rmtree("models/finished_fits")  # so the second fit does not find the first one's last momentum either
-    assert "other settings" not in start(fits=fits)[2]
+    assert "Skipping fit 1" in start(fits=fits)[1]
 
 
 @pytest.mark.slow
@@ -168,15 +176,15 @@ def test_on_two_ranks(tmp_path):
     def other_freezing(old, new):
         options = {"folder": tmp_path / f"{old}", "n": 24}
         stopped = start(Break(1), change=frozen_to(old), **options)[0]
-        learn = start(change=frozen_to(new), **options)[0]
+        learn = start(change=frozen_to(new), strict=False, **options)[0]
         assert learn.model[0].weight.equal(stopped.model[0].weight) == bool(new)
         return [p.tolist() for p in learn.model.parameters()]
 
     def other_freezing_than_in_release_0_2():
-        with pytest.MonkeyPatch.context() as patch, caught_warnings() as texts:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckpointError) as refusal:
             patch.setattr("fastai.learner.Learner.unfreeze", lambda learn: None)
             fine_tuned(tmp_path / "released")
-        return " ".join(texts)
+        return str(refusal.value)
 
     def run(rank):
         trained = other_freezing(0, 1), other_freezing(1, 0)
@@ -192,28 +200,107 @@ def test_on_two_ranks(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sweep_over_seeds():
-    assert not start(seed=1)[2] and not start(seed=1)[2]
-    assert "NamedRun(seed=seed)" in start(seed=2)[2]
-    start(Break(1), seed=1, folder="stopped")
-    assert not start(seed=2, folder="stopped")[2]
+def test_the_users_seed_takes_effect_behind_a_seeded_split_and_between_two_fits():
+    def losses(folder, first, between=None):
+        learn = noisy_learner(folder, [DistCheckpoint()], n=8)
+        set_seed(first)
+        RandomSplitter(seed=42)(range(9))
+        learn.fit(1)
+        if between is not None:
+            set_seed(between)
+        learn.fit(1)
+        return outcome(learn)["losses"]
+
+    assert losses("a", 1) == losses("b", 1) != losses("c", 2)
+    assert losses("d", 1, 5) == losses("e", 1, 5) != losses("f", 1, 6)
+    assert losses("d", 1, 5) == losses("e", 1, 5)
+    with pytest.raises(CheckpointError, match="the seed of NumPy was 1, and is now 2"):
+        losses("a", 2)
+    with pytest.raises(CheckpointError, match=r"in fit 1 .*the seed of torch was 5, and is now 6"):
+        losses("d", 1, 6)
 
 
-def test_the_first_way_out():
-    def refusal(**options):
-        with pytest.raises(CheckpointError) as error:
-            start(**options)
-        return str(error.value)
+def test_the_ways_out_in_their_order():
+    start()
+    with pytest.raises(CheckpointError, match=r"other items.*NamedRun.*undo.*strict=False.*resume=False"):
+        start(first=1)
+    with pytest.raises(CheckpointError, match=r"the shape of 0\.weight") as refusal:
+        start(width=6, strict=False)
+    assert "strict" not in str(refusal.value)
 
-    def patient(patience, epochs=3):
-        return lambda learn: learn.fit(epochs, cbs=DistEarlyStopping(patience=patience, min_delta=9))
 
-    start(fits=patient(1))
-    fold = refusal(fits=patient(1), first=1)
-    assert "undo" not in fold and fold.index("NamedRun") < fold.index("seed=42") < fold.index("resume=False")
-    shorter = refusal(fits=patient(1, epochs=2))
-    assert shorter.index("a further line") < shorter.index("NamedRun")
-    assert "learn.dist_early_stopping.patience = 4 and a further line" in refusal(fits=patient(4))
+class Scaled(torch.nn.Module):
+    def __init__(self, by):
+        super().__init__()
+        self.by = by
+
+    def forward(self, x):
+        return x * self.by
+
+
+@pytest.mark.parametrize("breaks", [list, lambda: [Break(1)]], ids=["finished", "stopped"])
+def test_a_learner_that_the_probe_refuses_keeps_its_own_weights_and_no_file_changes(breaks):
+    def build(by):
+        learn = noisy_learner(".", [DistCheckpoint(), DistSaveModel(), HistoryLogger()], n=8)
+        learn.model.append(Scaled(by))
+        return learn
+
+    build(1).fit(2, cbs=[DistStop(every=1, exit=False), *breaks()])
+    learn, ends = build(2), []
+    files, before = {path: path.read_bytes() for path in Path().rglob("*.*")}, weights(learn)
+    with pytest.raises(CheckpointError, match="the model's output on a validation batch is not what it was"):
+        learn.fit(2, cbs=On(after_fit=ends.append))
+    assert (weights(learn) == before).all() and not ends
+    assert files == {path: path.read_bytes() for path in Path().rglob("*.*")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("edit", [{"bs": 2}, {"opt_func": SGD}, {"first": 1}, {"splitter": trainable_params}])
+def test_an_edit_that_is_meant_goes_on_with_the_saved_weights(edit):
+    def fits(learn):
+        learn.fit(1)
+        learn.fit(2)
+
+    def note(learn):
+        first.append(weights(learn))
+
+    first, stopped = [], start(Break(5), fits=fits, cbs=lambda: [HistoryLogger()])[0]
+    learn = start(Break(1, "before_batch", note), fits=fits, cbs=lambda: [HistoryLogger()], strict=False, **edit)[0]
+    assert (first[0] == weights(stopped)).all() and list(learn.history_logger.df.fit) == [0, 1, 1]
+    assert start(fits=fits, **edit)[1].count("Skipping") == 2
+
+
+def test_another_setting_just_after_a_fits_end_keeps_its_rows():
+    def script(lr, *breaks):
+        return start(*breaks, fits=lambda learn: [learn.fit(1), learn.fit(1, lr)], cbs=lambda: [HistoryLogger()])[0]
+
+    script(0.1, Break(3, how=crash))
+    assert list(script(0.2).history_logger.df.fit) == [0, 1] == list(read_history("history.csv").fit)
+
+
+def test_the_file_is_a_sound_zip_and_its_copies_keep_its_permissions():
+    start()
+    FILE.chmod(0o600)
+    start(fits=lambda learn: [learn.fit(1), learn.fit(1, cbs=DistEarlyStopping())])
+    start(cbs=lambda: [DistCheckpoint(resume=False)])
+    copies = list(Path("models").rglob("*.pth"))
+    assert len(copies) == 4 and {path.stat().st_mode & 0o777 for path in copies} == {0o600}
+    assert all(zipfile.ZipFile(path).testzip() is None for path in copies)
+
+
+def test_a_best_model_that_would_run_code_is_not_written_or_loaded():
+    class Planted:
+        def __reduce__(self):
+            return Path("ran").touch, ()
+
+    start(Break(3), fits=lambda learn: learn.fit(2), cbs=lambda: [DistSaveModel()])
+    file, planted = checkpoint_file.CheckpointFile(FILE), io.BytesIO()
+    torch.save(Planted(), planted)
+    file.write(file.load().state | {"files": {"callback DistSaveModel": packed(planted.getvalue())}})
+    best = Path("models/model.pth").read_bytes()
+    with pytest.raises(CheckpointError, match="holds more than weights"):
+        start(fits=lambda learn: learn.fit(2), cbs=lambda: [DistSaveModel()])
+    assert not Path("ran").exists() and Path("models/model.pth").read_bytes() == best
 
 
 def test_resume_false_keeps_the_replaced_file():
@@ -240,7 +327,7 @@ def test_files_in_a_folder_of_another_name():
     assert not differences(job, files(["/scratch/18"], "/scratch/18"))
     assert len(differences(job, files(["/scratch/18"], "/scratch/18", first=1))) == 2
     patients = files(["/data/ann", "/data/bo"], "/data/cy")
-    assert len(differences(patients, files(["/data/ann", "/data/cy"], "/data/bo"))) == 2
+    assert differences(patients, files(["/data/ann", "/data/cy"], "/data/bo"))
 
 
 @pytest.mark.parametrize(
@@ -264,7 +351,7 @@ def test_a_live_job_blocks_and_a_killed_one_does_not(tmp_path):
         os._exit(1)
 
     def run(rank):
-        claim._WAIT_S = 0.05
+        checkpoint_file._WAIT_S = 0.05
         reader, writer = os.pipe()
         if not (job := os.fork()):
             try:
@@ -275,7 +362,9 @@ def test_a_live_job_blocks_and_a_killed_one_does_not(tmp_path):
         worker = int(os.read(reader, 20))
         try:
             try:
-                with pytest.raises(CheckpointError, match=r"Another job is training with .*NamedRun"):
+                with pytest.raises(
+                    CheckpointError, match=r"Another job is training with .*NamedRun.*\.checkpoint\.pth\.lock"
+                ):
                     start(folder=tmp_path)
             finally:
                 os.kill(job, signal.SIGKILL)
@@ -317,38 +406,14 @@ def test_training_that_another_job_has_saved_between_two_fits():
 
 
 def test_a_refused_job_leaves_the_live_jobs_log(monkeypatch):
-    monkeypatch.setattr(claim, "_WAIT_S", 0.01)
-    noisy_learner(".", [CSVLogger(), DistCheckpoint()], n=8).fit(1)
-    second = noisy_learner(".", [CSVLogger(), DistCheckpoint()], n=8)
-    with claim.locked(FILE):
+    monkeypatch.setattr(checkpoint_file, "_WAIT_S", 0.01)
+    noisy_learner(".", [CSVLogger(append=True), DistCheckpoint()], n=8).fit(1)
+    second = noisy_learner(".", [CSVLogger(append=True), DistCheckpoint()], n=8)
+    with checkpoint_file.CheckpointFile(FILE).locked():
         with pytest.raises(CheckpointError, match="Another job is training"):
             second.fit(1)
         assert len(Path("history.csv").read_text().splitlines()) == 2
         second.remove_cb(CSVLogger).validate()  # which needs no lock
-
-
-class Masking(torch.nn.Identity):
-    def __init__(self, dropout=0.0, time_mask=0):
-        super().__init__()
-        self.p, self.time_mask = dropout, time_mask
-
-
-def masking(name):
-    return lambda value: lambda learn: learn.model.append(Masking(**{name: value}))
-
-
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        (setting("loss_func", lambda x: CrossEntropyLossFlat(weight=torch.tensor([1, 1, x]))), "now (1, 1, 0.5)"),
-        (masking("dropout"), "p of Masking '4' was 0.25, and is now 0.5"),
-        (masking("time_mask"), "time_mask of Masking '4' was 0.25, and is now 0.5"),
-    ],
-)
-def test_a_value_that_may_be_a_setting_gets_a_warning(change, named):
-    start(change=change(0.25))
-    assert not start(change=change(0.25))[2]
-    assert named in start(change=change(0.5))[2]
 
 
 def test_the_advice_suits_a_learner_with_a_named_run():
@@ -360,14 +425,14 @@ def test_the_advice_suits_a_learner_with_a_named_run():
     assert said.startswith("Skipping this fit") and "NamedRun" not in said
     with pytest.raises(CheckpointError, match="add the value that differs to NamedRun's params") as refusal:
         start(cbs=named, lr=0.5)
-    assert "fit 0" not in str(refusal.value)
+    assert "in fit" not in str(refusal.value)
 
 
 def test_resume_false_keeps_the_ends_of_fits_and_advises_against_a_restart():
     start(fits=lambda learn: learn.fine_tune(1))
     end = Path("models/finished_fits/checkpoint.0.pth").read_bytes()
     _, said, warned = start(Break(1), cbs=lambda: [DistCheckpoint(resume=False)])
-    assert "take out resume=False first" in said and "rename it to checkpoint.pth" in warned
+    assert "take out resume=False first" in said and "checkpoint.replaced.pth" in warned
     assert Path("models/finished_fits/checkpoint.replaced.0.pth").read_bytes() == end
 
 
@@ -381,5 +446,4 @@ def test_a_fit_that_ended_on_nan_is_not_called_finished():
     start(Break(1, "after_loss", spoil), **script(2))
     for _ in range(2):  # the first of them saves again
         _, said, warned = start(**script(3))
-        assert "Fit 0 of the run in models/checkpoint.pth never finished" in warned and "was finished" not in warned
-        assert "fit 0" not in said and "Skipping fit 1" in said
+        assert "Skipping fit 0: it has diverged" in said and "Skipping fit 1: it has finished" in said and not warned

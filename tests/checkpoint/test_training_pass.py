@@ -17,7 +17,7 @@ from resumable import Break, Items, assert_resumes_exactly, crash, jitter, noisy
 from torch.utils import data
 
 from fastai_distmetrics.all import DistCheckpoint, GatherMetrics
-from fastai_distmetrics.checkpoint.position import Position
+from fastai_distmetrics.checkpoint.checkpoint_file import Position
 from fastai_distmetrics.checkpoint.training_pass import TrainingPass
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.ranks.ranks import Ranks
@@ -107,7 +107,9 @@ def test_workers_see_the_same_dataset_and_persist_as_they_do_without(kind, n_pro
         return seen
 
     ((without, with_it),) = run_ranks(1, run)
-    assert with_it == without and with_it[0] == n_processes and all(view[2] for view in with_it[1])
+    probing = kind is data.DataLoader  # one more loads the probe's batch
+    assert (with_it[0] - probing, with_it[1]) == without and without[0] == n_processes
+    assert all(view[2] for view in with_it[1])
 
 
 def test_workers_persist_in_a_sharded_validation():

@@ -13,7 +13,8 @@ from fastai.callback.core import Callback
 from fastai.callback.training import GradientClip
 from fastai.data.core import TfmdDL
 from fastai.data.transforms import Normalize
-from fastai.metrics import accuracy
+from fastai.learner import load_learner
+from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import OptimWrapper
 from fastai.tabular.core import Categorify
 from fastai.tabular.data import TabularDataLoaders
@@ -21,7 +22,7 @@ from fastai.tabular.learner import TabularLearner
 from fastai.tabular.model import TabularModel
 from fastai.torch_core import TensorImage
 from harness import distributed, run_ranks
-from learners import caught_warnings, classifier, weights
+from learners import classifier, weights
 from resumable import Break, Items, noisy_learner, run_script
 
 import fastai_distmetrics.all as dm
@@ -47,24 +48,24 @@ def test_a_branch_goes_on_as_the_learner_itself_would():
     assert (weights(branch) == weights(trained)).all()
 
 
-def test_other_statistics_categories_or_labels_are_named():
+def test_other_statistics_categories_or_labels_are_refused():
     def tabular(frame):
         columns = {"cat_names": ["c"], "cont_names": ["a"], "y_names": "y"}
         dls = TabularDataLoaders.from_df(frame, procs=[Categorify, Normalize], valid_idx=[0, 1], bs=4, **columns)
         return TabularLearner(dls, TabularModel([(3, 2)], 1, 2, []))
 
-    def warned(**columns):
+    def refused(**columns):
         learn = tabular(frame.assign(**columns))
-        with caught_warnings() as texts:
+        with pytest.raises(dm.CheckpointError, match="strict=False") as refusal:
             load_checkpoint(learn)
-        return " ".join(texts)
+        assert (weights(load_checkpoint(learn, strict=False)) == weights(load_checkpoint(tabular(frame)))).all()
+        return str(refusal.value)
 
     frame = pd.DataFrame({"a": [float(i) for i in range(6)], "c": list("pq" * 3), "y": list("mmnnmn")})
     tabular(frame).fit(1, cbs=dm.DistCheckpoint())
-    assert not warned()
-    assert "in the means of Normalize, which" in warned(a=frame.a + 5)
-    assert "in the list of categories, which" in warned(c=list("qr" * 3))
-    assert "in the vocab, which" in warned(y=list("nnoono"))
+    assert "in the means of Normalize, so" in refused(a=frame.a + 5)
+    assert "in the list of categories, so" in refused(c=list("qr" * 3))
+    assert "in the vocab, so" in refused(y=list("nnoono"))
 
 
 def test_a_file_of_release_0_2_and_files_that_do_not_fit():
@@ -108,17 +109,26 @@ def test_an_export_leaves_the_learner_as_it_is():
     assert learn.dist_stop in learn.cbs and learn.opt.opt.state and torch.get_rng_state().equal(rng_state)
 
 
-def test_an_export_after_a_signal_warns():
-    stopped, _ = run_script(".", lambda learn: learn.fit(1), Break(1), n=8)
-    with pytest.warns(UserWarning, match=r"half trained.*exit=True"):
-        export_plain(stopped)
+def test_an_export_holds_no_validation_targets():
+    learn = classifier(metrics=[F1Score(average="macro")])
+    learn.fit(1)
+    value = learn.metrics[0].value
+    with pytest.warns(UserWarning, match="insecure"):
+        served = load_learner(export_plain(learn))
+    assert not served.metrics[0].targs and learn.metrics[0].value == value
 
 
-def test_what_refers_to_us_is_named():
+class Shifts(dm.LoopCallback):
+    def after_pred(self):
+        self.learn.pred = self.pred + 1
+
+
+def test_what_needs_us_is_left_out_unless_predictions_need_it():
+    with pytest.raises(ValueError, match="Shifts changes its predictions"):
+        export_plain(classifier(cbs=[Shifts()]))
     learn = classifier(cbs=[Callback()])
     learn.callback.score = dm.StreamF1()
-    with pytest.warns(UserWarning, match="leaves out Callback, since it refers to StreamF1"):
-        export_plain(learn)
+    assert export_plain(learn).exists()
     learn.model.score = dm.StreamF1()
     with pytest.raises(ValueError, match=r"learn\.model refers to StreamF1"):
         export_plain(learn, "second.pkl")

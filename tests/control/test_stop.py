@@ -3,15 +3,15 @@
 import os
 import signal
 import time
+from contextlib import suppress
 
 import pytest
 from fastai.callback.mixup import MixUp
 from fastai.callback.schedule import slide, valley
 from fastai.callback.tracker import SaveModelCallback
-from fastai.learner import Learner
 from fastai.optimizer import Adam
 from harness import distributed, run_ranks
-from learners import On, caught_warnings, classifier, raising, scripted, weights
+from learners import On, classifier, raising, scripted, weights
 
 from fastai_distmetrics.all import (
     DistEarlyStopping,
@@ -44,7 +44,7 @@ def test_one_rank_stops_all_and_later_fits(ask, reason):
         handlers = [signal.signal(signal.SIGUSR1, print), signal.getsignal(signal.SIGTERM)]
         best = []
         cbs = [
-            DistStop(every=4),
+            DistStop(every=4, exit=False),
             DistSaveModel("score"),
             HistoryLogger(),
             On(after_validate=lambda learn: best.append(weights(learn))),
@@ -122,7 +122,7 @@ def test_a_signal_to_the_whole_process_group_spares_the_workers():
     def run(rank):
         os.setpgrp()  # as torchrun starts a rank; the signal below then reaches only this process and its workers
         ask = On(after_batch=lambda learn: learn.train_iter == 1 and os.killpg(os.getpid(), signal.SIGTERM))
-        learn = classifier(n_train=200, cbs=[DistStop(), ask])
+        learn = classifier(n_train=200, cbs=[DistStop(exit=False), ask])
         learn.dls.train.fake_l.num_workers = 2
         learn.fit(1)
         return learn.train_iter
@@ -193,45 +193,36 @@ def test_a_signal_after_the_last_check_exits_too():
 
 
 @pytest.mark.slow
-def test_after_a_signal_an_export_and_another_fit_warn_once_and_a_new_callback_skips_its_fit():
+def test_a_signal_ends_the_script_by_default_and_a_request_does_not():
     def run(rank):
-        methods = Learner.fit, Learner.export
-
-        def exportable():
-            learn = classifier()
-            learn.dls.new_empty = list  # which its plain lists of items cannot do
+        def stopped(ask, **options):
+            with distributed(classifier()) as learn:
+                learn.fit(2, cbs=[DistStop(every=1, **options), On(after_step=lambda learn: rank == 1 and ask(learn))])
             return learn
 
-        def stopped(ask):
-            with distributed(exportable()) as learn:
-                learn.fit(2, cbs=[DistStop(every=1), On(after_step=lambda learn: rank == 1 and ask(learn))])
-            return learn
+        assert stopped(lambda learn: learn.dist_stop.request()).train_iter == 1
+        with pytest.raises(SystemExit, match="143"):
+            stopped(signalled(signal.SIGTERM))
 
-        with caught_warnings() as said:
-            stopped(lambda learn: learn.dist_stop.request()).export()
-            learn = stopped(signalled(signal.SIGTERM))
-            with distributed(learn):
-                learn.fine_tune(1, cbs=DistStop())
-            assert learn.train_iter == 0
-            exportable().export()
-        assert said == []
-
-        with caught_warnings() as said:
-            for _ in range(2):
-                learn.export()
-                classifier().fit(1)
-        assert (Learner.fit, Learner.export) == methods
-        assert all("SIGTERM" in text and "exit=True" in text for text in said)
-
+        with distributed(stopped(signalled(signal.SIGTERM), exit=False)) as learn:
+            learn.fine_tune(1, cbs=DistStop(exit=False))
+        assert learn.train_iter == 0
         DistStop().reset()
         learn.fit(1, cbs=DistStop())
-        assert learn.train_iter == 4
-        stopped(signalled(signal.SIGTERM))
-        DistStop().reset()
-        assert (Learner.fit, Learner.export) == methods
-        return ["half trained" in text for text in said]
+        return learn.train_iter
 
-    assert run_ranks(2, run) == [[True, False], []]
+    assert run_ranks(2, run) == [4, 4]
+
+
+@pytest.mark.parametrize(("exits", "n_fits"), [(True, 2), (None, 5)])
+def test_with_exit_the_time_budget_spans_learners(exits, n_fits, monkeypatch):
+    now, finished = [time.monotonic()], []
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    tick = On(after_step=lambda learn: now.append(now.pop() + 1))
+    with suppress(SystemExit):
+        for _ in range(5):
+            finished.append(classifier().fit(1, cbs=[DistStop(max_seconds=9.5, every=1, exit=exits), tick]))  # 4 steps
+    assert len(finished) == n_fits
 
 
 def test_it_says_how_many_steps_are_done_and_how_to_go_on(capsys):

@@ -27,6 +27,7 @@ from fastai.optimizer import SGD, Adam
 from fastai.torch_core import set_seed
 from harness import distributed
 from learners import Trail, ignore, table
+from resumable import hide_seed
 from torch import nn
 
 from fastai_distmetrics import all as dm
@@ -87,7 +88,7 @@ CALLBACKS = {
     "DistSaveModel": lambda script, rng, rows: dm.DistSaveModel(
         min_delta=rng.choice([0, 0.1]), reset_on_fit=rng.random() < 0.5
     ),
-    "DistStop": lambda script, rng, rows: dm.DistStop(every=rng.choice([1, 2, 10])),
+    "DistStop": lambda script, rng, rows: dm.DistStop(every=rng.choice([1, 2, 10]), exit=False),
     "DistTerminateOnNaN": lambda script, rng, rows: dm.DistTerminateOnNaN(),
     "DistWatchdog": lambda script, rng, rows: dm.DistWatchdog(),
     "EpochTimer": lambda script, rng, rows: dm.EpochTimer(),
@@ -284,6 +285,8 @@ def start(script, folder, rank, seed=0, interruption=None):
     # Before the seeding, since making the loader for ValidateOn takes a number from Python's generator.
     cbs = [CALLBACKS[name](script, random.Random(f"{script.seed} makes {name}"), logged) for name in script.callbacks]
     learn = plain_learner(script, folder, seed).add_cbs([*cbs, witness])
+    if "DistCheckpoint" in script.callbacks:
+        hide_seed(seed)
     with redirect_stdout(StringIO()), warnings.catch_warnings(action="ignore"), distributed(learn), suppress(Crash):
         FITS[script.fit](learn, script.epochs)
     return Outcome(

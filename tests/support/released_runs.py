@@ -6,6 +6,7 @@ makes what that folder lacks, with `released_files.py`, and leaves the rest alon
 
 import shutil
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from released_files import copy_folder, in_empty_folder, pin_checkpoints, pin_ex
 from resumable import Break, hold_idle_bias, noisy_learner, run_script
 
 from fastai_distmetrics import all as dm
+from fastai_distmetrics.checkpoint.fingerprint import fingerprint_of
 
 
 def skip_if_torch_draws_otherwise():
@@ -99,14 +101,16 @@ def records(seed, root="/data"):
 SPLITS = [files, rows, subsets, tensors, records]
 
 
-def described(dls):
-    """What a checkpoint would say of a fit on `dls`."""
-    from fastai_distmetrics.checkpoint.identity import describe_fit
-
+def learner_on(dls):
     learn = noisy_learner(".")
     learn.dls = dls
     learn.create_opt()
-    return describe_fit(learn, {})
+    return learn
+
+
+def described(dls):
+    """What a checkpoint would say of a fit on `dls`."""
+    return fingerprint_of(learner_on(dls), {})
 
 
 def pin_two_ranks(target):
@@ -118,7 +122,7 @@ def pin_two_ranks(target):
 
 
 def pin_splits(target):
-    write_json(target, {make.__name__: described(make(0)) for make in SPLITS})
+    write_json(target, {make.__name__: asdict(described(make(0))) for make in SPLITS})
 
 
 PINS = {
