@@ -494,6 +494,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                              'fastai_distmetrics/checkpoint/model_parts.py'),
                                                            'fastai_distmetrics.checkpoint.model_parts.LossState._buffers': ( 'api/checkpoint/model_parts.html#lossstate._buffers',
                                                                                                                              'fastai_distmetrics/checkpoint/model_parts.py'),
+                                                           'fastai_distmetrics.checkpoint.model_parts.LossState._values': ( 'api/checkpoint/model_parts.html#lossstate._values',
+                                                                                                                            'fastai_distmetrics/checkpoint/model_parts.py'),
                                                            'fastai_distmetrics.checkpoint.model_parts.LossState.load_state_dict': ( 'api/checkpoint/model_parts.html#lossstate.load_state_dict',
                                                                                                                                     'fastai_distmetrics/checkpoint/model_parts.py'),
                                                            'fastai_distmetrics.checkpoint.model_parts.LossState.parameters': ( 'api/checkpoint/model_parts.html#lossstate.parameters',

@@ -265,6 +265,8 @@ _MAX_SLOW = 2**15  # items that are read one by one, as records and the labels f
 def aggregates(values: NDArray[Any]) -> list[float]:
     "Their root mean square, and up to three weighted sums on that scale: too few to give a value back."
     values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0) / math.sqrt(max(len(values), 1))
+    if len(values) == 1:  # a loss or a metric, whose sign counts
+        return [abs(values.item()), values.item()]
     weights = _weights(2 ** math.ceil(math.log2(max(len(values), 2))))[: len(values) // 8, : len(values)]
     return [float(np.linalg.norm(values)), *(weights @ values).tolist()]
 

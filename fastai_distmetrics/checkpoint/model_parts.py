@@ -23,8 +23,8 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fastai_distmetrics.checkpoint.owners import bare_model
-from fastai_distmetrics.checkpoint.packing import unpacked
+from fastai_distmetrics.checkpoint.owners import bare_model, loss_func_of
+from fastai_distmetrics.checkpoint.packing import checksum, packed, unpacked
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.core.nested import StateDict, map_leaves
 from fastai_distmetrics.core.patching import get_own
@@ -205,35 +205,45 @@ def _load_into(parameters: Mapping[str, Tensor], state: StateDict) -> None:
 
 # %% ../../nbs/api/checkpoint/model_parts.ipynb #016671e7
 class LossState:
-    """The parameters and buffers of the loss function, but for those that are the model's.
+    """The parameters of the loss function, and the buffers that the fit has changed, but for the model's.
 
-    Make it at the start of the fit: during an epoch, `MixUp` puts a method of its own in the loss function's place.
+    Make it at the start of the fit. Any other buffer is a setting, such as class weights, and stays the script's.
     """
 
     def __init__(self, learn: Learner) -> None:
         self.learn = learn
-        self._loss_func = learn.loss_func
+        self._at_start = {key: checksum(packed(buffer, copy=False)) for key, buffer in self._values().items()}
 
     def parameters(self) -> dict[str, Tensor]:
         of_model = _ids_of_models_tensors(self.learn)
-        return {name: p for name, p in _parameters_in(self._loss_func, "loss_func").items() if id(p) not in of_model}
+        return {
+            name: p
+            for name, p in _parameters_in(loss_func_of(self.learn), "loss_func").items()
+            if id(p) not in of_model
+        }
 
     def _buffers(self) -> dict[str, Buffers]:
-        held = trainable_in(self._loss_func, "loss_func")
+        held = trainable_in(loss_func_of(self.learn), "loss_func")
         return {path: Buffers(module, device_of(self.learn)) for path, module in held if isinstance(module, nn.Module)}
 
-    def state_dict(self) -> StateDict:
+    def _values(self) -> dict[tuple[str, str], Tensor]:
         of_model = _ids_of_models_tensors(self.learn)
-        buffers = {
-            path: {name: b for name, b in part.state_dict().items() if id(b) not in of_model and not is_lazy(b)}
-            for path, part in self._buffers().items()
-        }
+        found = {(path, name): b for path, part in self._buffers().items() for name, b in part.state_dict().items()}
+        return {key: buffer for key, buffer in found.items() if id(buffer) not in of_model}
+
+    def state_dict(self) -> StateDict:
+        buffers: dict[str, StateDict] = {}
+        for (path, name), buffer in self._values().items():
+            if checksum(packed(buffer, copy=False)) != self._at_start.get((path, name)):
+                buffers.setdefault(path, {})[name] = buffer
         return _state_of(self.parameters()) | {"buffers": buffers}
 
     def load_state_dict(self, state: StateDict) -> None:
         _load_into(self.parameters(), state)
         for path, part in self._buffers().items():
             part.load_state_dict(state["buffers"].get(path, {}))
+            for name in state["buffers"].get(path, {}):  # in a notebook, the fit may have begun with it
+                self._at_start.pop((path, name), None)
 
 # %% ../../nbs/api/checkpoint/model_parts.ipynb #c3045141
 class ParameterGroups:

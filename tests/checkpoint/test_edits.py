@@ -1,5 +1,6 @@
 """The same run goes on, and anything else is refused. Each start is a new process, on real images or a table."""
 
+import json
 import os
 import re
 import shutil
@@ -14,8 +15,10 @@ from fastai.callback.core import Callback
 from fastai.callback.mixup import CutMix, MixUp
 from fastai.callback.tracker import SaveModelCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.data.core import DataLoaders
 from fastai.data.transforms import Normalize, RandomSplitter
-from fastai.losses import CrossEntropyLossFlat, FocalLossFlat
+from fastai.learner import Learner
+from fastai.losses import CrossEntropyLossFlat, FocalLossFlat, MSELossFlat
 from fastai.metrics import accuracy, error_rate
 from fastai.optimizer import SGD, Adam
 from fastai.torch_core import TensorImage, set_seed
@@ -23,8 +26,15 @@ from fastai.vision.augment import RandomErasing, Resize, aug_transforms
 from fasttransform import Transform
 from harness import run_ranks
 from torch import nn
+from torch.utils.data import TensorDataset
 
-from fastai_distmetrics.all import DistEarlyStopping, DistReduceLROnPlateau, DistSaveModel, HistoryLogger
+from fastai_distmetrics.all import (
+    DistCheckpoint,
+    DistEarlyStopping,
+    DistReduceLROnPlateau,
+    DistSaveModel,
+    HistoryLogger,
+)
 from fastai_distmetrics.checkpoint import probe
 
 THOROUGH = bool(os.environ.get("BOTH_WAYS"))  # each script on a finished and on a stopped run, and not on one by turns
@@ -176,6 +186,7 @@ EDITS = {
 
 def on_another_processor(learn):
     """It draws other random numbers from a seed, and rounds as TF32 does."""
+    probe._random_stream.cache_clear()
     seed = probe.seed_generators
     probe.seed_generators = lambda key, *device: seed((*key, "elsewhere"), *device)
     learn.model.head.register_forward_hook(lambda layer, x, out: out.half().float())
@@ -252,8 +263,13 @@ def test_the_same_run_goes_on(index, tmp_path):
         assert (again.weights != first.weights) == trains_on and ("Resuming" if stops else "ing ") in again.said, name
 
 
-def test_a_checkpoint_holds_no_target(tmp_path):
-    script(tmp_path, tmp_path, False, TABLE)
-    state = torch.load(tmp_path / "models/checkpoint.pth", weights_only=True)
-    stored = np.array(re.findall(r"-?\d+\.\d+", f"{state['fits']} {state['probe']}"), float)
-    assert 50 < len(stored) < 400  # of 20,000 targets
+def test_a_checkpoint_holds_a_few_aggregates_of_the_targets_and_none_of_them():
+    targets = (torch.rand(32, 1, generator=torch.Generator().manual_seed(0)) * 900).double().round(decimals=2).float()
+    parts = [TensorDataset(torch.ones(len(y), 1), y) for y in targets.split(24)]
+    learn = Learner(DataLoaders.from_dsets(*parts, bs=8, device="cpu"), nn.Linear(1, 1), MSELossFlat())
+    learn.fit(1, cbs=DistCheckpoint())
+    state = torch.load("models/checkpoint.pth", weights_only=True)
+    items = json.loads(state["fits"][0])["items"]
+    stored = np.array(re.findall(r"\d+\.\d+", f"{items} {state['probe']['numbers']}"), float)
+    assert [len(column) for columns in items.values() for column in columns] == [4, 2]
+    assert len(stored) < 24 and np.abs(stored - targets.numpy()).min() > 0.01
