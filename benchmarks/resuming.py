@@ -4,6 +4,7 @@ import io
 import os
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from functools import partial
@@ -12,6 +13,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from common import alternating, quiet, seconds, show
 from fastai.callback.core import Callback
@@ -19,6 +22,7 @@ from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
+from fastai.tabular.all import Categorify, TabularDataLoaders, tabular_learner
 from harness import distributed, run_ranks
 from torch import nn
 
@@ -210,3 +214,51 @@ def resuming(device: str) -> None:
     table = [step_costs(1, device), run_ranks(2, partial(step_costs, 2, "cpu"), 600)[0]]
     header = ["ranks", "with an empty callback, ms", "with DistCheckpoint, ms", "added, ms"]
     show("One training step between saves; the 2 ranks are on the CPU", header, table)
+
+
+def tiny_epochs(n: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        return seconds(partial(learner(Path(folder), 1, [DistCheckpoint()]).fit, n))
+
+
+def short_fits(folder: Path, n: int) -> float:
+    """The first call trains them, and any later one skips them."""
+    learn = learner(folder, 1, [DistCheckpoint(f"{n}_fits")])
+    with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        return seconds(lambda: [learn.fit(1) for _ in range(n)])
+
+
+def first_step_on_a_table(rows: int, cbs: Callable[[], list[Callback]]) -> Callable[[], float]:
+    chance = np.random.RandomState(0)
+    frame = pd.DataFrame(chance.randn(rows, 20)).add_prefix("x").assign(shop=chance.choice(list("abc"), rows))
+    columns = {"cat_names": ["shop"], "cont_names": list(frame.columns[1:20]), "y_names": "x0"}
+    dls = TabularDataLoaders.from_df(frame, procs=[Categorify], valid_idx=range(rows // 5), device="cpu", **columns)
+
+    def timed() -> float:
+        with tempfile.TemporaryDirectory() as folder, suppress(Halt):
+            halt = HaltAt(1)
+            learn = quiet(tabular_learner(dls, path=folder, cbs=[*cbs(), halt]))
+            start = time.perf_counter()
+            learn.fit(1)
+        return halt.reached - start
+
+    return timed
+
+
+def long_runs(device: str) -> None:
+    table = []
+    with tempfile.TemporaryDirectory() as folder:
+        for n in (10, 100):
+            short_fits(Path(folder), n)
+        for what, timed, n in (
+            ("Epochs of one step", tiny_epochs, 100),
+            ("Skipped fits", partial(short_fits, Path(folder)), 10),
+        ):
+            few, many = alternating({str(size): partial(timed, size) for size in (n, 10 * n)}, 3).values()
+            table.append([what, n, f"{few:.2f}", f"{many:.2f}", f"{many / few:.1f}"])
+    show("Ten times as many epochs or fits; a linear model", ["what", "n", "n, s", "10 n, s", "ratio"], table)
+
+    ways = {"plain fastai": list, "DistCheckpoint": lambda: [DistCheckpoint()]}
+    times = alternating({name: first_step_on_a_table(1_000_000, cbs) for name, cbs in ways.items()}, 3)
+    title = "From the call of `fit` to its second step; a table of a million rows and 21 columns"
+    show(title, ["with", "seconds"], [[name, f"{taken:.2f}"] for name, taken in times.items()])

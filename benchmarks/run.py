@@ -54,6 +54,7 @@ PARTS += [
     diagnosing.diagnosing,
     resuming.resuming,
     resuming.large_model,
+    resuming.long_runs,
     runs.runs,
     reports.reports,
     importing,

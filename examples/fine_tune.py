@@ -98,7 +98,7 @@ def main(args: argparse.Namespace) -> vision.Learner:
     stopper = DistEarlyStopping("top1", min_delta=args.min_delta, patience=3)
     learn.add_cbs([GatherMetrics(), ValidateEvery(args.steps), ValidateOn("noisy", noisy), stopper])
     learn.add_cbs([DistSaveModel("top1", fname="best", reset_on_fit=False), HistoryLogger(), PeakMem()])
-    learn.add_cb(DistStop(exit=True))
+    learn.add_cb(DistStop())
     if args.trace:
         learn.add_cb(TraceMalloc())
     learn.add_cb(RankZero(TensorBoardCallback(args.out / "tensorboard" / "model")))  # the graph, and each step's loss

@@ -78,7 +78,7 @@ def train_folds(args: argparse.Namespace) -> None:
     for fold in range(N_FOLDS):
         learn = make_learner(fold, args)
         learn.add_cbs([NamedRun(fold=fold, dropout=args.dropout), GatherMetrics(), HistoryLogger()])
-        learn.add_cbs([DistStop(exit=True), DistCheckpoint()])
+        learn.add_cbs([DistStop(), DistCheckpoint()])
         with learn.distrib_ctx(sync_bn=sync_bn):
             learn.fine_tune(args.epochs, 2e-2, lr_mult=2, cbs=Kill(fold == args.kill_in_fold))
 

@@ -225,7 +225,7 @@ def test_ranks_that_each_train_a_fold_each_write_their_files(tmp_path):
         learn = classifier(seed=number, path=folder, metrics=accuracy)
         learn.dls.new_empty = lambda: learn.dls.__class__(path=folder)  # its datasets are plain lists
         learn.add_cbs([dm.NamedRun(fold=number), dm.HistoryLogger(), dm.DistSaveModel(), dm.DistCheckpoint()])
-        learn.add_cbs([SaveModelCallback(fname="best"), CSVLogger("log.csv")])
+        learn.add_cbs([SaveModelCallback(fname="best"), CSVLogger("log.csv", append=True)])
         with caught_warnings() as said:
             learn.fit(2 + number)
             learn.save("last")

@@ -20,6 +20,7 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import torch
+from fastai.callback.schedule import ParamScheduler
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastcore.imports import ipython_shell, noop
@@ -46,6 +47,7 @@ from fastai_distmetrics.checkpoint.fingerprint import (
     facts_of,
     fingerprint_of,
     has_schedule,
+    hyper_fact,
     in_words,
 )
 from fastai_distmetrics.checkpoint.format1 import differences_from_format_1
@@ -207,6 +209,8 @@ class Script:
         if self._fits:
             now, was = facts_of(learn), self.fingerprint
             was.changed = [name for name, text in now.items() if was.facts.get(name) != text]
+            scheduled = [name for cb in callbacks_of(learn, ParamScheduler) for name in cb.scheds if name != "lr"]
+            was.changed += map(hyper_fact, scheduled)
             was.overruled = {}
             was.ended_early, was.has_diverged = ended_early, has_diverged
 

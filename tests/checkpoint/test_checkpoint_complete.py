@@ -259,13 +259,15 @@ def test_a_first_save_that_fails_is_an_error_before_any_training():
     assert steps.left == 1
 
 
-def test_a_lazy_layer_that_no_batch_reaches(tmp_path):
+def test_a_lazy_layer_that_no_batch_reaches():
     def fits(learn):
         learn.model[2].spare = nn.LazyLinear(2)
         learn.splitter = lambda model: [p for p in model.parameters() if not is_lazy(p)]
         learn.fit(1)
 
-    assert "step 1" in assert_resumes_exactly(tmp_path, fits, Break(1), n=8)[2]
+    run_script("broken", fits, Break(1), n=8)
+    (resumed, said), (unbroken, _) = run_script("broken", fits, n=8, seed=1), run_script("unbroken", fits, n=8)
+    assert "step 1" in said and resumed.model[0].weight.equal(unbroken.model[0].weight)
 
 
 @pytest.mark.parametrize("wrap", [lambda cb: cb, RankZero])

@@ -43,7 +43,7 @@ def lines(name):
 
 
 @contextmanager
-def job(nodes):
+def job(nodes, **more):
     """The batch shell, once each node's `torchrun` is under way."""
     Path("bin").mkdir()
     for name, body in COMMANDS.items():
@@ -56,7 +56,7 @@ def job(nodes):
         "SLURM_JOB_NODELIST": "gpu3" if nodes == 1 else "gpu[3-4]",
         "SLURM_CPUS_PER_TASK": "8",
     }
-    with subprocess.Popen(["bash", SCRIPT], env=os.environ | settings, start_new_session=True) as shell:
+    with subprocess.Popen(["bash", SCRIPT], env=os.environ | settings | more, start_new_session=True) as shell:
         try:
             until(lambda: len(lines("launches")) == nodes and lines("step"))
             yield shell
@@ -109,3 +109,11 @@ def test_torchrun_is_told_where_the_nodes_meet_and_a_complete_run_is_not_requeue
     assert (args.standalone, args.nproc_per_node, args.training_script) == (nodes == 1, "2", "examples/resume.py")
     if nodes == 2:
         assert (args.nnodes, args.rdzv_backend, args.rdzv_endpoint) == ("2", "c10d", "gpu3:22345")
+
+
+def test_a_task_of_an_array_has_its_own_folder_and_port():
+    with job(2, SLURM_ARRAY_JOB_ID="4812000", SLURM_ARRAY_TASK_ID="3") as shell:
+        Path("trained").touch()
+        shell.wait(30)
+    args = parse_args(lines("launches")[0].split())
+    assert args.rdzv_endpoint == "gpu3:22003" and args.training_script_args[:2] == ["--out", "out/resume/task_3"]

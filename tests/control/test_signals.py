@@ -30,7 +30,11 @@ def test_a_signal_ends_a_validation(size, gathering, signalled):
                 if len(steps) == 2 and rank in signalled:
                     sigterm(learn)
 
-            cbs = [DistStop(), On(after_batch=step), *([] if gathering is None else [GatherMetrics(**gathering)])]
+            cbs = [
+                DistStop(exit=False),
+                On(after_batch=step),
+                *([] if gathering is None else [GatherMetrics(**gathering)]),
+            ]
             with distributed(classifier(n_valid=61, bs=2, metrics=metrics, cbs=cbs)) as learn:
                 learn.fit(2)
                 outcomes.append((len(steps), learn.dist_stop.reason, len(learn.recorder.values)))

@@ -52,7 +52,7 @@ def test_workers_survive_a_scheduler_that_signals_every_process(number):
             if learn.train_iter == 3:
                 assert len(signal_as_slurm_does(number)) == 3
 
-        learn = classifier(n_train=200, cbs=[DistStop(every=20), On(after_batch=signal_all)])
+        learn = classifier(n_train=200, cbs=[DistStop(every=20, exit=False), On(after_batch=signal_all)])
         learn.dls.train.fake_l.num_workers = 2
         learn.fit(1)
         return learn.train_iter, learn.dist_stop.reason
@@ -101,7 +101,9 @@ def test_new_interpreters_survive_from_their_start(method):
                 yield from range(30)
 
         signal_all = On(after_batch=lambda learn: learn.train_iter == 3 and signal_as_slurm_does(signal.SIGTERM))
-        learn = torch_learner([DistStop(every=20), signal_all], sampler=Sampler(), multiprocessing_context=method)
+        learn = torch_learner(
+            [DistStop(every=20, exit=False), signal_all], sampler=Sampler(), multiprocessing_context=method
+        )
         learn.fit(1)
         assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 

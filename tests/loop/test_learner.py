@@ -24,7 +24,7 @@ class Twice(dm.ColumnsCallback):
 
 learn.add_cbs([CSVLogger("log.csv", append=True), dm.GatherMetrics(local=["a"]), dm.HistoryLogger(), dm.PeakMem()])
 learn.add_cbs([dm.LogRows(lambda row: rows.append(row)), dm.ValidateOn("test", learn.dls.valid.new()), Twice()])
-learn.add_cbs([dm.RankZero(CSVLogger("zero.csv")),
+learn.add_cbs([dm.RankZero(CSVLogger("zero.csv", append=True)),
     tracker.ReduceLROnPlateau(), dm.DistCheckpoint(), dm.NamedRun(fold=1)])
 """
 

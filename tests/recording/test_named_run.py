@@ -124,7 +124,12 @@ def test_a_file_that_all_runs_would_share_is_refused(setting, options, tmp_path)
 
 
 def test_a_place_that_is_called_after_the_run_and_a_shared_history_are_taken(tmp_path):
-    cbs = [NamedRun(lr=0.5), DistCheckpoint(), CSVLogger(tmp_path / "lr=0.5.csv"), HistoryLogger(tmp_path / "all.csv")]
+    cbs = [
+        NamedRun(lr=0.5),
+        DistCheckpoint(),
+        CSVLogger(tmp_path / "lr=0.5.csv", append=True),
+        HistoryLogger(tmp_path / "all.csv"),
+    ]
     small(model_dir=tmp_path / "big/lr=0.5", cbs=cbs).fit(1)
     assert statuses("lr=0.5") == ["finished"] and Path("big/lr=0.5/checkpoint.pth").exists()
 
