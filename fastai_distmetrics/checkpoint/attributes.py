@@ -21,11 +21,13 @@ from typing import Any, TypeGuard, cast
 import numpy as np
 import torch
 from fastai.callback.core import Callback
+from fastai.data.load import DataLoader
 from fastai.learner import Learner, Metric
 from fastai.torch_core import TensorBase
 from fastcore.basics import getcallable
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils import data
 
 from fastai_distmetrics.checkpoint.format1 import metric_from_0_2
 from fastai_distmetrics.checkpoint.model_parts import innermost_optimiser, trainable_in
@@ -33,26 +35,29 @@ from fastai_distmetrics.checkpoint.owners import (
     CHANGE_TRAINING,
     argument_names,
     bare_model,
+    batch_size_of,
     changes_training,
     dataset_of,
     is_plain,
     is_users,
+    kept_on_learner,
     layers_of,
     loaders_of,
     loss_func_of,
     name_of,
+    names_used_by,
     numbered,
     transforms_of,
     users_callbacks,
 )
 from fastai_distmetrics.checkpoint.packing import can_pack, checksum, packed
 from fastai_distmetrics.control.rank_zero import with_members
-from fastai_distmetrics.control.stateful import Stateful, has_state_dict
+from fastai_distmetrics.control.stateful import Stateful, has_state_dict, own_attributes
+from fastai_distmetrics.core.generators import is_generator, set_state, state_of
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.nested import StateDict, as_plain_tensor, leaves, retyped, with_parts
 from fastai_distmetrics.core.patching import get_own, patched, set_own
-from fastai_distmetrics.core.snapshot import names_in
-from fastai_distmetrics.core.source_lines import is_users_class, is_users_code, users_methods
+from fastai_distmetrics.core.source_lines import is_users_class, is_users_code
 from fastai_distmetrics.gathering.merge import MergeableMetric
 from fastai_distmetrics.loop.proxies import MetricProxy
 
@@ -63,6 +68,10 @@ _MAX_IN_A_LAYER = 2**16  # elements; a larger tensor is taken for an activation 
 
 def _attributes(obj: object) -> dict[str, Any]:
     return {name: value for name, value in getattr(obj, "__dict__", {}).items() if name not in _INTERNALS}
+
+
+def _plain(value: object) -> object:
+    return state_of(value) if is_generator(value) else value
 
 
 def _mark(value: object) -> object:
@@ -76,8 +85,10 @@ def _mark(value: object) -> object:
 
 
 def _merged(present: Any, saved: Any) -> Any:
-    "`saved`, written into `present` where something else may hold that: a parameter, a list or a dict."
-    if isinstance(present, Tensor) and isinstance(saved, Tensor):
+    "`saved`, written into `present` if something else may hold that: a parameter, generator, list or dict."
+    if is_generator(present):
+        set_state(present, saved)
+    elif isinstance(present, Tensor) and isinstance(saved, Tensor):
         if not (isinstance(present, nn.Parameter) or present.requires_grad) or present.shape != saved.shape:
             return retyped(saved, type(present), {}) if isinstance(present, TensorBase) else saved
         present.data.copy_(saved)
@@ -96,14 +107,17 @@ def _merged(present: Any, saved: Any) -> Any:
 
 
 class _Settings:
-    "The public numbers and switches of a library's object, or of a dataset. Its other attributes are caches."
+    "The generators, public numbers and switches of a library's object, or of a dataset. Its other attributes are caches."
 
     def __init__(self, obj: object) -> None:
         self.obj = obj
         self._start = {name: _mark(value) for name, value in self._values().items()}
 
     def _values(self) -> dict[str, Any]:
-        return {name: v for name, v in _attributes(self.obj).items() if is_plain(v) and not name.startswith("_")}
+        attributes = _attributes(self.obj).items()
+        is_seeded = isinstance(self.obj, DataLoader | data.DataLoader)  # anew for each pass
+        generators = {name: state_of(value) for name, value in attributes if is_generator(value) and not is_seeded}
+        return generators | {name: value for name, value in attributes if is_plain(value) and not name.startswith("_")}
 
     def _changed(self) -> dict[str, Any]:
         return {name: value for name, value in self._values().items() if _mark(value) != self._start.get(name)}
@@ -111,7 +125,8 @@ class _Settings:
     def _is_setting(self, name: str, value: object) -> bool:
         is_callback = isinstance(self.obj, Callback)  # a tracker's best score is a state, and has its own part
         is_float = isinstance(value, float | np.floating) and not is_callback
-        return is_float or name in argument_names(cast(type, type(self.obj))) or (is_callback and name == "run")
+        is_argument = name in argument_names(cast(type, type(self.obj))) or (is_callback and name == "run")
+        return is_float or is_argument or is_generator(get_own(self.obj, name))
 
     def state_dict(self) -> StateDict:
         return {name: value for name, value in self._changed().items() if self._is_setting(name, value)}
@@ -126,7 +141,7 @@ class _UsersLayer(_Settings):
     "All that has changed. If some of it cannot be saved, only the settings are: a cache's size is useless without it."
 
     def _values(self) -> dict[str, Any]:
-        return {name: _if_small(value) for name, value in _attributes(self.obj).items()}
+        return {name: _if_small(_plain(value)) for name, value in _attributes(self.obj).items()}
 
     def state_dict(self) -> StateDict:
         changed = self._changed()
@@ -165,7 +180,7 @@ class _UsersCallback(_Settings):
         own = {id(part) for part in (learn, *vars(learn).values(), *learn.cbs, *learn.metrics, *learn.model.modules())}
         attributes = _attributes(self.obj)
         if any(not is_users_class(base) and base not in Callback.__mro__ for base in type(self.obj).__mro__):
-            named = {name for method in users_methods(self.obj) for name in names_in(method)}  # the rest is its base's
+            named = names_used_by(cast(Callback, self.obj))  # the rest is its base's
             attributes = {name: value for name, value in attributes.items() if name in named}
         found = {name: (self.obj, name) for name in attributes}
         for path, helper in attributes.items():
@@ -183,7 +198,7 @@ class _UsersCallback(_Settings):
         for path, (holder, name) in self.places().items():
             with suppress(Exception):  # a `state_dict` that fails is not the callback's own, so it is not plain
                 value = get_own(holder, name)
-                value = _bare(value).state_dict() if _has_state(value) else value
+                value = _bare(value).state_dict() if _has_state(value) else _plain(value)
                 if not any(_address(part) in memory for part in leaves(value) if isinstance(part, Tensor)):
                     values[path] = value
         return values
@@ -201,6 +216,13 @@ class _UsersCallback(_Settings):
             elif "." not in name:
                 set_own(holder, **{name: _merged(present, saved)})
             self._start.pop(path, None)
+
+
+class _OnTheLearner(_UsersCallback):
+    "What the user's callbacks keep in attributes of the learner."
+
+    def places(self) -> dict[str, tuple[object, str]]:
+        return {name: (self.obj, name) for name in kept_on_learner(self._learn) if name in vars(self.obj)}
 
 
 def _has_state(value: object) -> bool:
@@ -248,17 +270,23 @@ def given_attributes(learn: Learner) -> dict[int, set[str]]:
     return {id(cb): {name for name, v in vars(cb).items() if v is not None} for cb in with_members(learn.cbs)}
 
 
-def _make_up(learn: Learner) -> dict[str, str]:
-    "What the learner is made of, in words."
-    parts = {**_layers(learn), "the loss function": loss_func_of(learn), **_data(learn)}
-    texts = {place: name_of(part) for place, part in parts.items()}
+def _parts(learn: Learner) -> dict[str, object]:
+    return {**_layers(learn), "the loss function": loss_func_of(learn), **_data(learn)}
+
+
+def _make_up(learn: Learner, first: Mapping[str, object]) -> dict[str, str]:
+    "What the learner is made of, in words, beside the `_parts` that it had `first`."
+    texts = {}
+    for place, part in _parts(learn).items():
+        was = first.get(place, part)
+        is_replaced = was is not part and name_of(was) == name_of(part)
+        texts[place] = f"another {name_of(part)}" if is_replaced else name_of(part)
     texts |= {f"the callback {name_of(cb)}": "active" for cb in learn.cbs if changes_training(cb)}
     for place, cb in _stateless_callbacks(learn).items():
         texts |= {f"{name} of {place}": name_of(_bare(v)) for name, v in vars(cb).items() if isinstance(v, nn.Module)}
     opt = innermost_optimiser(learn.opt)
     texts["the optimiser"] = ", ".join(map(name_of, get_own(opt, "cbs") or [get_own(opt, "opt", opt)]))
-    train = getattr(learn.dls.train, "__dict__", {})
-    texts["the batch size"] = str(train.get("bs", train.get("batch_size")))
+    texts["the batch size"] = batch_size_of(loaders_of(learn)[0])
     return texts
 
 # %% ../../nbs/api/checkpoint/attributes.ipynb #d12e4f68
@@ -278,11 +306,12 @@ class Switches:
         given: Mapping[int, set[str]],  # From `given_attributes`
     ) -> None:
         self.learn, self._given = learn, given
-        self._make_up = _make_up(learn)
+        self._first = _parts(learn)
+        self._make_up = _make_up(learn, self._first)
         self._followed: dict[int, _Settings] = {}  # by the object's `id`
-        self._loss_func = learn.loss_func
         objects = [each.obj for each in self._owners().values() if not isinstance(each, _UsersCallback)]
         self._at_start = [(obj, {k: v for k, v in _attributes(obj).items() if is_plain(v)}) for obj in objects]
+        self._at_start.append((learn, own_attributes(learn, ["loss_func", "dls"])))
 
     def _owners(self) -> dict[str, _Settings]:
         learn = self.learn
@@ -291,15 +320,17 @@ class Switches:
             makers[place] = part, _UsersLayer if is_users_class(type(part)) else _Settings
         fastais = numbered(cb for cb in learn.cbs if isinstance(cb, CHANGE_TRAINING))
         makers |= {place: (part, _Settings) for place, part in chain(_data(learn).items(), fastais)}
+        makers |= {f"loader {index}": (loader, _Settings) for index, loader in enumerate(loaders_of(learn))}
         for place, cb in _stateless_callbacks(learn).items():
             makers[place] = cb, partial(_UsersCallback, learn=learn, given=self._given.get(id(cb), ()))
+        makers["the learner"] = learn, partial(_OnTheLearner, learn=learn, given=())
         for part, make in makers.values():
             if id(part) not in self._followed:
                 self._followed[id(part)] = make(part)
         return {place: self._followed[id(part)] for place, (part, _) in makers.items()}
 
     def state_dict(self) -> StateDict:
-        now = _make_up(self.learn)
+        now = _make_up(self.learn, self._first)
         others = {at: now.get(at, _ABSENT) for at in self._make_up | now if now.get(at) != self._make_up.get(at)}
         states = {at: {"kind": name_of(one.obj), "values": one.state_dict()} for at, one in self._owners().items()}
         return {"settings": {place: state for place, state in states.items() if state["values"]}, "others": others}
@@ -315,20 +346,19 @@ class Switches:
         others: Mapping[str, str],  # The checkpoint's
     ) -> list[str]:
         "In words, those that the learner does not have now."
-        now = _make_up(self.learn)
+        now = _make_up(self.learn, self._first)
         pairs = {place: (was, now.get(place, _ABSENT)) for place, was in others.items()}
         return [f"{place} was {was}, and is {text}" for place, (was, text) in pairs.items() if was != text]
 
     def make_again(
         self,
-        others: Mapping[str, str],  # The checkpoint's
-        n_epochs: int,  # How many had begun by then
+        n_epochs: int,  # How many had begun at the checkpoint
         n_ended: int,  # And how many had ended
     ) -> None:
-        "Repeat the events in which the user's callbacks have changed what the learner is made of, until it has that."
+        "Repeat the events in which the user's callbacks may have changed what cannot be saved."
         learn = self.learn
         for epoch, event in itertools.product(range(n_epochs), ("before_epoch", "before_train", "after_epoch")):
-            if not self.lost(others) or (event == "after_epoch" and epoch == n_ended):
+            if event == "after_epoch" and epoch == n_ended:
                 return
             cbs = [cb for cb in users_callbacks(learn) if event != "after_epoch" or changes_training(cb)]
             with patched(learn, epoch=epoch, pct_train=epoch / learn.n_epoch), redirect_stdout(io.StringIO()):
@@ -338,8 +368,7 @@ class Switches:
 
     def undoing(self) -> Callable[[], None]:
         "Call it when the fit is interrupted. The result undoes the fit's switches, but for those that are set since."
-        changes: list[tuple[object, str, object]] = [(self.learn, "loss_func", self._loss_func)]
-        changes += [(obj, name, value) for obj, values in self._at_start for name, value in values.items()]
+        changes = [(obj, name, value) for obj, values in self._at_start for name, value in values.items()]
         left = [(vars(obj), name, was, get_own(obj, name)) for obj, name, was in changes]
 
         def undo() -> None:

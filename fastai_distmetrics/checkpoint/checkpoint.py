@@ -24,10 +24,10 @@ from fastcore.imports import noop
 
 from fastai_distmetrics.checkpoint.attributes import given_attributes
 from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint, CheckpointError, CheckpointFile, Position, Stage
-from fastai_distmetrics.checkpoint.fingerprint import differences, fingerprint_of, note_our_seeds
+from fastai_distmetrics.checkpoint.fingerprint import differences, fingerprint_of, in_words, note_our_seeds
 from fastai_distmetrics.checkpoint.owners import loss_func_of
 from fastai_distmetrics.checkpoint.packing import unpacked
-from fastai_distmetrics.checkpoint.plan import Action, Script, name_the_runs, script_of
+from fastai_distmetrics.checkpoint.plan import Action, Script, advice_on_naming, script_of
 from fastai_distmetrics.checkpoint.saved_fit import SavedFit
 from fastai_distmetrics.checkpoint.training_pass import seed_loader
 from fastai_distmetrics.control.rank_zero import with_members
@@ -101,7 +101,7 @@ class DistCheckpoint(LoopCallback):
 
     @property
     def _acts(self) -> bool:
-        "Of several with one file, the last: a cell that is run again with other arguments adds one more."
+        "Whether it is the learner's last one. A cell that is run again with other arguments adds one more."
         return callbacks_of(self.learn, DistCheckpoint)[-1] is self
 
     def around_run(self, work: Step) -> None:
@@ -114,7 +114,7 @@ class DistCheckpoint(LoopCallback):
     def _lock(self) -> None:
         _require_no_rival(self)
         if writes_files(self.learn) and self._locked != self.file:
-            self.until_run_ends(CheckpointFile(self.file).locked(name_the_runs(self.learn)))
+            self.until_run_ends(CheckpointFile(self.file).locked(advice_on_naming(self.learn)))
             self.until_run_ends(patched(self, _locked=self.file))
 
     def _begin(self) -> None:
@@ -129,12 +129,13 @@ class DistCheckpoint(LoopCallback):
         if outcome_of(learn).state is FitState.STOPPED:  # `DistStop` is about to cancel this fit, before its first step
             if not script.is_interrupted:  # the stop came between two fits, so this is the one that it interrupts
                 script.count_fit(learn)
+                script.leave_fit(learn, noop)
             return
 
         fit = self._fit = SavedFit(learn, script, self.resume, self.strict, self.every_s, self._given or {})
         script.is_interrupted = True
         cleanup = current_run(learn).cleanup
-        cleanup.callback(script.leave_fit, learn, fit.parts.switches)
+        cleanup.callback(lambda: script.leave_fit(learn, fit.parts.switches.undoing()))
         if fit.plan.action is Action.TRAIN:
             fit.load_history()
             fit.save(must=True)
@@ -159,8 +160,12 @@ class DistCheckpoint(LoopCallback):
             self.ranks.together("looking for the checkpoint", lambda: _require_not_elsewhere(self.learn, script.file))
 
     def _show(self, fit: SavedFit) -> None:
-        if fit.plan.news:
+        if fit.plan.action is Action.RESUME:
+            self.say(_news_of_resuming(fit))
+        elif fit.plan.news:
             self.say(fit.plan.news)
+        if fit.edits:
+            self.say(f"With strict=False, it goes on though {in_words(fit.edits.values())}.")
         if fit.has_own_state:
             _show_rows(self.learn, fit.pending if self.ranks.rank == 0 else None)
             return
@@ -252,6 +257,7 @@ class DistCheckpoint(LoopCallback):
     def _resume_in_mid_epoch(self, fit: SavedFit) -> None:
         "`before_epoch` and `before_train` have just fired a second time for this epoch. Loading again undoes that."
         fit.load()
+        fit.check_replay()
         fit.pending = None
         is_sharded_again = fit.at.earlier and fit.at.step == 0
         if is_sharded_again and fit.batches:  # the epoch has another number of steps now, and schedules must follow
@@ -295,7 +301,8 @@ class DistCheckpoint(LoopCallback):
         for index, dl in enumerate(learn.dls.loaders):
             seed_loader(fit.seed_key("end", index), dl)
         if not skips:
-            ended_early, fit.at = fit.at.epoch < learn.n_epoch, Position(learn.epoch + 1, Stage.FINISHED)
+            ended_early = fit.at.epoch < learn.n_epoch
+            fit.at = Position(max(fit.at.epoch, learn.epoch + 1), Stage.FINISHED)
             with patched(learn, scaler=self._scaler):  # in case the fit is given more epochs
                 fit.save_end(ended_early, has_diverged=state is FitState.LOSS_NOT_FINITE)
         fit.script.end_fit()
@@ -336,6 +343,17 @@ def _require_not_elsewhere(learn: Learner, file: CheckpointFile) -> None:
             "learn.path from that node to rank 0's, or keep learn.path on a disk that all nodes share. To start "
             "afresh, delete that file."
         )
+
+
+def _news_of_resuming(fit: SavedFit) -> str:
+    assert fit.pending is not None
+    at, n_ranks = fit.at, fit.pending.n_ranks
+    place = f"step {at.step + sum(steps for _, steps in at.earlier)}" if at.stage.has_batches_left else "validation"
+    news = f"Resuming from {fit.script.file.path} at fit {fit.plan.number}, epoch {at.epoch}, {place}."
+    if n_ranks != fit.ranks.size:
+        news += f" The number of ranks was {n_ranks} and is {fit.ranks.size},"
+        news += " so the run is no longer bit for bit the same as an unbroken one."
+    return news
 
 
 def _show_rows(learn: Learner, checkpoint: Checkpoint | None) -> None:

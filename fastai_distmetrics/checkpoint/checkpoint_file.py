@@ -33,7 +33,7 @@ from fastai_distmetrics.core.nested import StateDict
 
 # %% ../../nbs/api/checkpoint/checkpoint_file.ipynb #d9a0af5b
 class CheckpointError(ValueError):
-    "A checkpoint is damaged, or was saved by a run with other settings."
+    "A checkpoint is another run's, is damaged or in use, or cannot be saved."
 
     travels_whole = True  # its text is the same on all ranks, with no word on which one raised it
 
@@ -217,7 +217,7 @@ class CheckpointFile:
     @contextmanager
     def locked(
         self,
-        advice: str = "give each a NamedRun of its own",  # For different runs
+        advice: str,  # For different runs
     ) -> Iterator[None]:
         """Keep other jobs away from it, or raise `CheckpointError` if one is there.
 
@@ -283,7 +283,7 @@ class CheckpointFile:
                 old.write(end.state | {"opt": None})
 
     def copy_run_to(self, other: "CheckpointFile") -> None:
-        "With the ends of its finished fits. The run that `other` holds is lost."
+        "Copy it with the ends of its finished fits. The run that `other` holds is lost."
         self.copy_to(other)
         for name in other._kept_names():
             other.of_fit(name).path.unlink(missing_ok=True)
@@ -296,7 +296,7 @@ class CheckpointFile:
         return [match[1] for match in matches if match]
 
     def copy_to(self, other: "CheckpointFile") -> None:
-        "With its permissions."
+        "Copy the file, with its permissions."
         other.path.parent.mkdir(exist_ok=True)
         with self.path.open("rb") as source, replacing(other.path, self.path) as target:
             shutil.copyfileobj(source, target)

@@ -9,6 +9,7 @@ __all__ = []
 
 # %% ../../nbs/api/checkpoint/fingerprint.ipynb #9d4a9976
 import math
+import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -27,9 +28,8 @@ from fastai.callback.mixup import MixHandler
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import TrackerCallback
 from fastai.data.core import Datasets
-from fastai.data.load import DataLoader
 from fastai.data.transforms import Categorize, CategoryMap, Normalize, RegressionSetup
-from fastai.learner import Learner
+from fastai.learner import Learner, SkipToEpoch
 from fastai.losses import BaseLoss
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -40,6 +40,7 @@ from fastai_distmetrics.checkpoint.owners import (
     CHANGE_TRAINING,
     argument_names,
     bare_model,
+    batch_size_of,
     changes_training,
     dataset_of,
     is_list,
@@ -48,6 +49,7 @@ from fastai_distmetrics.checkpoint.owners import (
     layers_of,
     loaders_of,
     name_of,
+    names_used_by,
     numbered,
     transforms_of,
     without_compile,
@@ -70,6 +72,7 @@ Facts = dict[str, str]
 Differences = dict[str, str]  # a phrase for messages, by the fact's key
 EPOCHS, FROZEN, OPTIMISER = "the number of epochs", "the list of frozen layers", "the optimiser"
 GROUPS, BATCH_SIZE = "the number of parameters in each group", "the batch size"
+GROUPING = "the order of the parameters in the groups"
 CALLBACKS = "the list of callbacks that change training"
 SHAPE, LAYER, SEED = "the shape of ", "the type of layer ", "the seed of "
 HYPERS = {"lr": "the learning rate", "wd": "the weight decay"}
@@ -150,12 +153,20 @@ def _typed_statistics(held: Mapping[str, Any]) -> dict[str, object]:
     return {f"the typed {name}": each.round(4).tolist() for name, each in values.items() if are_round}
 
 
+_ACTS = {"opt", "model", "loss_func", "loss_grad", "dls", "grad", "step"}
+_OF_THE_JOB = re.compile("job|pid|(^|_)id$|time|second|deadline")  # such an argument may differ at each start
+
+
+def _may_act(cb: Callback) -> bool:
+    return changes_training(cb) or any(name in _ACTS or name.startswith("Cancel") for name in names_used_by(cb))
+
+
 def _direction(tracker: Any) -> str:
     return "down" if tracker.comp(0.0, 1.0) else "up"
 
 
 def _of_callbacks(learn: Learner) -> Facts:
-    "A user's own may come and go, but one that changes training must keep its numbers."
+    "A user's own may come and go, but one that may act on the training must keep its numbers."
     cbs = with_members(callbacks_of(learn, Callback))
     training = [cb for cb in cbs if isinstance(cb, CHANGE_TRAINING)]
     keeping = [cb for cb in cbs if loads_at_the_end(cb) or (isinstance(cb, DistSaveModel) and cb._keeps_best)]
@@ -163,21 +174,25 @@ def _of_callbacks(learn: Learner) -> Facts:
         CALLBACKS: _listed(sorted({type(cb).__name__ for cb in training})),
         "the list of callbacks that keep the best model": _listed(sorted({type(cb).__name__ for cb in keeping})),
     }
+    facts["start_epoch"] = str(max((cb._skip_to for cb in callbacks_of(learn, SkipToEpoch)), default=0))
     if any(isinstance(cb, Tracker | TrackerCallback) for cb in training + keeping):
         facts["the steps of ValidateEvery"] = str([cb.every for cb in callbacks_of(learn, ValidateEvery)])
-    for name, cb in numbered(cb for cb in cbs if isinstance(cb, Callback) and (cb in keeping or changes_training(cb))):
+    for name, cb in numbered(cb for cb in cbs if isinstance(cb, Callback) and (cb in keeping or _may_act(cb))):
         values = _arguments(cb)
         if isinstance(cb, MixHandler) and isinstance(get_own(cb, "distrib"), Beta):
             values["alpha"] = cb.distrib.concentration1.tolist()
         if isinstance(cb, Tracker | TrackerCallback):
             values["the direction"] = _direction(cb)
         elif is_users_class(type(cb)):
-            values = {name: value for name, value in values.items() if not isinstance(value, str | None)}
+            values = {k: v for k, v in values.items() if not (isinstance(v, str | None) or _OF_THE_JOB.search(k))}
+        if names_used_by(cb) & {"pct_train", "n_epoch"} and names_used_by(cb) & _ACTS:
+            facts[f"the schedule of {name}"] = "its own"
         facts |= _facts_of(name, values)
     return facts
 
 # %% ../../nbs/api/checkpoint/fingerprint.ipynb #e4f9558a
 _POINTS = (0.0, 0.25, 0.55, 0.85)  # at which a schedule is read, as fractions of the fit
+_FURTHER_POINTS = (0.05, 0.4, 0.7, 0.93, 0.99)  # format 1 has only those above
 
 
 def _by_group(value: object) -> str:
@@ -208,6 +223,8 @@ def hyper_fact(name: str) -> str:
 def _of_optimiser(learn: Learner) -> Facts:
     groups = learn.opt.hypers
     facts = {OPTIMISER: _optimiser_name(learn.opt), GROUPS: str([len(group) for group in learn.opt.param_lists])}
+    names = {id(parameter): without_compile(name) for name, parameter in bare_model(learn).named_parameters()}
+    facts[GROUPING] = _checksum([[names.get(id(p), "") for p in group] for group in learn.opt.param_lists])
     facts |= _facts_of(OPTIMISER, _arguments(learn.opt))
     facts |= _facts_of("the learner", {"wd_bn_bias": learn.wd_bn_bias, "train_bn": learn.train_bn})
     for name in [*HYPERS, *groups[0]]:
@@ -218,14 +235,17 @@ def _of_optimiser(learn: Learner) -> Facts:
         for name, schedule in scheduler.scheds.items():
             facts.pop(hyper_fact(name), None)
             facts[HYPERS.get(name, f"the schedule of {name}")] = " to ".join(_by_group(schedule(at)) for at in _POINTS)
+            further = [_by_group(schedule(at)) for at in _FURTHER_POINTS]
+            facts[f"the course of the schedule of {name}"] = _checksum(further)
     return facts
 
 
 def has_schedule(facts: Facts) -> bool:
     "Whether a hyperparameter follows one, and so depends on the number of epochs."
-    return any(" to " in text for name, text in facts.items() if name in HYPERS.values() or "schedule of" in name)
+    return any("schedule of" in name for name in facts)
 
 # %% ../../nbs/api/checkpoint/fingerprint.ipynb #7a2bfbea
+_CHECKSUM = "values with the checksum "
 _ENCODINGS = {  # by the attribute, which fastai's datasets find in their transforms
     "vocab": "the vocab",
     "classes": "the list of categories",
@@ -248,13 +268,16 @@ def _spelled(value: Any) -> str:
     return ascii(value) if isinstance(value, str | int) else type(value).__name__
 
 
+def _checksum(value: object) -> str:
+    return f"{_CHECKSUM}{zlib.crc32(_spelled(value).encode()):08x}"
+
+
 def encoding_of(loader: object) -> Facts:
     "A digest of each that an unwrapped training loader has."
     found = {}
     for name, phrase in _ENCODINGS.items():
         with suppress(Exception):  # it has none; and a user's `__getattr__` may say so with any error
-            crc = zlib.crc32(_spelled(getattr(dataset_of(loader), name)).encode())
-            found[phrase] = f"values with the checksum {crc:08x}"
+            found[phrase] = _checksum(getattr(dataset_of(loader), name))
     return found
 
 # %% ../../nbs/api/checkpoint/fingerprint.ipynb #b1aa810e
@@ -330,17 +353,26 @@ def datasets_of(learn: Learner) -> dict[str, Any]:
     return {split: getattr(dl, "dataset", dl) for split, dl in zip(SPLITS, loaders_of(learn), strict=False)}
 
 
+def _of_sampling(owner: str, sampler: object) -> Facts:
+    "Which items an epoch draws. A sampler that shards by itself draws fewer on more ranks."
+    own = getattr(sampler, "__dict__", {})
+    names = ("shuffle", "drop_last", "replacement", "partial_n", "seq_len", *["num_samples"] * ("rank" not in own))
+    values = {name: own[name] for name in names if name in own}
+    for name in own.keys() & {"wgts", "weights"}:
+        with suppress(TypeError, ValueError):
+            values[f"the {name}"] = [float(f"{each:.3g}") for each in aggregates(as_wide_array(own[name]).ravel())]
+    return _facts_of(owner, values) | ({owner: name_of(sampler)} if own else {})
+
+
 def _of_data(learn: Learner) -> Facts:
     loader = loaders_of(learn)[0]
     names = [getattr(tfm, "__dict__", {}).get("_name") or name_of(tfm) for tfm in transforms_of(loader).values()]
-    own = getattr(loader, "__dict__", {})
     return {
-        BATCH_SIZE: str(getattr(loader, "bs" if hasattr(loader, "fake_l") else "batch_size", None)),
+        BATCH_SIZE: batch_size_of(loader),
         **{f"the size of the {split} data": str(size_of(items)) for split, items in datasets_of(learn).items()},
         "the list of transforms": _listed(str(name).rpartition(".")[-1] for name in names),
-        **_facts_of("the training loader", {name: own[name] for name in ("shuffle", "drop_last") if name in own}),
-        **({"the training sampler": name_of(own["sampler"])} if "sampler" in own else {}),
-        **({"the training loader": name_of(loader)} if isinstance(loader, DataLoader) else {}),
+        **_of_sampling("the training loader", loader),
+        **_of_sampling("the training sampler", getattr(loader, "__dict__", {}).get("sampler")),
         **encoding_of(loader),
     }
 
@@ -410,13 +442,13 @@ def frozen_fact(parameters: Iterable[str]) -> str:
 
 def fingerprint_of(
     learn: Learner,  # At the start of a fit
-    known: dict[int, tuple[object, list[Digest]]],  # The last fit's datasets by `id`, since training may change them
+    known: dict[int, tuple[object, list[Digest]]],  # The user's own datasets by `id`, since training may change them
 ) -> Fingerprint:
     "That of the fit which is starting. Its datasets take the place of those in `known`."
     seeds, datasets = users_seeds(), datasets_of(learn)
     digests = {id(items): known.get(id(items)) or (items, digests_of(items)) for items in datasets.values()}
     known.clear()
-    known.update(digests)
+    known.update({key: entry for key, entry in digests.items() if is_users_class(type(entry[0]))})
     recorder = get_own(learn, "recorder")
     columns = [] if recorder is None or get_own(recorder, "metric_names") is None else headings(recorder)
     return Fingerprint(facts_of(learn) | seeds, {split: digests[id(d)][1] for split, d in datasets.items()}, columns)
@@ -426,8 +458,10 @@ OTHER_ITEMS = "has other items, labels or order (another fold, a split without a
 
 
 def _phrase(name: str, saved: str, here: str) -> str:
-    if name in _ENCODINGS.values():
+    if saved.startswith(_CHECKSUM):
         return f"there is a change in {name}"
+    if "absent" in (saved, here):
+        return f"{name.removeprefix('the type of ').removeprefix(SHAPE)} is {'new' if saved == 'absent' else 'gone'}"
     was, now = (text.strip("[]").split(", ") for text in (saved, here))
     if saved.startswith("[") and max(len(was), len(now)) > 8 and set(was) != set(now):
         changed = [each for each in was + now if each and (each in was) != (each in now)]

@@ -35,6 +35,7 @@ from fastai_distmetrics.control.early_stopping import DistEarlyStopping
 from fastai_distmetrics.control.reduce_lr import DistReduceLROnPlateau
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.patching import get_own
+from fastai_distmetrics.core.snapshot import names_in
 from fastai_distmetrics.core.source_lines import is_users_class, users_methods
 
 # %% ../../nbs/api/checkpoint/owners.ipynb #bc34e84c
@@ -124,6 +125,11 @@ def dataset_of(loader: object) -> object:
     return _held(loader, "dataset")
 
 
+def batch_size_of(loader: object) -> str:
+    "As text."
+    return str(getattr(loader, "bs" if hasattr(loader, "fake_l") else "batch_size", None))
+
+
 def transforms_of(loader: object) -> dict[str, object]:
     "By their places: those of fastai's loader, and those that a dataset holds as torchvision's do."
     stages = {name: getattr(_held(loader, name), "fs", ()) for name in ("after_item", "before_batch", "after_batch")}
@@ -131,6 +137,11 @@ def transforms_of(loader: object) -> dict[str, object]:
     if callable(in_dataset):
         stages["the dataset"] = getattr(in_dataset, "transforms", None) or [in_dataset]
     return {f"transform {i} in {stage}": each for stage, found in stages.items() for i, each in enumerate(found)}
+
+
+def all_transforms(learn: Learner) -> list[object]:
+    "Those of every loader."
+    return [transform for loader in loaders_of(learn) for transform in transforms_of(loader).values()]
 
 # %% ../../nbs/api/checkpoint/owners.ipynb #3936ae59
 CHANGE_TRAINING = (
@@ -151,7 +162,7 @@ def users_callbacks(learn: Learner) -> list[Callback]:
     return [cb for cb in learn.cbs.sorted("order") if is_users(cb)]
 
 
-def _written_by(cb: Callback) -> set[str]:
+def written_by(cb: Callback) -> set[str]:
     "The attributes of other objects that its code assigns to, and the methods with which it changes them."
     found = set()
     for method in users_methods(cb) if is_users(cb) else ():
@@ -165,11 +176,22 @@ def _written_by(cb: Callback) -> set[str]:
     return found
 
 
+def kept_on_learner(learn: Learner) -> list[str]:
+    "The attributes in which the user's callbacks may keep a state of their own there."
+    fastais = {*_BATCH, "loss_func", "model", "opt", "dls", "dl", "epoch"}
+    return sorted({name for cb in learn.cbs for name in written_by(cb)} - fastais)
+
+
+def names_used_by(cb: Callback) -> set[str]:
+    "The attributes and globals that a user's callback names."
+    return {name for method in users_methods(cb) for name in names_in(method)} if is_users(cb) else set()
+
+
 def changes_training(cb: Callback) -> bool:
     "Whether it does more than watch."
-    return isinstance(cb, CHANGE_TRAINING) or bool(_written_by(cb))
+    return isinstance(cb, CHANGE_TRAINING) or bool(written_by(cb))
 
 
 def changes_batches(cb: Callback, events: Iterable[str] = ("before_batch", "after_pred", "after_loss")) -> bool:
     "Whether a user's callback may change the inputs, the predictions or the loss, in one of these `events`."
-    return bool(users_methods(cb, events)) and any(name in _BATCH or name.endswith("_") for name in _written_by(cb))
+    return bool(users_methods(cb, events)) and any(name in _BATCH or name.endswith("_") for name in written_by(cb))

@@ -1,4 +1,4 @@
-"""Count them, and decide which to skip, to resume, to train or to refuse
+"""Which to skip, to resume, to train or to refuse
 
 A script that is started again makes the same fits in the same order, so a fit is known by its number, from 0. (`fine_tune` makes two.) Those before the one that the checkpoint was saved in are skipped, that one is resumed, and those after it train. The rule: the same run goes on, and anything else is refused."""
 
@@ -12,6 +12,7 @@ import difflib
 import json
 import re
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -25,7 +26,6 @@ from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastcore.imports import ipython_shell, noop
 
-from fastai_distmetrics.checkpoint.attributes import Switches
 from fastai_distmetrics.checkpoint.checkpoint_file import (
     BEFORE_END,
     Checkpoint,
@@ -35,6 +35,7 @@ from fastai_distmetrics.checkpoint.checkpoint_file import (
     Stage,
 )
 from fastai_distmetrics.checkpoint.fingerprint import (
+    BATCH_SIZE,
     EPOCHS,
     HYPERS,
     SEED,
@@ -51,12 +52,11 @@ from fastai_distmetrics.checkpoint.fingerprint import (
     in_words,
 )
 from fastai_distmetrics.checkpoint.format1 import differences_from_format_1
-from fastai_distmetrics.checkpoint.owners import bare_model, loaders_of, loss_func_of, transforms_of
+from fastai_distmetrics.checkpoint.owners import all_transforms, bare_model, loaders_of, loss_func_of
 from fastai_distmetrics.core.generators import seeds_for
 from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.ranks.one_process import writes_files
-from fastai_distmetrics.ranks.ranks import ranks_of
 from fastai_distmetrics.recording.named_run import NamedRun
 
 # %% ../../nbs/api/checkpoint/plan.ipynb #9a42c170
@@ -80,10 +80,11 @@ class Plan:
     is_probed: bool = False  # Whether the checkpoint's probe is to be compared
     news: str | None = None  # A line for the user
     changed: Differences = field(default_factory=dict)  # Where the script overrules the checkpoint
+    edits: Differences = field(default_factory=dict)  # Those of them that only `strict=False` lets pass
     epochs_were: int | None = None  # If the fit has another number now
 
 # %% ../../nbs/api/checkpoint/plan.ipynb #7ea39c8f
-def name_the_runs(learn: Learner) -> str:
+def advice_on_naming(learn: Learner) -> str:
     "The advice that follows 'If this is another run, '."
     if callbacks_of(learn, NamedRun):
         return "add the value that differs to NamedRun's params, or give it another name"
@@ -98,14 +99,16 @@ def other_run(
 ) -> CheckpointError:
     "The refusal. Its reader will try the first way out that it offers, so the one that costs a run comes last."
     which = f" in fit {number} (fits count from 0, and fine_tune makes two)" if number else ""
-    ways = [f"If this is another run, {name_the_runs(learn)}.", "To go on with the saved run, undo the change."]
+    ways = [f"If this is another run, {advice_on_naming(learn)}.", "To go on with the saved run, undo the change."]
     if not any(name.startswith(SHAPE) for name in found):
         ways.append("If you meant it, pass DistCheckpoint(strict=False), which keeps what has been trained.")
+    if any(" batch" in name and name != BATCH_SIZE for name in found):
+        ways.append("If nothing was edited, training changes something that is not saved: keep that on a callback.")
     ways.append("To start afresh, pass DistCheckpoint(resume=False) once.")
     return CheckpointError(f"{path} was saved by another run{which}: {in_words(found.values())}. {' '.join(ways)}")
 
 
-def _more_of(name: str, saved: Fingerprint, here: Fingerprint) -> bool:
+def _is_raised_limit(name: str, saved: Fingerprint, here: Fingerprint) -> bool:
     "Whether this fact is a limit that has been raised, so that the saved fit is the start of this one."
     is_patience = re.fullmatch("patience of (DistEarlyStopping|EarlyStoppingCallback)( [0-9]+)?", name)
     is_limit = is_patience or (name == EPOCHS and not has_schedule(here.facts))
@@ -122,8 +125,7 @@ class _Fit:
 
 def _parts_of(learn: Learner) -> list[object]:
     "If one of these is another object after an interruption, the user has edited the run."
-    transforms = [tfm for loader in loaders_of(learn) for tfm in transforms_of(loader).values()]
-    return [*bare_model(learn).modules(), type(bare_model(learn)).forward, loss_func_of(learn), *transforms]
+    return [*bare_model(learn).modules(), type(bare_model(learn)).forward, loss_func_of(learn), *all_transforms(learn)]
 
 
 def _draw_seed(learn: Learner, earlier: int | None, facts: Facts) -> int:
@@ -149,12 +151,13 @@ class Script:
         self.stamp: int | None = None  # the file's, when this learner last read or wrote it
         self.infinite_at_start: set[str] | None = None  # such as an attention mask, which is no reason not to save
         self.undo_switches: Callable[[], None] = noop  # of an interrupted fit
-        self._fits: list[_Fit] = []
-        self._found: Checkpoint | None = None  # the file, while its fit is still to come
-        self._known: set[int] = set()  # the fits that this learner has trained, or whose probes it has passed
+        self._fits: list[_Fit] = []  # empty on the other ranks
+        self._optimiser: Callable[[], object] = noop  # gives the last fit's
+        self._latest: Checkpoint | None = None  # the file, while its fit is still to come
+        self._verified: set[int] = set()  # the fits that this learner has trained, or whose probes it has passed
         self._is_caught_up = False  # whether the file has nothing more to give
         self._datasets: dict[int, tuple[object, list[Digest]]] = {}
-        self._unknown: set[str] = set()  # facts that a skipped fit would have changed, had all its state been kept
+        self._unrestored: set[str] = set()  # facts that a skipped fit would have changed, had all its state been kept
         self._left: tuple[Facts, list[object]] = {}, []  # the learner, as the last fit has left it
 
     @property
@@ -172,6 +175,9 @@ class Script:
         shell = ipython_shell()
         source = str(getattr(shell, "user_ns", {}).get("_ih", [""])[-1])
         fit = _Fit(fingerprint_of(learn, self._datasets), getattr(shell, "execution_count", None), source)
+        if self._fits and not self.is_interrupted:
+            fit.fingerprint.facts["reset_opt"] = str(self._optimiser() is not learn.opt)
+        self._optimiser = weakref.ref(learn.opt)
         number = self._repeated(learn, fit) if self.is_interrupted else len(self._fits)
         self._fits = [*self._fits[:number], fit]
         self.is_interrupted = True
@@ -194,13 +200,13 @@ class Script:
         repeated = self._fits[number]
         fit.fingerprint = replace(as_at(repeated), seed=repeated.fingerprint.seed)
         is_unedited = list(map(id, parts)) == list(map(id, _parts_of(learn)))
-        self._known = self._known if is_unedited else set()
-        self._is_caught_up, self._found = False, None
+        self._verified = self._verified if is_unedited else set()
+        self._is_caught_up, self._latest = False, None
         return number
 
-    def leave_fit(self, learn: Learner, switches: Switches) -> None:
+    def leave_fit(self, learn: Learner, undo_switches: Callable[[], None]) -> None:
         "Call it on all ranks at the end of a fit, however it has ended."
-        self.undo_switches = switches.undoing() if self.is_interrupted else noop
+        self.undo_switches = undo_switches if self.is_interrupted else noop
         if self._fits and self.is_interrupted:
             self._left = facts_of(learn), _parts_of(learn)
 
@@ -222,7 +228,7 @@ class Script:
 
     def pass_probe(self) -> None:
         "The learner does what the checkpoint's did, or need not."
-        self._known.add(len(self._fits) - 1)
+        self._verified.add(len(self._fits) - 1)
 
     def note_edit(self, found: Differences) -> None:
         "`strict=False` has let a difference in the probe pass."
@@ -243,11 +249,11 @@ class Script:
         number = self.count_fit(learn)
         if not self._is_caught_up and not resume:
             self._keep_replaced(learn)
-        elif not self._is_caught_up and self._found is None:
-            self._found = self.file.load()
-        latest = self._found
+        elif not self._is_caught_up and self._latest is None:
+            self._latest = self.file.load()
+        latest = self._latest
         if latest is None or number >= latest.last_fit:
-            self._is_caught_up, self._found = True, None
+            self._is_caught_up, self._latest = True, None
         if latest is None or number > latest.last_fit:
             return self._plan_to_train(learn, number)
         try:
@@ -260,13 +266,13 @@ class Script:
         "The lock lasts for one fit, so another job may have trained with the file since the last one."
         found = self.file.stamp() if writes_files(learn) else None
         if found not in (None, self.stamp):
-            self._found = None
+            self._latest = None
             if self._is_caught_up and not self.is_interrupted:
                 if resume:
                     raise CheckpointError(
                         f"Another job or learner has saved to {self.file.path} since this learner's last fit, and this "
                         "fit would overwrite its training. To go on from that file, start the script again. If they "
-                        f"are different runs, {name_the_runs(learn)}."
+                        f"are different runs, {advice_on_naming(learn)}."
                     )
                 self._keep_replaced(learn)
         self.stamp = found
@@ -292,23 +298,23 @@ class Script:
         here, earlier = self.fingerprint, self._fits[number - 1].fingerprint if number else None
         here.takes_seeds = earlier is None or earlier.takes_seeds
         is_seeded = any(name.startswith(SEED) for name in here.facts) and here.takes_seeds
+        inherited = None if earlier is None else earlier.seed
         if here.seed is None:
-            here.seed = None if earlier is None else earlier.seed
-            here.seed = _draw_seed(learn, here.seed, here.facts) if here.seed is None or is_seeded else here.seed
-        self._known.add(number)
+            here.seed = _draw_seed(learn, inherited, here.facts) if inherited is None or is_seeded else inherited
+        self._verified.add(number)
         return Plan(Action.TRAIN, number, here.seed, history)
 
     def _plan_from(self, latest: Checkpoint, learn: Learner, number: int, strict: bool) -> Plan:
         saved, here, at = latest.fingerprint(number), self.fingerprint, latest.position
         found = differences_from_format_1(saved, learn, here) if saved.marks else differences(saved, here)
-        found = {name: phrase for name, phrase in found.items() if name not in self._unknown}
+        found = {name: phrase for name, phrase in found.items() if name not in self._unrestored}
         is_latest = number == latest.last_fit
         if found and is_latest and at == Position():  # it was saved before its first step, so no training is lost
             here.seed = None
             return self._plan_to_train(learn, number, latest if number else None)
 
         is_finished = not is_latest or at.stage is Stage.FINISHED
-        raised = {name for name in found if _more_of(name, saved, here)}
+        raised = {name for name in found if _is_raised_limit(name, saved, here)}
         trains_on = is_finished and bool(raised - {EPOCHS} if saved.ended_early else raised & {EPOCHS})
         before_end = self.file.kept(BEFORE_END, number, latest) if trains_on and is_latest else None
         if trains_on and (not is_latest or (saved.ended_early and before_end is None)):
@@ -324,20 +330,19 @@ class Script:
         )
         self.saved_end = latest.last_fit if at.stage is Stage.FINISHED else None
         assert saved.seed is not None
-        plan = Plan(Action.SKIP, number, saved.seed, latest, is_latest, changed=overruled | found)
-        plan.is_probed = number not in self._known and not (is_finished and saved.overruled)
+        plan = Plan(Action.SKIP, number, saved.seed, latest, is_latest, changed=overruled | found, edits=edits)
+        plan.is_probed = number not in self._verified and not (is_finished and saved.overruled)
         epochs_were = int(saved.facts[EPOCHS])
         is_longer = learn.n_epoch > epochs_were and not saved.ended_early
         if is_latest and (not is_finished or is_longer or before_end is not None):
             plan.action, plan.checkpoint = Action.RESUME, before_end or latest
             plan.epochs_were = epochs_were if EPOCHS in found else None
-            plan.news = _news_of_resuming(self.file.path, plan.checkpoint, ranks_of(learn).size)
         elif is_latest:
             plan.news = self._news_of_skipping(saved, number, latest)
         else:
             plan.checkpoint = self.file.kept(number, number, latest)
             if plan.checkpoint is None or plan.checkpoint.state["opt"] is None:
-                self._unknown |= set(saved.changed)
+                self._unrestored |= set(saved.changed)
             if plan.checkpoint is None:
                 plan.checkpoint, plan.is_probed = latest, False
             else:
@@ -348,17 +353,6 @@ class Script:
         which = f"fit {number}" if latest.last_fit else "this fit"
         how = "has diverged" if saved.has_diverged else "was ended early" if saved.ended_early else "has finished"
         return f"Skipping {which}: it {how} in {self.file.path}, and the learner gets the weights that it ended with."
-
-
-def _news_of_resuming(path: Path, checkpoint: Checkpoint, n_ranks: int) -> str:
-    at = checkpoint.position
-    steps = at.step + sum(steps for _, steps in at.earlier)
-    place = "validation" if at.stage in (Stage.TRAINED, Stage.CANCELLED) else f"step {steps}"
-    news = f"Resuming from {path} at fit {checkpoint.last_fit}, epoch {at.epoch}, {place}."
-    if checkpoint.n_ranks != n_ranks:
-        news += f" The number of ranks was {checkpoint.n_ranks} and is {n_ranks},"
-        news += " so the run is no longer bit for bit the same as an unbroken one."
-    return news
 
 # %% ../../nbs/api/checkpoint/plan.ipynb #260b3449
 _scripts: WeakKeyDictionary[Learner, dict[Path, Script]] = WeakKeyDictionary()

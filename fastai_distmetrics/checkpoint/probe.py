@@ -16,6 +16,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
@@ -33,9 +34,11 @@ from torch.utils import data
 
 from fastai_distmetrics.checkpoint.fingerprint import SPLITS, Differences, aggregates, are_close
 from fastai_distmetrics.checkpoint.owners import (
+    all_transforms,
     bare_model,
     changes_batches,
     dataset_of,
+    kept_on_learner,
     loaders_of,
     loss_func_of,
     transforms_of,
@@ -43,7 +46,7 @@ from fastai_distmetrics.checkpoint.owners import (
 )
 from fastai_distmetrics.checkpoint.training_pass import SeededBatchSampler, is_indexed
 from fastai_distmetrics.control.tracker import Tracker
-from fastai_distmetrics.core.generators import SeedKey, keeping_loader_rng, keeping_rng, seed_generators
+from fastai_distmetrics.core.generators import SeedKey, is_generator, keeping_rng, seed_generators, set_state, state_of
 from fastai_distmetrics.core.items import spread
 from fastai_distmetrics.core.models import buffers_of, device_of, set_buffers
 from fastai_distmetrics.core.nested import StateDict, as_plain_tensor, as_wide_array, copied, leaves, map_leaves
@@ -64,9 +67,17 @@ _MAX_ELEMENTS = 2**16  # of one tensor
 _REPEATS = 3  # a number that differs from the saved one counts only if it comes out the same so often
 
 # %% ../../nbs/api/checkpoint/probe.ipynb #8ad3cc2f
+def _draw(generator: Any) -> object:
+    is_torchs = isinstance(generator, torch.Generator)
+    return torch.rand(1, generator=generator, device=generator.device) if is_torchs else generator.random()
+
+
 @contextmanager
-def _leaving_no_trace(learn: Learner, roots: list[Any]) -> Iterator[None]:
-    "Undo what this block does to `roots` and to the generators, and drop what it prints."
+def _leaving_no_trace(learn: Learner, roots: list[Any], repeat: int) -> Iterator[None]:
+    """Undo what this block does to `roots` and to the generators, and drop what it prints.
+
+    No seed reaches a generator that an object holds. So a `repeat` moves it on, and shows what depends on it.
+    """
     # A layer of the user's may write to its own parameters as it runs, as a codebook does.
     layers = [m for m in learn.model.modules() if is_users_class(type(m)) or get_own(m, "max_norm")]
     written = {id(parameter) for layer in layers for parameter in layer.parameters(recurse=False)}
@@ -81,9 +92,13 @@ def _leaving_no_trace(learn: Learner, roots: list[Any]) -> Iterator[None]:
         for layer in learn.model.modules():  # a lazy one changes its class when it first runs
             if hasattr(layer, "cls_to_become"):
                 stack.callback(setattr, layer, "__class__", type(layer))
-        for root in roots:
-            stack.enter_context(keeping_loader_rng(root))
-        stack.callback(Snapshot(roots, LARGE, follows, widest=256).restore)
+        snapshot = Snapshot(roots, LARGE, follows, widest=256)
+        stack.callback(snapshot.restore)
+        held = [value for obj in snapshot.objects for value in getattr(obj, "__dict__", {}).values()]
+        for generator in filter(is_generator, held):
+            stack.callback(set_state, generator, state_of(generator))
+            for _ in range(repeat * 101):
+                _draw(generator)
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         yield
@@ -122,11 +137,11 @@ def _load(loader: Any, key: SeedKey) -> Any:
     return batch
 
 
-def _load_batches(learn: Learner, key: SeedKey = _KEY) -> dict[str, Any]:
+def _load_batches(learn: Learner, key: SeedKey = _KEY, repeat: int = 0) -> dict[str, Any]:
     batches = {}
     for split, loader in zip(SPLITS, loaders_of(learn), strict=False):
         roots = [dataset_of(loader), *transforms_of(loader).values()]
-        with suppress(Exception), _leaving_no_trace(learn, roots):  # if it cannot be loaded so, there is no probe of it
+        with suppress(Exception), _leaving_no_trace(learn, roots, repeat):  # or else it has no probe
             seed_generators(key)
             batches[split] = _load(loader, key)
     return {split: batch for split, batch in batches.items() if batch is not None}
@@ -202,20 +217,22 @@ class Probe:
     def _callbacks(self) -> list[Callback]:
         return [cb for cb in users_callbacks(self.learn) if changes_batches(cb)]
 
-    def _numbers(self, batches: Mapping[str, Any], place: Mapping[str, Any], key: SeedKey = _KEY) -> Numbers:
+    def _numbers(
+        self, batches: Mapping[str, Any], place: Mapping[str, Any], key: SeedKey = _KEY, repeat: int = 0
+    ) -> Numbers:
         "Each batch is run without the user's callbacks, and with those that change it."
         learn, users, numbers = self.learn, self._callbacks(), cast(Numbers, {})
-        transforms = [tfm for loader in loaders_of(learn)[:2] for tfm in transforms_of(loader).values()]
         stateful = [*users, *callbacks_of(learn, RNNCallback), *(learn.metrics if _monitored(learn) else ())]
+        kept = {name: get_own(learn, name, ABSENT) for name in kept_on_learner(learn)}
         step = {name: get_own(learn, name, ABSENT) for name in ("xb", "yb", "pred", "loss", "loss_grad", "training")}
+        changes = kept | step | {"dl": None, "iter": 0, "n_iter": 1, **place}
+        roots = [learn.model, loss_func_of(learn), *all_transforms(learn), *stateful, SimpleNamespace(**kept)]
         for split, cbs in itertools.product(batches, [[], users] if users else [[]]):
             with ExitStack() as stack:
                 stack.enter_context(on_its_own(learn))
-                stack.enter_context(patched(learn, dl=None, iter=0, n_iter=1, **step, **place))
+                stack.enter_context(patched(learn, **changes))
                 stack.callback(set_buffers, learn.model, buffers_of(learn.model))  # the large ones too
-                stack.enter_context(
-                    _leaving_no_trace(learn, [learn.model, loss_func_of(learn), *transforms, *stateful])
-                )
+                stack.enter_context(_leaving_no_trace(learn, roots, repeat))
                 seed_generators(key, device_of(learn))
                 with suppress(Exception), torch.no_grad():  # then fewer numbers are compared
                     _step(learn, split, batches[split], self._n_inp, cbs, numbers)
@@ -256,10 +273,13 @@ class Probe:
         found = [name for name in found if has_same_stream or "a training batch" not in name]
         found = [name for name in found if rounds_alike or "the metric" not in name]  # a rounding may flip a class
         found = ranks_of(self.learn).from_first("comparing the probe", lambda: found)
-        for repeat in range(_REPEATS if found else 0):
+        for repeat in range(1, _REPEATS + 1) if found else ():
             key = _KEY if has_same_stream else (*_KEY, repeat)  # under another stream, only what no seed moves counts
-            unsteady = differing(here["numbers"], self._numbers(_load_batches(self.learn, key), place, key))
+            unsteady = differing(
+                here["numbers"], self._numbers(_load_batches(self.learn, key, repeat), place, key, repeat)
+            )
             found = [name for name in found if name not in unsteady]
+        found = ranks_of(self.learn).from_first("comparing the probe", lambda: found)
         firsts = {split: next((name for name in found if f"a {split}" in name), None) for split in SPLITS[::-1]}
         return {name: f"{name.partition(' #')[0]} is not what it was" for name in firsts.values() if name}
 

@@ -10,7 +10,7 @@ __all__ = []
 # %% ../../nbs/api/checkpoint/saved_fit.ipynb #75a34d2f
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -37,6 +37,7 @@ from fastai_distmetrics.checkpoint.fetching import Fetcher, outline_of
 from fastai_distmetrics.checkpoint.fingerprint import (
     BATCH_SIZE,
     FROZEN,
+    GROUPING,
     GROUPS,
     OPTIMISER,
     SHAPE,
@@ -46,19 +47,26 @@ from fastai_distmetrics.checkpoint.fingerprint import (
 from fastai_distmetrics.checkpoint.learner_state import METRIC, Parts, load_weights, shared_state
 from fastai_distmetrics.checkpoint.loop_parts import scaler_of
 from fastai_distmetrics.checkpoint.model_parts import load_optimiser
-from fastai_distmetrics.checkpoint.owners import bare_model, changes_batches, loaders_of, transforms_of, users_callbacks
+from fastai_distmetrics.checkpoint.owners import (
+    all_transforms,
+    bare_model,
+    changes_batches,
+    kept_on_learner,
+    users_callbacks,
+)
 from fastai_distmetrics.checkpoint.packing import checksum, packed, unpacked
 from fastai_distmetrics.checkpoint.plan import Action, Plan, Script, other_run
 from fastai_distmetrics.checkpoint.probe import Probe
 from fastai_distmetrics.checkpoint.set_aside import SetAside
 from fastai_distmetrics.checkpoint.training_pass import TrainingPass, why_whole_epochs
-from fastai_distmetrics.control.stateful import stateful_callbacks
+from fastai_distmetrics.control.stateful import own_attributes, stateful_callbacks
 from fastai_distmetrics.control.tracker import Tracker
 from fastai_distmetrics.control.vote import SaveClock, StepVote
 from fastai_distmetrics.core.generators import SeedKey
 from fastai_distmetrics.core.models import device_of, unwrapped
 from fastai_distmetrics.core.nested import StateDict, as_plain_tensor
-from fastai_distmetrics.core.snapshot import Snapshot
+from fastai_distmetrics.core.patching import set_own
+from fastai_distmetrics.core.snapshot import SMALL, Snapshot
 from fastai_distmetrics.core.source_lines import users_methods
 from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.loop.run import current_run
@@ -128,9 +136,11 @@ class SavedFit:
         self.at = self._starting_position()
         self.batches: TrainingPass | None = None  # those of the epoch that is under way
         self.is_first_step = True
+        self.edits = dict(self.plan.edits)  # those that `strict=False` has let pass
         self.parts = Parts(learn, given)
-        self._probe, self._loss_func = Probe(learn), learn.loss_func
-        self._before_trial: Snapshot | None = None  # of a skipped fit, until its last check
+        self._probe = Probe(learn)
+        self._has_replayed = False
+        self._undo_trial = ExitStack()  # dropped once the trial is passed
         self._fetched_optimiser: StateDict | None = None  # between the two loads in mid-epoch, which share its tensors
         self.clock = SaveClock(every_s, self.ranks, current_run(learn).shared(StepVote))
         self._snapshot: _Snapshot | None = None  # taken, and not yet written
@@ -164,6 +174,7 @@ class SavedFit:
 
     def start_pass(self, dl: object) -> TrainingPass:
         "The training batches that this epoch has left. Call it after `before_train`."
+        getattr(self.learn.dls, "n_inp", None)  # as in `Probe`, in case a callback has given the learner other loaders
         self.parts.loaders.start_pass(is_repeated=self.at.stage is Stage.TRAINING)
         self.batches = TrainingPass(dl, self.seed_key(self.at.epoch), self.at, self.ranks, device_of(self.learn))
         return self.batches
@@ -191,16 +202,24 @@ class SavedFit:
             with suppress(RuntimeError):  # they do not fit if the script changes the model before that fit
                 self.ranks.together("loading the checkpoint", lambda: self._load_weights(checkpoint))
             return
-        transforms = [tfm for loader in loaders_of(learn) for tfm in transforms_of(loader).values()]
-        roots = [learn.model, learn.loss_func, *transforms, *users_callbacks(learn)]
-        self._before_trial = Snapshot(roots, follows=lambda obj: isinstance(obj, nn.Module | nn.Parameter), widest=4096)
-        at = checkpoint.position
-        self.parts.switches.make_again(self._others(), at.epoch + at.stage.is_in_epoch, at.epoch)
+        users = users_callbacks(learn)
+        roots = [learn.model, learn.loss_func, *all_transforms(learn), *users]
+        whole = Snapshot(roots, follows=lambda obj: isinstance(obj, nn.Module | nn.Parameter), widest=4096)
+        variables = Snapshot([method for cb in users for method in users_methods(cb)], SMALL, widest=64)
+        own = own_attributes(learn, ["loss_func", "dls", *kept_on_learner(learn)])
+        for undo in (whole.restore, variables.restore, partial(set_own, learn, **own)):
+            self._undo_trial.callback(undo)
+        if self._lost():
+            self._replay(checkpoint)
         self._load_for_trial(checkpoint)
         if not skips:
             self.end_trial()
         elif not self._lost():  # already now, so that no `after_fit` uses another run's weights
             self._judge(self._probe_differences(with_callbacks=False))
+
+    def _replay(self, checkpoint: Checkpoint) -> None:
+        at, self._has_replayed = checkpoint.position, True
+        self.parts.switches.make_again(at.epoch + at.stage.is_in_epoch, at.epoch)
 
     def _load_for_trial(self, checkpoint: Checkpoint) -> None:
         names = {"buffers", "statistics", "switches", "loss"}
@@ -229,7 +248,7 @@ class SavedFit:
             for name in ({"loaders"} | users) & set(chain(*checkpoint.state["ranks"][1:])):
                 found[name] = f"its {checkpoint.n_ranks} ranks each had their own state_dict for the {name}"
         self._judge(self.ranks.from_first("comparing", lambda: found))
-        self._before_trial = None
+        self._undo_trial = ExitStack()
         self.script.pass_probe()
 
     def _probe_differences(self, with_callbacks: bool) -> Differences:
@@ -237,15 +256,24 @@ class SavedFit:
         saved = self.pending.state["probe"]
         if saved is None or not self.plan.is_probed:
             return {}
-        return self._probe.differences(unpacked(saved, _CPU), with_callbacks)
+        found = self._probe.differences(unpacked(saved, _CPU), with_callbacks)
+        if not found or self._has_replayed:
+            return found
+        self._replay(self.pending)  # a callback may set something that we cannot see, such as a global
+        self._load_for_trial(self.pending)
+        return self._probe_differences(with_callbacks)
+
+    def check_replay(self) -> None:
+        "In mid-epoch, after the last load: that epoch's `before_epoch` has fired once more than it had."
+        if self._has_replayed:
+            self._judge(self._probe_differences(with_callbacks=True))
 
     def _judge(self, found: Differences) -> None:
         if found and (self._strict or SHAPE in found):
-            assert self._before_trial is not None
-            self._before_trial.restore()
-            self.learn.loss_func = self._loss_func
+            self._undo_trial.close()
             raise mark_as_shared(other_run(self.learn, self.script.file.path, self.plan.number, found))
         if found:
+            self.edits |= found
             self.script.note_edit(found)
 
     # Loading
@@ -255,7 +283,9 @@ class SavedFit:
         checkpoint, learn, groups = self.pending, self.learn, self.parts.groups
         assert checkpoint is not None
         groups.is_epoch_repeated = self.at.stage.is_in_epoch and self.batches is None
-        has_optimiser = checkpoint.state["opt"] is not None and not {OPTIMISER, GROUPS} & set(self.plan.changed)
+        has_optimiser = checkpoint.state["opt"] is not None and not {OPTIMISER, GROUPS, GROUPING} & set(
+            self.plan.changed
+        )
 
         def load() -> None:
             if has_optimiser:
@@ -307,7 +337,7 @@ class SavedFit:
             left_out |= {name for name in parts if name.startswith(METRIC)}
         if not has_same_ranks and any("loaders" in own for own in checkpoint.state["ranks"][1:]):
             left_out.add("loaders")
-        if GROUPS in self.plan.changed:
+        if {GROUPS, GROUPING} & set(self.plan.changed):
             left_out.add("groups")
         return {name: part for name, part in parts.items() if name not in left_out}
 

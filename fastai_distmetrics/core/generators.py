@@ -127,15 +127,30 @@ def loader_generators(dl: object) -> Iterator[tuple[SeedKey, Generator]]:
                 yield (number, name), value
 
 
+def is_generator(value: object) -> bool:
+    "Whether it is one of Python, NumPy or torch that has a state."
+    return isinstance(value, Generator | np.random.RandomState) and not isinstance(value, random.SystemRandom)
+
+
+def state_of(generator: Any) -> Any:
+    "That of a generator which some object holds."
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    "From `state_of`."
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
 @contextmanager
 def keeping_loader_rng(dl: object) -> Iterator[None]:
     "After this block, restore the generators that `dl` holds now."
     with ExitStack() as stack:
         for _, generator in loader_generators(dl):
-            if isinstance(generator, random.Random):
-                stack.callback(generator.setstate, generator.getstate())
-            elif isinstance(generator, torch.Generator):
-                stack.callback(generator.set_state, generator.get_state())
-            else:
-                stack.callback(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+            stack.callback(set_state, generator, state_of(generator))
         yield

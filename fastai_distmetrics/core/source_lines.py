@@ -68,7 +68,7 @@ def users_line(
 
 # %% ../../nbs/api/core/source_lines.ipynb #d2141e0d
 def is_users_class(kind: type) -> bool:
-    "Whether `kind` comes from anywhere but fastai, torch, Python's built-ins and this package."
+    "Whether `kind` comes from anywhere but fastai's libraries, torch, Python's own and this package."
     package = kind.__module__.partition(".")[0]
     libraries = ("fastai", "fastcore", "fasttransform", "fastai_distmetrics", "torch", "builtins", "functools", "abc")
     return package not in libraries

@@ -1,11 +1,13 @@
 """What lies outside the model and the callbacks' states, and what cannot be saved."""
 
 import copy
+import random
 import sys
 import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from fastai.callback.core import Callback
@@ -13,12 +15,12 @@ from fastai.callback.mixup import MixUp
 from fastai.callback.progress import CSVLogger
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.data.core import TfmdDL
-from fastai.losses import LabelSmoothingCrossEntropy
+from fastai.losses import CrossEntropyLossFlat, LabelSmoothingCrossEntropy
 from fastai.optimizer import Adam, OptimWrapper, ranger
 from fastcore.foundation import L
 from harness import run_ranks
 from learners import On, caught_warnings
-from resumable import Break, Items, assert_resumes_exactly, crash, halves, outcome, run_script
+from resumable import Break, Items, assert_resumes_exactly, crash, halves, noisy_learner, outcome, run_script
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils import data
@@ -302,3 +304,73 @@ def test_states_that_cannot_be_spread_over_other_ranks(tmp_path):
     run_script(tmp_path, fits, OwnTotal(), HistoryLogger(), Break(1), strict=False)
     learn, said = run_script(tmp_path, fits, OwnTotal(), HistoryLogger())
     assert list(learn.history_logger.df.train_accuracy.isna()) == [True, False] and "accuracy is left empty" in said
+
+
+class OwnNoise(Callback):
+    """Keeps a generator, and its running mean on the learner."""
+
+    def __init__(self, generator):
+        self.generator = generator
+
+    def before_batch(self):
+        self.learn.drift = getattr(self.learn, "drift", torch.zeros(5)) * 0.9 + float(self.generator.random())
+        self.learn.xb = (self.x + self.learn.drift,)
+
+
+def other_data(learn):
+    learn.dls = noisy_learner(".", n=12, first=50 * learn.epoch, seed=learn.epoch).dls
+
+
+WEIGHT = {"of the loss": 1.0}
+
+
+class Anneals(Callback):
+    def before_fit(self):
+        WEIGHT["of the loss"] = 1.0
+        self.learn.average = copy.deepcopy(self.model).eval()
+
+    def before_epoch(self):
+        WEIGHT["of the loss"] = 1 / (1 + self.epoch)
+
+    def after_loss(self):
+        self.learn.loss_grad = (
+            self.loss_grad * WEIGHT["of the loss"] + (self.pred - self.average(self.x).detach()).std()
+        )
+
+    def after_step(self):
+        self.learn.average[0].weight.data.lerp_(self.model[0].weight.data, 0.3)
+
+
+CHANGES = {
+    "a global, and a model on the learner": Anneals,
+    "other loaders in each epoch": lambda: in_epoch_1(other_data, again=True),
+    "other loaders": lambda: in_epoch_1(other_data),
+    "no more shuffling": lambda: in_epoch_1(lambda learn: setattr(learn.dls.train, "shuffle", False)),
+    "a loss of the same class": lambda: in_epoch_1(
+        lambda learn: setattr(learn, "loss_func", CrossEntropyLossFlat(label_smoothing=0.2))
+    ),
+    "NumPy's old generator": lambda: OwnNoise(np.random.RandomState(0)),
+    "NumPy's generator": lambda: OwnNoise(np.random.default_rng(0)),
+    "Python's generator": lambda: OwnNoise(random.Random(0)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CHANGES)
+def test_what_a_callback_changes_elsewhere(name, tmp_path):
+    options = {"cbs": lambda: [CHANGES[name]()], "n": 12}
+    assert_resumes_exactly(tmp_path, lambda learn: learn.fit(4), Break(7), Break(3), **options)
+    assert "it has finished" in run_script(tmp_path / "broken", lambda learn: learn.fit(4), **options)[1]
+
+
+def test_a_dataset_with_an_unseeded_generator_is_the_same_run():
+    class Noisy(Items):
+        def __getitem__(self, i):
+            return self.x[i] + self.noise.normal(), self.y[i]
+
+    def start():
+        items = Noisy(12)
+        items.noise = np.random.default_rng()
+        return run_script(".", three_epochs, train=TfmdDL(items, 4, num_workers=0))[1]
+
+    assert not start() and "it has finished" in start()

@@ -12,6 +12,7 @@ import pytest
 import torch
 from edited_script import DEFAULTS, colour, script, start, write_images
 from fastai.callback.core import Callback
+from fastai.callback.data import WeightedDL
 from fastai.callback.mixup import CutMix, MixUp
 from fastai.callback.tracker import SaveModelCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
@@ -67,6 +68,22 @@ class Clips(Callback):
         nn.utils.clip_grad_value_(self.model.parameters(), self.at)
 
 
+class Decays(Callback):
+    def __init__(self, by):
+        self.by = by
+
+    def after_step(self):
+        self.opt.hypers[0]["lr"] *= 1 - self.by * self.pct_train
+
+
+class Watches(Callback):
+    def __init__(self, job):
+        self.job = job
+
+    def before_step(self):
+        self.largest = max(p.grad.clone().abs_().max() for p in self.model.head.parameters())
+
+
 class KeepsTime(Callback):
     def __init__(self, deadline):
         self.deadline = deadline
@@ -103,6 +120,21 @@ def tuned(*args, **kwargs):
 
 def fit(epochs):
     return {"fits": lambda learn: learn.fit(epochs, 0.02)}
+
+
+def flat(pct_start):
+    return {"fits": lambda learn: learn.fit_flat_cos(2, pct_start=pct_start)}
+
+
+def twice(**options):
+    return {"fits": lambda learn: [learn.fit(1), learn.fit(2, **options)]}
+
+
+def weighted(power):
+    def before(learn):
+        learn.dls.loaders[0] = learn.dls.train.new(cls=WeightedDL, wgts=np.arange(1.0, 17) ** power)
+
+    return {"before": before}
 
 
 def with_cb(kind, *args, **kwargs):
@@ -164,6 +196,12 @@ EDITS = {
     "a transform of one's own": (with_tfms(Brighter(0.1)), with_tfms(Brighter(0.2)), "the input of a validation"),
     "an augmentation of one's own": (with_tfms(Brighter(0.1, 0)), with_tfms(Brighter(0.2, 0)), "input of a training"),
     "the statistics": (typed_statistics(0.5), typed_statistics(0.45), "the typed mean"),
+    "the weights of the items": (weighted(1), weighted(2), "the wgts of the training loader"),
+    "the end of a flat schedule": (flat(0.86), flat(0.95), "the schedule of lr"),
+    "a new optimiser": (twice(), twice(reset_opt=True), "reset_opt was False"),
+    "a later first epoch": (twice(), twice(start_epoch=1), "start_epoch was 0"),
+    "a decay of one's own": (with_cb(Decays, 0.9), with_cb(Decays, 0.5), "by of Decays"),
+    "more epochs of one's own schedule": (fit(2) | with_cb(Decays, 1), fit(3) | with_cb(Decays, 1), "epochs was 2"),
     "MixUp": ({}, with_cb(MixUp), "is now [MixUp]"),
     "its alpha": (with_cb(MixUp, 0.4), with_cb(MixUp, 0.2), "alpha of MixUp"),
     "CutMix for MixUp": (with_cb(MixUp), with_cb(CutMix), "is now [CutMix]"),
@@ -211,6 +249,7 @@ SAME = {
     "other workers": ({}, {"workers": 1}),
     "other threads": ({}, {"before": lambda learn: torch.set_num_threads(2)}),
     "a callback that keeps time": ({"cbs": lambda: [KeepsTime(time.time() + 99)]},) * 2,
+    "one that knows its job": ({"cbs": lambda: [Watches(os.getpid())]},) * 2,
     "one that is added": ({}, with_cb(KeepsTime, 1)),
     "one that is removed": (with_cb(KeepsTime, 1), {}),
     "a history that is added": ({}, with_cb(HistoryLogger)),

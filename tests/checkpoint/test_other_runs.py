@@ -111,7 +111,7 @@ def test_a_plain_setting(change, old, new, named):
         assert named in str(refusal.value) and (folder / FILE).read_bytes() == before
 
     _, said, warned = start(change=change(new), folder="stopped", strict=False)
-    assert "step 1" in said and not warned
+    assert "step 1" in said and named in said and not warned
     assert "it has finished" in start(change=change(new), folder="stopped")[1]
 
 
@@ -151,8 +151,9 @@ def test_what_training_changes_is_no_setting():
 
     start(fits=fits)
     assert not start(fits=fits)[2]
-    shutil.rmtree("models/finished_fits")  # so the second fit does not find the first one's last momentum either
-    assert "Skipping fit 1" in start(fits=fits)[1]
+    shutil.rmtree("models/finished_fits")  # so the second fit does not find the first one's last dropout rate
+    with pytest.raises(CheckpointError, match="output on a training batch"):
+        start(fits=fits)
 
 
 @pytest.mark.slow
@@ -409,7 +410,7 @@ def test_a_refused_job_leaves_the_live_jobs_log(monkeypatch):
     monkeypatch.setattr(checkpoint_file, "_WAIT_S", 0.01)
     noisy_learner(".", [CSVLogger(append=True), DistCheckpoint()], n=8).fit(1)
     second = noisy_learner(".", [CSVLogger(append=True), DistCheckpoint()], n=8)
-    with checkpoint_file.CheckpointFile(FILE).locked():
+    with checkpoint_file.CheckpointFile(FILE).locked(""):
         with pytest.raises(CheckpointError, match="Another job is training"):
             second.fit(1)
         assert len(Path("history.csv").read_text().splitlines()) == 2
