@@ -107,7 +107,7 @@ def _merged(present: Any, saved: Any) -> Any:
 
 
 class _Settings:
-    "The generators, public numbers and switches of a library's object, or of a dataset. Its other attributes are caches."
+    "The generators, public numbers and switches of a library's object or a dataset. The rest are caches."
 
     def __init__(self, obj: object) -> None:
         self.obj = obj
