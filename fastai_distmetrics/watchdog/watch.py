@@ -82,7 +82,7 @@ class Watch:
     - A rank that has read nothing of the kind after `PATIENCE` and three ticks looks for the verdict's file. If there
       is none, it announces one itself.
 
-    With `abort`, each of those ranks then exits: the announcer after three more ticks, and the others at once.
+    With `abort`, each of those ranks then exits: the announcer after three more ticks, and the others after two.
     Without it, the thread goes on posting until the run ends.
     """
 
@@ -201,6 +201,6 @@ class Watch:
 
     def _abort(self) -> NoReturn:
         self._peers.post(PATIENCE, read=False)
-        if self.status.verdict is VerdictState.GIVEN_HERE:
-            time.sleep(self._time_to_be_read)  # this process may host the store, where the others must read of it
+        # The others must read of it before they lose a peer, or the store, which the announcer may host.
+        time.sleep(self._time_to_be_read if self.status.verdict is VerdictState.GIVEN_HERE else 2 * self._tick)
         _exit_process()
