@@ -70,7 +70,7 @@ def test_a_stop_in_a_validation_that_has_overwritten_the_weights(tmp_path):
 def test_on_an_accelerator_with_a_file_that_loads_on_the_cpu(tmp_path):
     def script(folder, *breaks, seed=0):
         learn = widened(
-            noisy_learner(folder, [DistCheckpoint(), DistStop(), AverageInPlace(), *breaks], seed, n=8), 600
+            noisy_learner(folder, [DistCheckpoint(), DistStop(exit=False), AverageInPlace(), *breaks], seed, n=8), 600
         )
         learn.dls.to(GPU)
         learn.fit(2)
