@@ -68,7 +68,7 @@ def test_a_stop_and_a_resume_end_as_the_unbroken_run(tmp_path):
                     os.kill(os.getpid(), signal.SIGTERM)
 
             learn, status = run_example(shortened(2), tmp_path / name, after_step=after_step)
-            assert status == (143 if stop_at and "exit=True" in EXAMPLE else 0)
+            assert status == (143 if stop_at else 0)
             assert next(learn.model.parameters()).device.type == GPU
             assert isinstance(learn.model[1], nn.SyncBatchNorm)
             return len(steps), weights(learn).tolist()
