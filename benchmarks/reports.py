@@ -19,7 +19,7 @@ from fastai.metrics import accuracy
 from scipy.stats import bootstrap
 from sklearn import metrics as skm
 
-from fastai_distmetrics.all import StreamDice, StreamF1, StreamRocAuc, dist_report
+from fastai_distmetrics.all import StreamConfusion, StreamDice, StreamF1, StreamRocAuc, dist_report
 
 N_RESAMPLES = 2000
 
@@ -94,3 +94,34 @@ def reports(device: str) -> None:
         report = dist_report(learner(*data(100, side, side), [StreamDice()], bs=4))
         table.append([f"{side} x {side}", f"{len(pickle.dumps(report)) / 2**10:.1f}"])
     show("The size of a report of the loss and Dice on 100 masks", ["pixels", "KiB"], table)
+
+
+def large_reports(device: str) -> None:
+    table = []
+    for n_items, side in ((71, 64), (1000, 512)):
+        pred, y = data(min(n_items, 100), side, side)
+        learn = learner(pred, y, [StreamRocAuc()], bs=4)
+        batches = list(zip(pred.split(4), y.split(4), strict=True)) * max(1, n_items // 100)
+        made: list[Any] = []
+        times = [seconds(partial(learn.validate, dl=batches))]
+        times.append(seconds(lambda learn=learn, made=made, batches=batches: made.append(dist_report(learn, batches))))
+        times.append(seconds(made[0].summary))
+        assert made[0].summary(n_resamples=39).low.notna().all()
+        once = seconds(partial(skm.roc_auc_score, y.flatten(), (pred[:, 1] - pred[:, 0]).flatten())) * n_items / len(y)
+        size = f"{len(pickle.dumps(made[0])) / 2**20:.0f}"
+        table.append([f"{n_items:,} of {side} x {side}", *(f"{t:.2f}" for t in times), f"{times[2] / once:.2f}", size])
+    header = ["masks", "validate", "dist_report", "summary", "in calls of scikit-learn", "MiB"]
+    show("Seconds for the AUC of pixels; scikit-learn's are scaled from 100 masks", header, table)
+
+    learn = learner(torch.randn(10_000, 2000), torch.randint(2000, (10_000,)), [StreamConfusion()])
+    validating, reporting = (
+        median(seconds(work) for _ in range(3)) for work in (learn.validate, partial(dist_report, learn))
+    )
+    cells = [
+        f"{validating:.2f}",
+        f"{reporting:.2f} ({reporting / validating:.1f}x)",
+        f"{seconds(dist_report(learn).summary):.2f}",
+    ]
+    show(
+        "Seconds for StreamConfusion of 2,000 classes, on 10,000 items", ["validate", "dist_report", "summary"], [cells]
+    )

@@ -12,6 +12,7 @@ from statistics import median
 
 import device_ops
 import diagnosing
+import intervals
 import overhead
 import own_time
 import reports
@@ -57,6 +58,8 @@ PARTS += [
     resuming.long_runs,
     runs.runs,
     reports.reports,
+    reports.large_reports,
+    intervals.coverage,
     importing,
 ]
 

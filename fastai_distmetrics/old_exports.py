@@ -8,7 +8,6 @@ An export names each class by the module that held it then, and has the attribut
 __all__ = []
 
 # %% ../nbs/api/old_exports.ipynb #7c1e2194
-import copy
 import sys
 from importlib import import_module
 from types import ModuleType
@@ -23,12 +22,18 @@ _GONE = (
     "core.callback core.ranks core.run control.checkpoint control.checkpoint_file control.decisions control.launch "
     "diagnostics diagnostics.holders diagnostics.memory diagnostics.timer diagnostics.trace diagnostics.watchdog "
     # Release 0.3
-    "loop.activity"
+    "loop.activity metrics.goal metrics.per_item"
 )
-_RENAMED = {"_rate": "_items_per_second", "checked": "valid_labels"}
+_RENAMED = {
+    "_same_task": "same_task",
+    "_either": "either",
+    "_merged_column_sums": "either",
+    "_rate": "_items_per_second",
+    "checked": "valid_labels",
+}
 
 
-def _stored_name(name: str) -> Any:
+def stored_name(name: str) -> Any:
     "What has that name today, in whichever module."
     if not name.startswith("__"):  # Python asks for `__path__` and the like
         name = _RENAMED.get(name, name)
@@ -41,7 +46,7 @@ def _stored_name(name: str) -> Any:
 
 for _path in _GONE.split():
     _stand_in = ModuleType(f"fastai_distmetrics.{_path}")
-    vars(_stand_in)["__getattr__"] = _stored_name
+    vars(_stand_in)["__getattr__"] = stored_name
     sys.modules[_stand_in.__name__] = _stand_in
 
 # %% ../nbs/api/old_exports.ipynb #6e2e62c0
@@ -51,7 +56,7 @@ _ADDED: dict[str, dict[str, Any]] = {  # by class: attributes that old exports l
     "DistStop": {"exit": False},
     "DistCheckpoint": {"strict": True},
     "LogRows": {"_passes_step": False, "_safe_names": None},
-    "StreamMetric": {"inputs": None, "_kind": None, "_also_ignored": ()},
+    "StreamMetric": {"inputs": None, "_kind": None, "_also_ignored": (), "_is_of_0_3": True},
     "CountMetric": {"classes": None},
     "OverlapMetric": {"per_item": False, "empty": "skip"},
     "StreamKappa": {"weights": None},
@@ -63,9 +68,7 @@ def upgraded(kind: type, attributes: dict[str, Any]) -> dict[str, Any]:
     "The `attributes` of a pickled `kind`, as today's class has them."
     ours = [base.__name__ for base in kind.__mro__ if base.__module__.startswith("fastai_distmetrics.")]
     added = {name: value for base in ours for name, value in _ADDED.get(base, {}).items() if not hasattr(kind, name)}
-    if "StreamMetric" in ours:  # a release may add states
-        added |= {name: copy.deepcopy(empty) for name, (empty, _) in getattr(kind, "states", {}).items()}
     if "Tracker" in ours and attributes.get("_loaded"):
-        added |= {"_origin": _stored_name("_Origin").LOADED}
+        added |= {"_origin": stored_name("_Origin").LOADED}
         attributes = {name: value for name, value in attributes.items() if name != "_loaded"}
     return added | attributes

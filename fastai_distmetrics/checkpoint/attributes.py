@@ -8,6 +8,7 @@ A callback that sets another dropout rate in epoch 1 does not do so again in a r
 __all__ = []
 
 # %% ../../nbs/api/checkpoint/attributes.ipynb #65155d76
+import copy
 import io
 import itertools
 import math
@@ -60,6 +61,7 @@ from fastai_distmetrics.core.patching import get_own, patched, set_own
 from fastai_distmetrics.core.source_lines import is_users_class, is_users_code
 from fastai_distmetrics.gathering.merge import MergeableMetric
 from fastai_distmetrics.loop.proxies import MetricProxy
+from fastai_distmetrics.metrics.stream import StreamMetric
 
 # %% ../../nbs/api/checkpoint/attributes.ipynb #9ba88831
 _INTERNALS = frozenset({*vars(nn.Module()), "learn", "split_idx", "__getstate__", "__stored_args__"})
@@ -483,6 +485,8 @@ class MetricState:
         for path, obj in _objects_behind(self.metric, set()).items():
             entry = state["objects"].get(path, {})
             set_own(obj, **entry.get("attributes", {}))
+            for name in set(entry.get("attributes", ())) & set(obj.states if isinstance(obj, StreamMetric) else ()):
+                setattr(obj, name, copy.deepcopy(entry["attributes"][name]))  # 0.2's metrics shared their tensors
             if "state" in entry and _gives_own_state(obj):
                 obj.load_state_dict(entry["state"])
             if entry.get("lost"):

@@ -82,6 +82,7 @@ class Plan:
     changed: Differences = field(default_factory=dict)  # Where the script overrules the checkpoint
     edits: Differences = field(default_factory=dict)  # Those of them that only `strict=False` lets pass
     epochs_were: int | None = None  # If the fit has another number now
+    is_of_0_3: bool = False  # Whether an earlier release has begun the run
 
 # %% ../../nbs/api/checkpoint/plan.ipynb #7ea39c8f
 def advice_on_naming(learn: Learner) -> str:
@@ -302,7 +303,7 @@ class Script:
         if here.seed is None:
             here.seed = _draw_seed(learn, inherited, here.facts) if inherited is None or is_seeded else inherited
         self._verified.add(number)
-        return Plan(Action.TRAIN, number, here.seed, history)
+        return Plan(Action.TRAIN, number, here.seed, history, is_of_0_3=not here.takes_seeds)
 
     def _plan_from(self, latest: Checkpoint, learn: Learner, number: int, strict: bool) -> Plan:
         saved, here, at = latest.fingerprint(number), self.fingerprint, latest.position
@@ -331,6 +332,7 @@ class Script:
         self.saved_end = latest.last_fit if at.stage is Stage.FINISHED else None
         assert saved.seed is not None
         plan = Plan(Action.SKIP, number, saved.seed, latest, is_latest, changed=overruled | found, edits=edits)
+        plan.is_of_0_3 = not saved.takes_seeds
         plan.is_probed = number not in self._verified and not (is_finished and saved.overruled)
         epochs_were = int(saved.facts[EPOCHS])
         is_longer = learn.n_epoch > epochs_were and not saved.ended_early

@@ -70,6 +70,7 @@ from fastai_distmetrics.core.snapshot import SMALL, Snapshot
 from fastai_distmetrics.core.source_lines import users_methods
 from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.loop.run import current_run
+from fastai_distmetrics.metrics.runs import keep_meaning_of_0_3
 from fastai_distmetrics.ranks.one_process import writes_files
 from fastai_distmetrics.ranks.ranks import mark_as_shared, ranks_of, warn_once
 from fastai_distmetrics.recording.logger import HistoryLogger
@@ -144,6 +145,8 @@ class SavedFit:
         self._fetched_optimiser: StateDict | None = None  # between the two loads in mid-epoch, which share its tensors
         self.clock = SaveClock(every_s, self.ranks, current_run(learn).shared(StepVote))
         self._snapshot: _Snapshot | None = None  # taken, and not yet written
+        if self.plan.is_of_0_3:
+            keep_meaning_of_0_3(learn)
         self._saved_at = None if self.plan.action is Action.TRAIN else self.at  # this fit's position in the file
         if script.infinite_at_start is None:
             script.infinite_at_start = {name for name, how in _non_finite(learn).items() if how == "infinite"}

@@ -163,6 +163,13 @@ class Gathering(Hooks):
         if self._pool is not None:
             self._pool.end_step()
 
+    def start_again(self) -> None:
+        "Forget this validation's batches, before `StartAgain` is raised."
+        if self._pool is not None:
+            self._pool.start_again()
+        else:
+            self.learn.recorder.before_validate()
+
     def cancelled_step(self) -> None:
         if self._validation is not None:  # the Recorder would now score this rank's previous batch again
             self._validation.fall_back("a callback cancels a validation batch", "take those items out of the dataset")

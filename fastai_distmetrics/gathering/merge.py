@@ -53,7 +53,7 @@ class MergeableMetric(Metric):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         "A deep copy keeps it."
-        twin = object.__new__(type(self))
+        twin = memo[id(self)] = object.__new__(type(self))
         set_own(twin, **copy.deepcopy(vars(self), memo))
         return twin
 

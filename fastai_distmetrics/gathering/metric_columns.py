@@ -8,6 +8,7 @@ Trackers, plots, `CSVLogger` and TensorBoard want one number in a column. This m
 __all__ = ['metric_columns']
 
 # %% ../../nbs/api/gathering/metric_columns.ipynb #d099ea91
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -157,8 +158,8 @@ class _Source:
         is_path = self._is_path(key, value)
         path = key if is_path else (key,)
         for part in path:
-            if value is None:  # the metric has had no batch
-                return None
+            if value is None or (isinstance(value, float) and math.isnan(value)):  # the metric has no value
+                return value
             value = self._pick(value, part, what, is_listed=bool(self.listed) and not is_path)
             what = f"{part!r} of the metric {self.metric.name!r}"
         return _as_number(value, key, what)

@@ -179,7 +179,7 @@ def is_local(metric: Metric, marks: Sequence[str | Metric]) -> bool:
     )
 
 
-def _with_inner(metric: Metric) -> list[Metric]:
+def with_inner(metric: Any) -> list[Metric]:
     "It, and those that it wraps."
     chain = [metric]
     while isinstance(inner := get_own(chain[-1], "metric"), Metric) and inner not in chain:
@@ -189,7 +189,7 @@ def _with_inner(metric: Metric) -> list[Metric]:
 
 def _state_of_functions(metric: Metric) -> Snapshot:
     "Of the user's functions that it calls on each batch."
-    functions = [get_own(part, name) for part in _with_inner(metric) for name in ("func", "inputs")]
+    functions = [get_own(part, name) for part in with_inner(metric) for name in ("func", "inputs")]
     functions = [func for func in functions if isinstance(func, partial | MethodType) or is_users_code(func)]
     return Snapshot(functions, LARGE, follows=lambda obj: is_users_code(obj) or has_reset(obj), widest=SMALL)
 
@@ -250,7 +250,7 @@ class _Member(MetricProxy):
         raise CombinesItself
 
     def mark_if_it_combines_itself(self) -> None:
-        for metric in _with_inner(self.metric) if self.combines_itself else ():  # for all later phases too
+        for metric in with_inner(self.metric) if self.combines_itself else ():  # for all later phases too
             set_own(metric, stay_local=True)
 
     @property

@@ -9,14 +9,14 @@ __all__ = []
 
 # %% ../../nbs/api/gathering/validation.ipynb #4ae2478e
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from fastai.callback.core import CancelValidException, GatherPredsCallback
-from fastai.learner import Learner, Recorder
+from fastai.learner import Learner, Metric, Recorder
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -108,6 +108,20 @@ def _state_of_model(learn: Learner) -> Snapshot:
     return Snapshot(roots, LARGE, follows=lambda obj: is_users_code(obj) and not callable(obj))
 
 
+def rewinder(learn: Learner, metrics: Iterable[Metric], model: Snapshot | None = None) -> Callable[[], None]:
+    "Call it before the first batch. The result undoes what the batches have left, so that they can be run again."
+    collectors = [cb for cb in learn.cbs if is_users_class(type(cb)) or isinstance(cb, GatherPredsCallback)]
+    snapshots = model or _state_of_model(learn), Snapshot(collectors, SMALL), Snapshot(metrics)
+    rng_state = generator_state(device_of(learn))
+
+    def rewind() -> None:
+        for snapshot in snapshots:
+            snapshot.restore()
+        set_generator_state(rng_state, device_of(learn))
+
+    return rewind
+
+
 def _reads_any(learn: Learner, changes: list[Rebound | Contents]) -> bool:
     rebound = [(change, change.read()) for change in changes if isinstance(change, Rebound)]
     if len(rebound) < len(changes):  # what is changed in place has been read
@@ -160,11 +174,8 @@ class Fallback:
     @contextmanager
     def trying(self) -> Iterator[None]:
         "Around the batches. If they have to be given up, undo what they have left, and start again."
-        device = device_of(self.learn)
-        collectors = [cb for cb in self.learn.cbs if is_users_class(type(cb)) or isinstance(cb, GatherPredsCallback)]
         self._model = _state_of_model(self.learn)
-        snapshots = self._model, Snapshot(collectors, SMALL), Snapshot(member.metric for member in self.pool.members)
-        rng_state = generator_state(device)
+        rewind = rewinder(self.learn, [member.metric for member in self.pool.members], self._model)
         try:
             yield
             return
@@ -175,9 +186,7 @@ class Fallback:
             self.reason, self._has_failed = CannotShard(cause, "take those items out of the dataset"), True
         except CannotShard as reason:  # kept without its traceback, which holds batches
             self.reason, self._has_failed = CannotShard(reason.cause, reason.cure), True
-        for snapshot in snapshots:
-            snapshot.restore()
-        set_generator_state(rng_state, device)
+        rewind()
         self.pool.start_again()
         raise StartAgain
 

@@ -112,7 +112,8 @@ class Run:
         callbacks = [cb for cb in callbacks_of(self.learn, Hooks) if cb.run]
         kinds = [kind for cb in callbacks for kind in type(cb).shares]
         if self.is_ours:
-            for module in ("gathering.gather", "control.fastai_callbacks"):  # `load_learner` may not have needed them
+            # `load_learner` may not have needed these.
+            for module in ("gathering.gather", "metrics.runs", "control.fastai_callbacks"):
                 import_module(f"fastai_distmetrics.{module}")
             kinds = [*_IN_EVERY_RUN.values(), *kinds]
         return sorted([*map(self.shared, dict.fromkeys(kinds)), *callbacks], key=attrgetter("order"))

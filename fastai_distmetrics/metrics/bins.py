@@ -10,34 +10,16 @@ __all__ = []
 # %% ../../nbs/api/metrics/bins.ipynb #b5e93f59
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import digamma
 from torch import Tensor
 
+from fastai_distmetrics.metrics.areas import Steps
 from fastai_distmetrics.metrics.inputs import Array, blocks, valid_labels
-from fastai_distmetrics.metrics.stream import ratio
-
-# %% ../../nbs/api/metrics/bins.ipynb #5bf3302c
-def log_odds(
-    logits: Tensor,  # `N,C,M`
-) -> Tensor:
-    "`log(p / (1 - p))` of the softmax over axis 1: each logit, minus the log-sum-exp of the other classes."
-    if logits.shape[1] == 2:
-        return logits - logits.flip(1)
-    top, where = logits.max(1, keepdim=True)
-    rest = logits.scatter(1, where, -math.inf)
-    second = rest.amax(1, keepdim=True).clamp_min(torch.finfo(logits.dtype).min)
-    shares = rest.sub_(second).exp_()  # relative to the runner-up, so that the top class's own odds cannot underflow
-    total = shares.sum(1, keepdim=True)
-    # For each class: the log of the others' total, relative to the top class.
-    others = shares.neg_().add_(total).mul_((second - top).exp()).log1p_()
-    odds = others.neg_().add_(logits - top)  # right for all but the top class
-    return odds.scatter_(1, where, top - second - total.log())
 
 # %% ../../nbs/api/metrics/bins.ipynb #b5a37144
 _SIGN_BIT = 0x8000
@@ -55,7 +37,7 @@ class Binning:
 
     dtype: torch.dtype  # float16, or bfloat16 for predictions of that type
     bits: int  # how many of its 16 bits are kept
-    center: float  # subtracted first, since the bins are finest near zero
+    center: float | tuple[float, ...]  # subtracted first, since the bins are finest near zero; or one for each label
     is_softmax: bool = False  # a softmax's scores hardly ever fit 16 bits exactly, so nobody checks
 
     @property
@@ -63,12 +45,19 @@ class Binning:
         "Whether every bin counts as rounded, with no look at the scores."
         return self.bits < 16 or self.is_softmax
 
+    def of_labels(self, labels: slice) -> "Binning":
+        "For scores that have only those."
+        return replace(self, center=self.center[labels]) if isinstance(self.center, tuple) else self
+
+    def _centers(self, scores: Tensor) -> Tensor:
+        return torch.tensor(self.center, dtype=torch.float64).view(-1, 1).to(scores.device, non_blocking=True)
+
     def keys(
         self,
         scores: Tensor,  # Logits
     ) -> Tensor:
         "Each score's 16 bits, as int16."
-        return (scores.double() - self.center if self.center else scores).to(self.dtype).view(torch.int16)
+        return (scores.double() - self._centers(scores) if self.center else scores).to(self.dtype).view(torch.int16)
 
     def is_rounded(
         self,
@@ -77,7 +66,7 @@ class Binning:
     ) -> Tensor:
         "Where a score does not fit its 16 bits exactly."
         value = keys.view(self.dtype)
-        return scores != (value.double() + self.center if self.center else value)
+        return scores != (value.double() + self._centers(scores) if self.center else value)
 
     def descending(self) -> Array:
         "The bins, from the highest score to the lowest. The two zeros are neighbours."
@@ -100,7 +89,7 @@ class Binning:
         # The edge is halfway between them. A score just there rounds to the even code, so an odd one starts higher.
         edges: Array = np.where(value == math.inf, below, np.fmax((value + below) / 2, -math.inf))
         just_above = np.nextafter(edges.astype(np.float32), np.float32(math.inf))
-        return np.where((lowest % 2 == 1) & np.isfinite(edges), just_above, edges) + self.center
+        return np.asarray(np.where((lowest % 2 == 1) & np.isfinite(edges), just_above, edges) + np.array(self.center))
 
 # %% ../../nbs/api/metrics/bins.ipynb #f2481202
 def bin_plain(
@@ -172,7 +161,7 @@ def bin_fast(
     added = torch.zeros_like(counts, dtype=torch.int32) if uses_scratch else counts
 
     def add(sign: int, group: slice, scores: Tensor, target: Tensor) -> bool:
-        cells = _cells(rounded, scores, target, ignore_index, binning)
+        cells = _cells(rounded, scores, target, ignore_index, binning.of_labels(group))
         if cells is None:
             return False
         totals = added[group].view(-1)
@@ -284,14 +273,6 @@ def are_labels(
     return int(top) < n_classes
 
 # %% ../../nbs/api/metrics/bins.ipynb #61f03904
-class Table(NamedTuple):
-    "What `roc_auc` and `average_precision` take: a row for each label, and columns from the highest score down."
-
-    negatives: Array
-    positives: Array
-    rounded: Array  # for each column, whether it may hold unequal scores
-
-
 class Points(NamedTuple):
     "One label's thresholds from the highest down, and how many items each adds to those above it."
 
@@ -308,18 +289,18 @@ class Histogram:
     rounded: Tensor
     binning: Binning
 
-    def tables(
+    def steps(
         self,
         labels: range | None,  # `None` pools all labels into one
-    ) -> Iterator[Table]:
-        "The table of `labels`, a few of them at a time."
+    ) -> Iterator[Steps]:
+        "Those of `labels`, a few of them at a time."
         rounded = self.rounded.cpu().numpy() > 0
         rounded |= np.count_nonzero(rounded) > _MAX_ROUNDED_BINS
         rounded[0] |= rounded[len(rounded) // 2]  # the two zeros are one bin
         counts = self.counts.sum(0, keepdim=True) if labels is None else self.counts[labels.start : labels.stop]
         for part in counts.split(max(1, 2**16 // counts.shape[2])):
             bins, negatives, positives = self._sorted(part)
-            yield Table(negatives, positives, rounded[bins])
+            yield Steps.of_bins(negatives, positives, rounded[bins])
 
     def points(
         self,
@@ -328,13 +309,17 @@ class Histogram:
         "The points of each label's curve."
         for label in labels:
             bins, negatives, positives = self._sorted(self.counts[label : label + 1])
-            yield Points(self.binning.lower_edges(bins), negatives[0], positives[0])
+            edges = self.binning.of_labels(slice(label, label + 1)).lower_edges(bins)
+            yield Points(edges, negatives[0], positives[0])
 
-    def crowded(self) -> float:
-        "The score at which the most positives and negatives share a bin."
-        bins, negatives, positives = self._sorted(self.counts.sum(0, keepdim=True))
-        most_pairs = (negatives * positives.astype(float)).argmax()
-        return float(self.binning.lower_edges(bins[[most_pairs]])[0])
+    def crowded(self, are_pooled: bool) -> float | tuple[float, ...]:
+        "The score at which the most positives and negatives share a bin: for each label, or for all together."
+        scores = []
+        for counts in (self.counts.sum(0, keepdim=True) if are_pooled else self.counts).split(1):
+            bins, negatives, positives = self._sorted(counts)
+            fullest = bins[np.argsort((negatives * positives.astype(float))[0])[-1:]]
+            scores.append(float(np.nan_to_num(self.binning.lower_edges(fullest), posinf=0, neginf=0).sum()))
+        return scores[0] if are_pooled else tuple(scores)
 
     def _sorted(self, counts: Tensor) -> tuple[Array, Array, Array]:
         "The bins that are in use, from the highest score down, and their negatives and positives."
@@ -350,36 +335,3 @@ class Histogram:
         if used[0]:
             kept[:, :, bins == 0] += table[:, :, [minus_zero]]
         return bins, kept[:, 0], kept[:, 1]
-
-# %% ../../nbs/api/metrics/bins.ipynb #cd1e15ca
-def roc_auc(
-    negatives: Array,  # Labels by bins, in descending order of score
-    positives: Array,  # The same
-    rounded: Array,  # For each bin, whether it may hold unequal scores
-) -> tuple[Array, Array]:
-    "Each label's area and error bound; NaN for a label without both classes."
-    n, p = negatives.astype(float), positives.astype(float)
-    pairs = p.sum(1) * n.sum(1)
-    area = (n * (p.cumsum(1) - p / 2)).sum(1)
-    return ratio(area, pairs, math.nan), ratio((p * n) @ rounded / 2, pairs, math.nan)
-
-# %% ../../nbs/api/metrics/bins.ipynb #d4953233
-def average_precision(
-    negatives: Array,  # Labels by bins, in descending order of score
-    positives: Array,  # The same
-    rounded: Array,  # For each bin, whether it may hold unequal scores
-) -> tuple[Array, Array]:
-    "Each label's average precision and error bound; 0 for a label without positives."
-    label, where = np.nonzero(positives)
-    n, p = negatives[label, where].astype(float), positives[label, where].astype(float)
-    true, false = positives.cumsum(1)[label, where], negatives.cumsum(1)[label, where]  # with this bin's
-    tied = p * true / (true + false)
-    highest = p * true / (true + false - n)
-    harmonic_sum = digamma(true + false + 1) - digamma(true + false - p + 1)
-    # The difference of two large digammas is rough, so it is held between the limits that it must obey.
-    lowest = np.clip(p - false * harmonic_sum, p * (true - p + 1) / (true + false - p + 1), tied)
-
-    def mean(terms: Array) -> Array:
-        return ratio(np.bincount(label, terms, len(positives)), positives.sum(1))
-
-    return mean(tied), np.maximum(mean((highest - tied) * rounded[where]), mean((tied - lowest) * rounded[where]))

@@ -16,22 +16,19 @@ import numpy as np
 import pandas as pd
 import torch
 from matplotlib.axes import Axes
-from torch import Tensor
+from matplotlib.figure import Figure
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.metrics.inputs import Ignored, Inputs, Task, TaskKind, block_size, blocks, valid_labels
-from fastai_distmetrics.metrics.stream import StreamMetric, ratio
+from fastai_distmetrics.metrics.inputs import Ignored, Inputs, Reading, Task, TaskKind, ratio
+from fastai_distmetrics.metrics.states import Confidences, Probabilities, SquaredErrors, State
+from fastai_distmetrics.metrics.stream import StreamMetric
 
 # %% ../../nbs/api/metrics/calibration.ipynb #470ac1a8
 class ProbabilityMetric(StreamMetric):
-    """The base of `StreamBrier` and `StreamECE`, whose arguments they share.
+    "The base of `StreamBrier` and `StreamECE`, whose arguments they share."
 
-    It turns each block into probabilities in float64 and checks them. A subclass adds them to its `counts` and `sums`
-    in `_add`.
-    """
-
-    states = {**StreamMetric.states, "sums": (None, "sum")}
-    sums: Tensor
+    states = Probabilities.declared()
+    _state: Probabilities
     higher_is_better = False
 
     def __init__(
@@ -40,38 +37,12 @@ class ProbabilityMetric(StreamMetric):
         task: str | None = None,  # "binary", "multi-class" or "multi-label"; by default, found from the shapes
         axis: int | None = None,  # The class or label axis; by default, found from the shapes
         ignore_index: Ignored = None,  # Targets with this value, or one of these, are left out
-        logits: bool = True,  # Pass `False` if the predictions are probabilities
+        logits: bool | None = None,  # Whether the predictions are logits or probabilities; by default, the loss says
         inputs: Inputs | None = None,  # Turns `(pred, *yb)` into the predictions and the target
         device: str | torch.device | None = None,  # Where the sums live; by default, with the predictions
         name: str | None = None,  # The column's name
     ) -> None:
         super().__init__("macro", axis, ignore_index, logits, device, name, task=task, inputs=inputs)
-
-    def _count(self, task: Task, pred: Tensor, target: Tensor) -> None:
-        self._note_range(pred)
-        is_multi_class = task.kind == TaskKind.MULTI_CLASS
-        for scores, truth in blocks(pred, target, block_size(pred, 2**17, 128)):
-            probs = scores.to(torch.float64, copy=True)
-            if self.logits:
-                probs = probs.softmax(1) if is_multi_class else probs.sigmoid_()
-            labels, valid, n_bad = valid_labels(truth, task.size if is_multi_class else 2, self.ignore_index)
-            usable = self._usable(probs, is_multi_class)
-            self.faults += torch.stack([n_bad, (valid & ~usable).sum()]).to(self.faults.device)
-            self._add(task, probs, labels, valid & usable)
-
-    def _usable(self, probs: Tensor, is_multi_class: bool) -> Tensor:
-        "Where the probabilities lie between 0 and 1, in the shape of the labels."
-        if is_multi_class and self.logits:
-            probs = probs[:, :1]  # a softmax spreads a NaN to all classes, so one tells
-        usable = (probs >= 0) & (probs <= 1)
-        return usable.all(1, keepdim=True) if is_multi_class else usable
-
-    def _recipe(self) -> tuple[object, ...]:
-        return *super()._recipe(), type(self)._add
-
-    def _add(self, task: Task, probs: Tensor, labels: Tensor, valid: Tensor) -> None:
-        "Add a block to the states. `probs` may be overwritten, and holds anything where `valid` is not set."
-        raise NotImplementedError
 
 # %% ../../nbs/api/metrics/calibration.ipynb #68992a01
 class StreamBrier(ProbabilityMetric):
@@ -79,22 +50,11 @@ class StreamBrier(ProbabilityMetric):
 
     _name = "brier"
 
-    def _start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
-        self.counts = torch.zeros(1, dtype=torch.int64, device=device)
-        self.sums = torch.zeros(1, dtype=torch.float64, device=device)
-        return task
-
-    def _add(self, task: Task, probs: Tensor, labels: Tensor, valid: Tensor) -> None:
-        if task.kind == TaskKind.MULTI_CLASS:
-            gaps = probs.scatter_(1, labels, probs.gather(1, labels) - 1)  # `probs` minus the one-hot labels
-            errors = gaps.square_().sum(1, keepdim=True)
-        else:
-            errors = probs.sub_(labels).square_()
-        self.counts += valid.sum().to(self.counts.device)
-        self.sums += errors.masked_fill_(~valid, 0).sum().to(self.sums.device)
+    def _new_state(self, reading: Reading) -> State:
+        return SquaredErrors(reading=reading)
 
     def _compute(self, task: Task) -> float:
-        mean = float(ratio(self.sums.item(), self.counts.item(), math.nan))
+        mean = float(ratio(self._state.sums.item(), self.counts.item(), math.nan))
         if task.kind == TaskKind.MULTI_CLASS and task.size == 2:  # the two classes' errors are one error twice
             return mean / 2
         return mean
@@ -124,7 +84,7 @@ class StreamECE(ProbabilityMetric):
                 "low": edges[:-1],
                 "high": edges[1:],
                 "count": count,
-                "confidence": ratio(self.sums.cpu().numpy(), count, math.nan),
+                "confidence": ratio(self._state.sums.cpu().numpy(), count, math.nan),
                 "accuracy": ratio(n_right, count, math.nan),
             }
         )
@@ -132,7 +92,7 @@ class StreamECE(ProbabilityMetric):
     def plot(
         self,
         ax: Axes | None = None,  # Where to draw
-    ) -> Axes:
+    ) -> Figure:
         "Draw the reliability diagram. Points below the diagonal are overconfident, and larger ones hold more items."
         bins = self.reliability().dropna()
         ax = ax or plt.subplots(figsize=(4.5, 4.2), layout="constrained")[1]
@@ -142,30 +102,12 @@ class StreamECE(ProbabilityMetric):
         ax.plot([0, 1], [0, 1], color="grey", linestyle=":")
         ax.set(xlabel="confidence", ylabel="accuracy", xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
         ax.set_title(f"{self.name}: {self.value:.3f}", parse_math=False)
-        return ax
+        return ax.figure.figure
 
-    def _recipe(self) -> tuple[object, ...]:
-        return *super()._recipe(), self.n_bins
-
-    def _start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
-        self.counts = torch.zeros(2, self.n_bins, dtype=torch.int64, device=device)  # the wrong, and the right
-        self.sums = torch.zeros(self.n_bins, dtype=torch.float64, device=device)  # of the confidences
-        return task
-
-    def _add(self, task: Task, probs: Tensor, labels: Tensor, valid: Tensor) -> None:
-        if task.kind == TaskKind.MULTI_CLASS:
-            confidence, guess = probs.max(1, keepdim=True)
-        else:
-            confidence = probs.maximum(1 - probs)
-            guess = probs >= 0.5
-        confidence, is_right, valid = (
-            t.flatten().to(self.counts.device) for t in (confidence.masked_fill_(~valid, 0), guess == labels, valid)
-        )
-        bins = (confidence * self.n_bins).ceil_().long().sub_(1).clamp_min_(0)  # a bin includes its upper edge
-        self.sums.index_add_(0, bins, confidence)
-        self.counts.view(-1).index_add_(0, bins + self.n_bins * is_right, valid.long())
+    def _new_state(self, reading: Reading) -> State:
+        return Confidences(reading=reading, n_bins=self.n_bins)
 
     def _compute(self, task: Task) -> float:
         # A bin's gap, weighted by its number of items, is its total confidence minus its number of right ones.
-        total_gap = (self.sums - self.counts[1]).abs().sum().item()
-        return float(ratio(total_gap, self.counts.sum().item(), math.nan))
+        counts = self.counts.cpu().numpy()
+        return float(ratio(np.abs(self._state.sums.cpu().numpy() - counts[1]).sum(), counts.sum(), math.nan))

@@ -14,10 +14,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.metrics.inputs import Array
-from fastai_distmetrics.metrics.stream import ratio
+from fastai_distmetrics.metrics.inputs import Array, ratio
 from fastai_distmetrics.metrics.table import TableMetric
 
 # %% ../../nbs/api/metrics/confusion.ipynb #84d229ae
@@ -37,7 +37,7 @@ class StreamConfusion(TableMetric):
     ) -> pd.DataFrame:
         "A row for each actual class and a column for each predicted one, named from the vocab."
         normalize = arguments.flag("normalize", normalize)
-        pairs = self._pairs(self._checked_task())
+        pairs = self._matrix(self._checked_task())
         names = self.per_class().index
         cells = ratio(pairs, pairs.sum(1, keepdims=True), math.nan) if normalize else pairs.copy()
         return pd.DataFrame(cells, index=names.rename("actual"), columns=names.rename("predicted"))
@@ -59,7 +59,7 @@ class StreamConfusion(TableMetric):
         self,
         normalize: bool = False,  # Show each row's shares
         ax: Axes | None = None,  # Where to draw
-    ) -> Axes:
+    ) -> Figure:
         "Draw the matrix. Up to 20 classes it shows the numbers, and up to 50 the names."
         matrix = self.matrix(normalize)
         cells = matrix.to_numpy()
@@ -75,13 +75,13 @@ class StreamConfusion(TableMetric):
             ax.set_yticks(range(n), names, parse_math=False)
         if n > 20:
             ax.figure.colorbar(image, ax=ax, shrink=0.7)
-            return ax
+            return ax.figure.figure
         for row, column in np.argwhere(~np.isnan(cells)):
             cell = cells[row, column]
             colour = "white" if cell > top / 2 else "black"
             text = f"{cell:.2f}" if normalize else _short_count(cell)
             ax.text(column, row, text, ha="center", va="center", color=colour, fontsize="small")
-        return ax
+        return ax.figure.figure
 
     def _needs_pairs(self) -> bool:
         return True

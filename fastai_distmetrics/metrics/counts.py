@@ -10,29 +10,22 @@ __all__ = ['CountMetric', 'StreamPrecision', 'StreamRecall', 'StreamF1', 'Stream
 # %% ../../nbs/api/metrics/counts.ipynb #328858e8
 import math
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import logit
 from torch import Tensor
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.metrics.inputs import Array, Ignored, Inputs, Task, TaskKind, block_size, blocks
-from fastai_distmetrics.metrics.stream import StreamMetric, ratio
-from fastai_distmetrics.metrics.tally import (
-    Masks,
-    label_counts,
-    tally_classes_fast,
-    tally_classes_plain,
-    thresholded,
-)
-from fastai_distmetrics.ranks.ranks import warn_once
+from fastai_distmetrics.metrics.inputs import Array, Ignored, Inputs, Reading, Task, TaskKind, ratio
+from fastai_distmetrics.metrics.states import Counts, ItemCounts, State
+from fastai_distmetrics.metrics.stream import StreamMetric
 
 # %% ../../nbs/api/metrics/counts.ipynb #49969f95
 Classes = Iterable[int | str] | None
-Counts = TypeVar("Counts", Array, Tensor)
+Numbers = TypeVar("Numbers", Array, Tensor)
 
 
 def _listed(classes: Classes) -> list[int | str] | None:
@@ -46,15 +39,6 @@ def _listed(classes: Classes) -> list[int | str] | None:
     return listed
 
 
-def counting_block(task: Task, pred: Tensor) -> int:
-    "The `limit` for `blocks`. Multi-class temporaries are for each item and not each score, so its blocks are larger."
-    if task.kind != TaskKind.MULTI_CLASS:
-        return block_size(pred, 2**18)
-    whole_image = task.size * min(pred.shape[2], 2**20)  # a part of one would have to be copied
-    cache_sized = min(task.size * 2**17, 2**22)
-    return block_size(pred, on_cpu=max(whole_image, cache_sized), bytes_each=128 / task.size)
-
-
 def chosen_columns(counts: Tensor, chosen: list[int] | None, dim: int) -> Tensor:
     "The `chosen` classes along `dim`, with no wait for the device; all of them for `None`."
     if chosen is None:
@@ -65,23 +49,22 @@ def chosen_columns(counts: Tensor, chosen: list[int] | None, dim: int) -> Tensor
 class CountMetric(StreamMetric):
     """The base of the metrics that count, whose arguments they share.
 
-    `counts` has three rows: each class's hits, predictions and labels. A subclass says in `fraction` how those make a
-    score. The average and `classes` apply only when the value is read, so metrics that differ in them share a state.
+    A subclass says in `fraction` how a class's hits, predictions and labels make a score. The average and `classes`
+    apply only when the value is read, so metrics that differ in them share a state.
     """
 
-    states = {**StreamMetric.states, "counted": (None, "sum"), "item_scores": (None, "sum")}
-    counted: Tensor  # in binary and multi-label, how many items count for each label
-    item_scores: Tensor  # the sum and the number of the items' own scores
+    states = Counts.declared()
     classes: list[int | str] | None
+    _state: Counts
     _averages = (*StreamMetric._averages, "samples")
 
     def __init__(
         self,
-        average: str | None = "macro",  # See the table above
-        thresh: float = 0.5,  # A probability of this or more is a yes; with two classes, it is that of class 1
+        average: str | None = "auto",  # See the table above
+        thresh: float | Decimal = 0.5,  # A probability of this or more is a yes; with two classes, that of class 1
         axis: int | None = None,  # The class or label axis; by default, found from the shapes
         ignore_index: Ignored = None,  # Targets with this value, or one of these, are left out
-        logits: bool = True,  # Pass `False` if the predictions are probabilities
+        logits: bool | None = None,  # Whether the predictions are logits or probabilities; by default, the loss says
         device: str | torch.device | None = None,  # Where the counts live; by default, with the predictions
         name: str | None = None,  # The column's name
         *,
@@ -93,23 +76,26 @@ class CountMetric(StreamMetric):
             raise ValueError(
                 "average='binary' scores class 1, and takes no classes=; for class 0, pass only classes=[0]"
             )
-        self.thresh = arguments.number("thresh", thresh, at_least=0, at_most=1)
+        is_exact = isinstance(thresh, Decimal)
+        checked = arguments.number("thresh", float(thresh) if is_exact else thresh, at_least=0, at_most=1)
+        self.thresh = thresh if is_exact else checked
         self.classes = _listed(classes)
+        average = "macro" if classes is not None and average == "auto" else average
         super().__init__(average, axis, ignore_index, logits, device, name, task=task, inputs=inputs)
 
     def fraction(
         self,
-        hits: Counts,  # True positives, in an array or a tensor
-        predicted: Counts,  # Predicted positives
-        actual: Counts,  # Labelled positives
-    ) -> tuple[Counts, Counts]:
+        hits: Numbers,  # True positives, in an array or a tensor
+        predicted: Numbers,  # Predicted positives
+        actual: Numbers,  # Labelled positives
+    ) -> tuple[Numbers, Numbers]:
         "The numerator and the denominator of a class's score."
         raise NotImplementedError
 
     def per_class(self) -> pd.DataFrame:
         "Each class's score and counts, named from the vocab. A score with a zero denominator is NaN."
         task = self._checked_task()
-        hits, predicted, actual = self._class_counts()
+        hits, predicted, actual = self._state.margins()
         scores = ratio(*self.fraction(hits, predicted, actual), empty=math.nan)
         columns = {self.name: scores, "hits": hits, "predicted": predicted, "support": actual}
         frame = pd.DataFrame(columns, index=pd.Index(self._class_names(task.n_classes), name="class"))
@@ -121,7 +107,7 @@ class CountMetric(StreamMetric):
             return None
         index_of_name = {}
         if any(isinstance(given, str) for given in self.classes):
-            index_of_name = {name: index for index, name in enumerate(self._vocab or ())}
+            index_of_name = {name: index for index, name in enumerate(self._state._vocab or ())}
         chosen = []
         for given in self.classes:
             index = index_of_name.get(given, -1) if isinstance(given, str) else int(given)
@@ -133,113 +119,44 @@ class CountMetric(StreamMetric):
             raise ValueError(f"{self.name}: classes= has a class twice, in {self.classes}")
         return chosen
 
-    def _recipe(self) -> tuple[object, ...]:
-        return *super()._recipe(), self.thresh, self._extra_state()
-
-    def _extra_state(self) -> object:
-        "What is kept besides the three counts. Only metrics that agree on it share a state, so `id(self)` means none."
-        return id(self) if self.average == "samples" else None
-
-    def _start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
-        self.counts = torch.zeros(3, task.n_classes, dtype=torch.int64, device=device)
-        if task.kind != TaskKind.MULTI_CLASS:
-            self.counted = self.counts.new_zeros(task.size)
+    def _new_state(self, reading: Reading) -> State:
         if self.average == "samples":
-            self.item_scores = torch.zeros(2, dtype=torch.float64, device=device)
-        return task
+            return ItemCounts(reading=reading, thresh=self.thresh, score=self._sample_scores, is_per_position=True)
+        return Counts(reading=reading, thresh=self.thresh)
 
-    def _count(self, task: Task, pred: Tensor, target: Tensor) -> None:
-        for block in blocks(pred, target, counting_block(task, pred)):
-            self._add_block(self.counts, self.counted, task, *block)
-
-    def _add_block(self, counts: Tensor, counted: Tensor, task: Task, pred: Tensor, target: Tensor) -> None:
-        "Add to `counts` of shape `3,C`, or to each row's own in `N,3,C`."
-        if task.kind == TaskKind.MULTI_CLASS:
-            pred = self._with_threshold(task, pred)
-            if not tally_classes_fast(counts, pred, target, self.ignore_index):
-                tally_classes_plain(counts, self.faults, pred, target, self.ignore_index)
-            return
-        self._note_range(pred)
-        masks = thresholded(self.faults, pred, target, self.ignore_index, self._cut, self.logits)
-        added, n_valid = label_counts(*masks, by_row=counts.ndim == 3, binary=task.kind == TaskKind.BINARY)
-        counts += added.to(counts.device)
-        counted += n_valid.to(counts.device)
-        if self.average == "samples" and task.kind == TaskKind.MULTI_LABEL:
-            self._add_item_scores(task, masks)
-
-    @property
-    def _cut(self) -> float:
-        "`thresh`, on the scale of the predictions."
-        return float(logit(self.thresh)) if self.logits else self.thresh
-
-    def _with_threshold(self, task: Task, pred: Tensor) -> Tensor:
-        "Multi-class scores whose highest is the class that `thresh` picks. A NaN stays one."
-        if task.size != 2 or self.thresh == 0.5:  # at the default the higher score wins, which differs only in ties
-            return pred
-        self._note_range(pred)
-        pred = pred.to(torch.promote_types(pred.dtype, torch.float32))
-        score = pred[:, 1] - pred[:, 0] if self.logits else pred[:, 1]  # as the curves have it, so their thresholds fit
-        is_yes = (score >= self._cut).to(pred.dtype)
-        is_usable = ~score.isnan() if self.logits else (score >= 0) & (score <= 1)
-        return torch.stack([1 - is_yes, is_yes.masked_fill(~is_usable, math.nan)], 1)
-
-    def _idle_arguments(self, task: Task) -> dict[str, str]:
-        idle = super()._idle_arguments(task)
-        # Not `logits=False`: where it has no effect it is still true, and it counts as soon as `thresh` is added.
-        if task.kind == TaskKind.MULTI_CLASS and task.size > 2 and self.thresh != 0.5:
-            idle[f"thresh={self.thresh:g}"] = f"the highest of the {task.size} classes' scores is the prediction"
-        return idle
-
-    def _add_item_scores(self, task: Task, masks: Masks) -> None:
-        "For `average='samples'`: score each item over its labels, and keep only the sum."
-        chosen = self._chosen(task)
-        yes, truth, valid = (chosen_columns(mask, chosen, 1) for mask in masks)
-        hits, predicted, actual = (mask.sum(1).double() for mask in (yes & truth, yes, truth))
-        numerator, denominator = self.fraction(hits, predicted, actual)
-        total = torch.where(denominator > 0, numerator / denominator, 0).sum()
-        n_items = valid.any(1).sum().double()
-        self.item_scores += torch.stack([total, n_items]).to(self.item_scores.device)
-
-    def _class_counts(self) -> Array:
-        "The hits, predictions and labels of all classes."
-        return self.counts.cpu().numpy()
-
-    def _compute(self, task: Task) -> float | Array:
-        self._require_two_classes(task)
-        if self.average == "samples":
-            return self._mean_item_score(task)
-        counts = self._class_counts()[:, self._chosen(task) or slice(None)]
-        if self.average == "micro":
-            return float(self._scores(counts.sum(1)))
-        if self.average == "binary":
-            return float(self._scores(counts[:, 1]))
-
-        if task.kind != TaskKind.MULTI_LABEL and self.classes is None:  # scikit-learn knows only the classes that occur
-            counts = counts[:, counts.any(0)]
-            if self.average is None and counts.shape[1] < task.n_classes:
-                self._warn_absent(task, counts.shape[1], "later classes move down in the array")
-        scores = self._scores(counts)
-        if self.average is None:
-            return scores
-        actual = counts[2]
-        weights = actual if self.average == "weighted" and actual.any() else np.ones(len(scores))
-        return float(ratio(scores @ weights, weights.sum(), empty=math.nan))
-
-    def _scores(self, counts: Array) -> Array:
-        hits, predicted, actual = counts
-        return ratio(*self.fraction(hits, predicted, actual))
-
-    def _mean_item_score(self, task: Task) -> float:
-        if task.kind != TaskKind.MULTI_LABEL:
+    def _require_fit(self, task: Task) -> None:
+        super()._require_fit(task)
+        self._chosen(task)
+        if self.average == "samples" and task.kind != TaskKind.MULTI_LABEL:
             raise ValueError(
                 f"{self.name}: average='samples' is for multi-label, but the task is {task.kind}; pass average='micro'"
             )
-        total, n_items = self.item_scores.tolist()
-        return float(total / n_items) if n_items else math.nan
+        if task.kind == TaskKind.MULTI_CLASS and task.size > 2 and self.thresh != 0.5:
+            self._refuse_ignored(f"thresh={self.thresh:g}", f"the highest of {task.size} scores is the prediction")
 
-    def _warn_absent(self, task: Task, n_present: int, effect: str) -> None:
-        problem = f"{self.name}: only {n_present} of {task.n_classes} classes occur, so {effect}, as in scikit-learn"
-        warn_once(self, "absent", f"{problem}. Pass classes=range({task.n_classes}) to keep each in its place.")
+    def _sample_scores(self, table: Tensor) -> Tensor:
+        "Each item's score over its labels."
+        hits, predicted, actual, counted = chosen_columns(table, self._chosen(self._state.task), 2).sum(2).double().T
+        numerator, denominator = self.fraction(hits, predicted, actual)
+        return torch.where(denominator > 0, numerator / denominator, 0).masked_fill(counted == 0, math.nan)
+
+    def _compute(self, task: Task) -> float | Array:
+        average = self._average_for(task)
+        if average == "samples":
+            total, n_items = self._state.item_scores.tolist()
+            return float(ratio(total, n_items, math.nan))
+        counts = self._state.margins(self._chosen(task))
+        if average in ("micro", "binary"):
+            return float(ratio(*self.fraction(*(counts.sum(1) if average == "micro" else counts[:, 1]))))
+        scores = ratio(*self.fraction(*counts))
+        if average is None:
+            return scores
+        weights: Any = np.ones(len(scores))
+        if average == "weighted" and counts[2].any():
+            weights = counts[2]
+        elif task.kind != TaskKind.MULTI_LABEL and self.classes is None:  # scikit-learn knows only those that occur
+            weights = counts.any(0)
+        return float(ratio((scores * weights).sum(), weights.sum(), empty=math.nan))
 
 # %% ../../nbs/api/metrics/counts.ipynb #d3e0e668
 class StreamPrecision(CountMetric):
@@ -247,7 +164,7 @@ class StreamPrecision(CountMetric):
 
     _name = "precision"
 
-    def fraction(self, hits: Counts, predicted: Counts, actual: Counts) -> tuple[Counts, Counts]:
+    def fraction(self, hits: Numbers, predicted: Numbers, actual: Numbers) -> tuple[Numbers, Numbers]:
         return hits, predicted
 
 # %% ../../nbs/api/metrics/counts.ipynb #4be8dc02
@@ -256,7 +173,7 @@ class StreamRecall(CountMetric):
 
     _name = "recall"
 
-    def fraction(self, hits: Counts, predicted: Counts, actual: Counts) -> tuple[Counts, Counts]:
+    def fraction(self, hits: Numbers, predicted: Numbers, actual: Numbers) -> tuple[Numbers, Numbers]:
         return hits, actual
 
 # %% ../../nbs/api/metrics/counts.ipynb #99d96634
@@ -265,7 +182,7 @@ class StreamF1(CountMetric):
 
     _name = "f1"
 
-    def fraction(self, hits: Counts, predicted: Counts, actual: Counts) -> tuple[Counts, Counts]:
+    def fraction(self, hits: Numbers, predicted: Numbers, actual: Numbers) -> tuple[Numbers, Numbers]:
         return 2 * hits, predicted + actual
 
 # %% ../../nbs/api/metrics/counts.ipynb #21c04c4b
@@ -283,11 +200,5 @@ class StreamFBeta(CountMetric):
         self.beta = float(arguments.number("beta", beta, at_least=0, is_finite=True))
         super().__init__(*args, **kwargs)
 
-    def _idle_arguments(self, task: Task) -> dict[str, str]:
-        idle = super()._idle_arguments(task)
-        if self.average == "micro" and self.classes is None and task.kind != TaskKind.MULTI_LABEL and self.beta != 1:
-            idle[f"beta={self.beta:g}"] = "with average='micro' over all classes, precision and recall are equal"
-        return idle
-
-    def fraction(self, hits: Counts, predicted: Counts, actual: Counts) -> tuple[Counts, Counts]:
+    def fraction(self, hits: Numbers, predicted: Numbers, actual: Numbers) -> tuple[Numbers, Numbers]:
         return (1 + self.beta**2) * hits, predicted + self.beta**2 * actual

@@ -10,28 +10,26 @@ __all__ = []
 # %% ../../nbs/api/metrics/curve_state.ipynb #769daf57
 import math
 import operator
-import weakref
 from collections import defaultdict
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
-from fastai.learner import Learner
 from torch import Tensor
 
-from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.metrics.bins import Binning, Histogram, are_labels, as_array, bin_fast, bin_plain
-from fastai_distmetrics.metrics.inputs import Array, Task, TaskKind, block_size, blocks, plain_pair, valid_labels
+from fastai_distmetrics.metrics.inputs import Array, Hints, Task, TaskKind, block_size, blocks, valid_labels
 from fastai_distmetrics.metrics.kept import ExactScores, KeptRows
 from fastai_distmetrics.metrics.scale import Scale
-from fastai_distmetrics.metrics.stream import StreamMetric
+from fastai_distmetrics.metrics.states import State, merged_by
 
 # %% ../../nbs/api/metrics/curve_state.ipynb #9448b85a
 _SMALL_BATCH = 2**12  # scores; checking one this small would take longer than copying it
 _MAX_UNCHECKED = 128  # batches
 
 
-def _scale_of(task: Task, logits: bool) -> Scale:
+def scale_of(task: Task, logits: bool) -> Scale:
     has_softmax = logits and task.kind == TaskKind.MULTI_CLASS
     return Scale(logits, classes=task.size if has_softmax else 1)
 
@@ -57,109 +55,57 @@ def _label_type(task: Task) -> torch.dtype:
     return torch.int32 if task.kind == TaskKind.MULTI_CLASS else torch.int8
 
 # %% ../../nbs/api/metrics/curve_state.ipynb #1ba7acc0
-class CurveState(StreamMetric):
-    """The counting half of `CurveMetric`.
-
-    Each score is in one of three places, and only moves down this list:
+@dataclass(kw_only=True)
+class Scores(State):
+    """Each score is in one of three places, and only moves down this list.
 
     1. `_rows.unchecked`: small batches, copied as they came.
     2. `_rows.checked`: rows whose faults have been counted.
     3. `_histogram`: once `_rows.nbytes` has passed the histogram's size.
-
-    Moving scores replaces `_rows` or `_histogram`, which a follower would not see. So the metrics that share a state
-    list each other in `_sharers`, and whichever of them replaces a part hands it to the rest.
     """
 
-    states = {
-        **{name: state for name, state in StreamMetric.states.items() if name != "counts"},
-        "_rows": (None, operator.add),
-        "_histogram": (None, "sum"),
-        "rounded": (None, "max"),
-    }
-    _rows: KeptRows
-    _histogram: Tensor | None
-    rounded: Tensor  # for each bin, whether it may hold unequal scores; one zero while there is no histogram
     max_mib: float
-    center: float
-    _sharers: "list[weakref.ref[CurveState]]"  # one list for all metrics that have this state
+    center: float  # a logit
+    crowded: float | tuple[float, ...] | None = None  # the scores that take its place in a second pass
+    _rows: KeptRows = merged_by(operator.add)
+    _histogram: Tensor = merged_by("sum")
+    rounded: Tensor = merged_by("max")  # whether each bin may hold unequal scores; at first one zero
 
-    @property
-    def counts(self) -> Tensor:  # type: ignore[override]
-        "The histogram, which is empty while the scores are kept."
-        return self.rounded[:0] if self._histogram is None else self._histogram
+    def arranged(self, pred: Tensor, target: Tensor, hints: Hints) -> tuple[Task, Tensor, Tensor]:
+        "Arranging a small batch takes longer than keeping it, so plain rows skip that once the task is known."
+        reads_plainly = self.task is not None and len(self.reading.ignored) < 2 and self.reading.axis in (None, 1, -1)
+        if reads_plainly and _are_rows(self.task, pred, target):
+            return self.task, pred, target
+        return self.reading.arranged(pred, target, hints)
 
-    def _stop_sharing(self) -> None:
-        super()._stop_sharing()
-        self._sharers = [weakref.ref(self)]
-
-    def state_dict(self) -> StateDict:
-        state = super().state_dict()
-        if self.task is not None:
-            rows = self._rows
-            state["states"]["_rows"] = {"nbytes": rows.nbytes, "checked": rows.checked, "unchecked": rows.unchecked}
-        return state
-
-    def load_state_dict(self, state: StateDict) -> None:
-        super().load_state_dict(state)
-        if self.task is not None:  # the base class has left these two as plain dicts
-            self.task = Task(self.task.kind, self.task.size, Binning(**state["task"]["encoding"]))
-            self._rows = KeptRows(**cast(StateDict, self._rows))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_sharers": []}
-
-    def accumulate(self, learn: Learner) -> None:
-        # Arranging a small batch takes longer than keeping it, so plain rows skip that once the task is known.
-        if self.task is not None and self._reads_plainly():
-            pred, target = plain_pair(learn.pred, learn.y)
-            if _are_rows(self.task, pred, target):
-                self._first_batch = []
-                self._count(self.task, pred, target)
-                return
-        super().accumulate(learn)
-
-    def _reads_plainly(self) -> bool:
-        "Whether it counts for itself, and no argument changes how a batch of rows is read."
-        return not (self._follows or self.inputs or self._also_ignored) and self.axis in (None, 1, -1)
-
-    def _leader(self, learn: Learner) -> StreamMetric | None:
-        leader = super()._leader(learn)
-        self._sharers = leader._sharers if isinstance(leader, CurveState) else []
-        self._sharers.append(weakref.ref(self))
-        return leader
-
-    def _recipe(self) -> tuple[object, ...]:
-        return *super()._recipe(), self.max_mib, self.center
-
-    def _start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
-        binning = self._binning_for(task, pred.dtype)
-        self._rows = KeptRows()
-        self.rounded = torch.zeros(1, dtype=torch.int64, device=device)  # a merge broadcasts it to all bins
-        return Task(task.kind, task.size, binning)
-
-    def _binning_for(self, task: Task, pred_dtype: torch.dtype) -> Binning:
-        "The finest bins that fit `max_mib`."
+    def start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
+        "With the finest bins that fit `max_mib`."
         bytes_per_bin = 8 * (2 * task.size + 1)  # each label's negatives and positives, and `rounded`
         budget = min(self.max_mib * 2**20 - 16, 8 * 2**31)  # less `faults`; and the index of a cell is int32
         bits = min(16, int(budget // bytes_per_bin).bit_length() - 1)
-        if bits < 4 or self.max_mib <= 0:
+        if bits < 4 or budget <= 0:
             needed = math.ceil(16 * bytes_per_bin / 2**20)
-            raise ValueError(f"{self.name}: {task.size} labels need max_mib={needed} or more, not {self.max_mib:g}")
+            raise ValueError(f"The curves of {task.size} labels need max_mib={needed} or more, not {self.max_mib:g}")
+        scale = scale_of(task, self.logits)
+        center = scale.score(self.center) if self.crowded is None else self.crowded
         # Logits of bfloat16 that are binned as they come lose nothing in bins of their own type.
-        bins_as_given = self.logits and task.kind != TaskKind.MULTI_CLASS and not self.center and bits == 16
-        dtype = torch.bfloat16 if bins_as_given and pred_dtype == torch.bfloat16 else torch.float16
-        scale = _scale_of(task, self.logits)
-        return Binning(dtype, bits, scale.score(self.center), is_softmax=scale.classes > 2)
+        bins_as_given = self.logits and task.kind != TaskKind.MULTI_CLASS and not center and bits == 16
+        dtype = torch.bfloat16 if bins_as_given and pred.dtype == torch.bfloat16 else torch.float16
+        self._rows = KeptRows()
+        self.rounded = torch.zeros(1, dtype=torch.int64, device=device)  # a merge broadcasts it to all bins
+        return Task(task.kind, task.size, Binning(dtype, bits, center, is_softmax=scale.classes > 2))
 
     @property
     def _binning(self) -> Binning:
-        assert self.task is not None and isinstance(self.task.encoding, Binning)
-        return self.task.encoding
+        return cast(Binning, self.task.encoding)
 
     @property
-    def _scale(self) -> Scale:
-        assert self.task is not None
-        return _scale_of(self.task, self.logits)
+    def scale(self) -> Scale:
+        return scale_of(self.task, self.logits)
+
+    @property
+    def is_binned(self) -> bool:
+        return self.task is not None and self._rows.nbytes > self._histogram_bytes(self.task)
 
     def _histogram_bytes(self, task: Task) -> int:
         "The bytes of the histogram, which has two int64 counts for each label and bin."
@@ -170,33 +116,31 @@ class CurveState(StreamMetric):
         on_cpu = min((pred.nbytes + self._histogram_bytes(task)) // 64, max(2**18, 128 * task.size))
         return block_size(pred, on_cpu, 12 * max(4, pred.itemsize))
 
-    def _count(self, task: Task, pred: Tensor, target: Tensor) -> None:
+    def add(self, pred: Tensor, target: Tensor) -> None:
+        task = self.task
         if pred.device != self.rounded.device:
             pred, target = pred.to(self.rounded.device), target.to(self.rounded.device)
         self._rows.nbytes += pred.nbytes + target.numel() * _label_type(task).itemsize
-        if self._rows.nbytes > self._histogram_bytes(task):
+        if self.is_binned:
             self._bin_rows(task)
-            self._bin(task, *self._with_three_axes(task, pred, target), self.ignore_index, self.faults)
+            self._bin(task, *self.with_three_axes(task, pred, target), self.reading.ignore_index, self.faults)
         elif pred.numel() > _SMALL_BATCH:
             self._rows.checked += self._checked(task, pred, target)
         else:
             self._rows.unchecked.append((pred.clone(), target.clone()))
             if len(self._rows.unchecked) == _MAX_UNCHECKED:
-                self._check_rows(task)
+                self.check_rows()
 
-    def _with_three_axes(self, task: Task, pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def with_three_axes(self, task: Task, pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         "The batch as `N,C,M`. Each score comes through here once, so this also notes their range."
-        if (
-            task.kind == TaskKind.MULTI_CLASS
-        ):  # only a softmax changes the order of probabilities that are taken for logits
-            self._note_range(pred)
+        is_multi_class = task.kind == TaskKind.MULTI_CLASS
+        if is_multi_class and task.size > 2:  # only such a softmax changes the order of probabilities
+            self.note_range(pred)
         if pred.ndim == 3:
             return pred, target
-        return pred.reshape(-1, task.size, 1), target.reshape(
-            -1, 1 if task.kind == TaskKind.MULTI_CLASS else task.size, 1
-        )
+        return pred.reshape(-1, task.size, 1), target.reshape(-1, 1 if is_multi_class else task.size, 1)
 
-    def _check_rows(self, task: Task) -> None:
+    def check_rows(self) -> None:
         "Check the small batches that wait, with those of one layout together."
         if not self._rows.unchecked:
             return
@@ -206,18 +150,17 @@ class CurveState(StreamMetric):
         checked = list(self._rows.checked)
         for batches in layouts.values():
             preds, targets = zip(*batches, strict=True)
-            checked += self._checked(task, torch.cat(preds), torch.cat(targets))
+            checked += self._checked(self.task, torch.cat(preds), torch.cat(targets))
         self._rows = KeptRows(self._rows.nbytes, checked)
-        self._share()
 
     def _checked(self, task: Task, pred: Tensor, target: Tensor) -> list[tuple[Tensor, Tensor]]:
         "Count the faults of a batch, and copy it as rows, with labels of a small type."
         n_classes = task.size if task.kind == TaskKind.MULTI_CLASS else 2
         parts = []
-        for block, labels in blocks(*self._with_three_axes(task, pred, target), self._piece_size(task, pred)):
+        for block, labels in blocks(*self.with_three_axes(task, pred, target), self._piece_size(task, pred)):
             if not (block.is_cpu and self._is_clean(as_array(block), as_array(labels), n_classes)):
-                labels, valid, n_bad = valid_labels(labels, n_classes, self.ignore_index)
-                self.faults += torch.stack([n_bad, (self._scale.scores(block).isnan() & valid).sum()])
+                labels, valid, n_bad = valid_labels(labels, n_classes, self.reading.ignore_index)
+                self.faults += torch.stack([n_bad, (self.scale.scores(block).isnan() & valid).sum()])
                 labels.masked_fill_(~valid, -1)
             parts.append((_as_rows(block, block.dtype), _as_rows(labels, _label_type(task))))
         return parts
@@ -225,16 +168,16 @@ class CurveState(StreamMetric):
     def _is_clean(self, pred: Array, labels: Array, n_classes: int) -> bool:
         "Whether there is plainly no fault, and nothing to leave out."
         is_usable = np.isfinite(pred).all() if self.logits else pred.min() >= 0 and pred.max() <= 1
-        ignores = self.ignore_index is not None and 0 <= self.ignore_index < n_classes
+        ignores = any(0 <= label < n_classes for label in self.reading.ignored)
         return bool(is_usable) and not ignores and are_labels(labels, n_classes)
 
     def _bin_rows(self, task: Task) -> None:
         "Move the kept rows into a histogram."
-        self._check_rows(task)
+        self.check_rows()
         parts = self._rows.checked
         binning = self._binning
         device = self.rounded.device
-        # Into new tensors: after a merge, a metric that is not among the sharers may hold the old ones.
+        # Into new tensors: after a merge, another state may hold the old ones.
         if self._histogram is None:
             self._histogram = torch.zeros(task.size, 2, 1 << binning.bits, dtype=torch.int64, device=device)
         elif parts:
@@ -245,21 +188,12 @@ class CurveState(StreamMetric):
         self.rounded = self.rounded.expand(1 << binning.bits).clamp(min=int(binning.rounds_all))
         for pred, labels in parts:  # their faults were counted when they were checked
             self._bin(task, pred.to(device), labels.to(device), ignore_index=-1, faults=self.faults.clone())
-        self._share()
-
-    def _share(self) -> None:
-        "Hand this metric's state to those that share it, after a part was replaced."
-        for other in (ref() for ref in self._sharers):
-            # One that was reset has a list of its own, and one that was left out of a merge has seen fewer rows.
-            if other and other._sharers is self._sharers and other._rows.nbytes == self._rows.nbytes:
-                for name in CurveState.states:
-                    setattr(other, name, getattr(self, name))
 
     def _bin(self, task: Task, pred: Tensor, target: Tensor, ignore_index: int | None, faults: Tensor) -> None:
         "Add a batch to the histogram, by the fast kernel wherever that takes it."
-        scale = self._scale
+        scale = self.scale
         binning = self._binning
-        counts = self.counts
+        counts = self._histogram
         piece = self._piece_size(task, pred)
         if scale.classes > 1 and pred.is_cpu and pred.shape[2] == 1:
             pred, target = pred.permute(2, 1, 0), target.permute(2, 1, 0)  # a softmax is faster with a long last axis
@@ -277,18 +211,13 @@ class CurveState(StreamMetric):
             return 2**30
         if scale.classes > 2:  # as many as there is room for
             bytes_each = 1.5 * max(4, pred.itemsize) + 12 / task.size
-            return min(task.size << 18, int((pred.nbytes + self.counts.nbytes) / bytes_each))
+            return min(task.size << 18, int((pred.nbytes + self._histogram.nbytes) / bytes_each))
         return piece
 
-    def _checked_task(self) -> Task:
-        if self.task is not None:
-            self._check_rows(self.task)
-        return super()._checked_task()
-
-    def _counted(self) -> ExactScores | Histogram:
+    def counted(self) -> ExactScores | Histogram:
         "The state, ready to be read."
-        task = self._checked_task()
-        if self._rows.nbytes <= self._histogram_bytes(task):
-            return ExactScores(self._rows.checked, task.size, self._scale)
-        self._bin_rows(task)
-        return Histogram(self.counts, self.rounded, self._binning)
+        self.check_rows()
+        if not self.is_binned:
+            return ExactScores(self._rows.checked, self.task.size, self.scale)
+        self._bin_rows(self.task)
+        return Histogram(self._histogram, self.rounded, self._binning)

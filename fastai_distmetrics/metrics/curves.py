@@ -9,33 +9,31 @@ __all__ = ['CurveMetric', 'StreamRocAuc', 'StreamAveragePrecision']
 
 # %% ../../nbs/api/metrics/curves.ipynb #e5de83f6
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from decimal import Decimal, localcontext
+from typing import Any, NamedTuple, cast
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from scipy.special import expit
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.metrics.bins import Histogram, average_precision, roc_auc
-from fastai_distmetrics.metrics.curve_state import CurveState
-from fastai_distmetrics.metrics.goal import RATES, Goal, rates_at
-from fastai_distmetrics.metrics.inputs import Array, Ignored, Inputs, Task, TaskKind
-from fastai_distmetrics.metrics.stream import ratio
-from fastai_distmetrics.ranks.ranks import warn_once
+from fastai_distmetrics.core.combining import EMPTY
+from fastai_distmetrics.core.nested import StateDict
+from fastai_distmetrics.metrics.areas import RATES, Curve, Goal, rates_at
+from fastai_distmetrics.metrics.bins import Binning, Histogram
+from fastai_distmetrics.metrics.curve_state import Scores
+from fastai_distmetrics.metrics.inputs import Array, Ignored, Inputs, Reading, Task, TaskKind, ratio
+from fastai_distmetrics.metrics.kept import KeptRows
+from fastai_distmetrics.metrics.states import State
+from fastai_distmetrics.metrics.stream import NoValue, StreamMetric
 
 # %% ../../nbs/api/metrics/curves.ipynb #65280c1f
-class _Default(str):
-    "An argument's default, which can be told from the same word when a user has typed it."
-
-
-_NOT_GIVEN = _Default("macro")
-
-
 class _Areas(NamedTuple):
     "One entry for each label."
 
@@ -52,24 +50,22 @@ class _Totals(NamedTuple):
     true_positives: Array
 
 # %% ../../nbs/api/metrics/curves.ipynb #853f755d
-class CurveMetric(CurveState):
-    """The base of the metrics of a curve, whose arguments and methods they share.
+class CurveMetric(StreamMetric):
+    "The base of the metrics of a curve, whose arguments and methods they share."
 
-    It only reads: `CurveState` does the counting, and gives kept and binned scores in the same form.
-    """
-
-    higher_is_better = True
-    _area: Callable[..., tuple[Array, Array]]  # from a `Table` to each label's value and error bound
-    _may_mean_class_1 = False  # no average was given, and the user has not been told what that means for two classes
-    _undefined: str  # ends the warning about labels that have no value
+    states = Scores.declared()
+    _state: Scores
+    _formula: str  # as `Curve` names it
+    _crowded: float | tuple[float, ...] | None = None  # set for a second pass
+    _has_second_chance = False  # set for a first pass that can be followed by one
 
     def __init__(
         self,
-        average: str | None = _NOT_GIVEN,  # "macro", "weighted", "micro", "binary" (class 1 of two), or `None` for all
+        average: str | None = "auto",  # "binary" for two classes, else "macro"; or "weighted", "micro", `None` for all
         axis: int | None = None,  # The class or label axis; by default, found from the shapes
         ignore_index: Ignored = None,  # Targets with this value, or one of these, are left out
-        logits: bool = True,  # Pass `False` if the predictions are probabilities
-        tolerance: float = 1e-3,  # Warn when the error bound is above this
+        logits: bool | None = None,  # Whether the predictions are logits or probabilities; by default, the loss says
+        tolerance: float = 1e-3,  # The most by which the value may be off
         max_mib: float = 256,  # The budget of the state
         center: float = 0.0,  # The logit around which the bins are finest
         device: str | torch.device | None = None,  # Where the state lives; by default, with the predictions
@@ -81,16 +77,7 @@ class CurveMetric(CurveState):
         self.tolerance = arguments.number("tolerance", tolerance, at_least=0)
         self.max_mib = arguments.number("max_mib", max_mib, above=0, unit="MiB")
         self.center = float(arguments.number("center", center, is_finite=True))
-        if average is _NOT_GIVEN:
-            self._may_mean_class_1 = True
-            average = "macro"
         super().__init__(average, axis, ignore_index, logits, device, name, task=task, inputs=inputs)
-
-    def _idle_arguments(self, task: Task) -> dict[str, str]:
-        idle = super()._idle_arguments(task)
-        if task.size == 1 and self.average in ("micro", "weighted"):
-            idle[f"average={self.average!r}"] = "one score for each item makes one curve"
-        return idle
 
     @property
     def error_bound(self) -> float | Array:
@@ -119,9 +106,8 @@ class CurveMetric(CurveState):
 
     def best_threshold(self) -> pd.DataFrame:
         "For each label, the point of its precision-recall curve with the best F1."
-        labels = range(self._checked_task().size)
-        points = [_point_of_best_f1(_pr(*totals)) for totals in self._totals(labels)]
-        return pd.DataFrame(points, index=self._labels())
+        points = [self._point_of_best_f1(*totals) for totals in self._totals(range(self._checked_task().size))]
+        return pd.DataFrame(points, self._labels(), ["precision", "recall", "f1", "threshold", "logit"])
 
     def threshold_for(
         self,
@@ -138,7 +124,7 @@ class CurveMetric(CurveState):
         self,
         labels: Sequence[Any] | None = None,  # Names or indices; by default, the first ten
         ax: Axes | None = None,  # Where to draw
-    ) -> Axes:
+    ) -> Figure:
         "Draw this metric's curve for each label."
         ax = ax or plt.subplots(figsize=(4.5, 4.2), layout="constrained")[1]
         values = self._each_label().values
@@ -149,82 +135,107 @@ class CurveMetric(CurveState):
         for text, i in zip(legend.get_texts(), chosen, strict=True):
             text.set(text=f"{names[i]}: {values[i]:.3f}", parse_math=False)
         ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-        return ax
+        return ax.figure.figure
 
-    def _thresholds(self, goal: Goal) -> pd.DataFrame:
-        points = [self._point(goal, *totals) for totals in self._totals(range(self._checked_task().size))]
-        return pd.DataFrame(points, self._labels(), ["threshold", *RATES, "logit"], dtype=float)
+    def state_dict(self) -> StateDict:
+        state = super().state_dict()
+        if self.task is not None:
+            state["states"]["_rows"] = dict(vars(self._state._rows))
+        return state
 
-    def _point(self, goal: Goal, logit: Array, false: Array, true: Array) -> dict[str, float]:
-        "The threshold lies halfway to the next lower logit, so that rounding cannot carry it across either."
-        rates = rates_at(true, false, true[-1:].sum(), false[-1:].sum())
-        place = goal.best_place(rates)
-        if place is None:
-            return {}
-        cut = logit[place]
-        below = logit[place + 1] if place + 1 < len(logit) else -math.inf
-        if self.logits and not isinstance(self._counted(), Histogram):  # the edge of a bin has to stay where it is
-            cut = max(cut - 1, (cut + below) / 2) if math.isfinite(cut + below) else cut - 1
-        threshold = float(_probability(cut))
-        if below > -math.inf and threshold <= expit(below):
-            problem = f"{self.name}: no probability lies between the logits {below:.6g} and {logit[place]:.6g}"
-            warn_once(self, "saturated", f"{problem}, so thresh= cannot give this point. Use the column 'logit'.")
-        return {"threshold": threshold, "logit": cut} | {name: rate[place] for name, rate in rates.items()}
+    def load_state_dict(self, state: StateDict) -> None:
+        super().load_state_dict(state)
+        if self.task is not None:  # the base class has left these two as plain dicts
+            self.task = Task(self.task.kind, self.task.size, Binning(**state["task"]["encoding"]))
+            self._state._rows = KeptRows(**cast(StateDict, self._state._rows))
 
-    def _draw(self, ax: Axes, logit: Array, false: Array, true: Array) -> Line2D:
-        raise NotImplementedError
+    def _new_state(self, reading: Reading) -> State:
+        return Scores(reading=reading, max_mib=self.max_mib, center=self.center, crowded=self._crowded)
 
-    def _areas(self, labels: range | None) -> _Areas:
+    def _require_fit(self, task: Task) -> None:
+        super()._require_fit(task)
+        if task.size == 1 and self.average in ("micro", "weighted"):
+            self._refuse_ignored(f"average={self.average!r}", "one score for each item makes one curve")
+
+    def _require_no_fault(self, task: Task) -> None:
+        self._state.check_rows()
+        super()._require_no_fault(task)
+
+    def _curve(self, task: Task) -> Curve:
+        scores_absent = self._formula == "average_precision" and (task.kind == TaskKind.MULTI_LABEL or self._is_of_0_3)
+        return Curve(self._formula, self._average_for(task), scores_absent=scores_absent)
+
+    def _scored(self, task: Task) -> range:
+        "The labels that the value is made of."
+        return range(task.size - 1 if self._average_for(task) == "binary" else 0, task.size)
+
+    def _areas(self, task: Task, labels: range | None) -> _Areas:
         "Those of `labels`; or for `None`, one of all labels pooled."
-        parts = [_Areas(*self._area(*table), table.positives.sum(1)) for table in self._counted().tables(labels)]
-        return _Areas(*(np.concatenate(field) for field in zip(*parts, strict=True)))
+        curve = self._curve(task)
+        parts = [(curve.values(s), curve.bounds(s), s.own.sum(1)) for s in self._state.counted().steps(labels)]
+        values, bounds, support = map(np.concatenate, zip(*parts, strict=True))
+        return _Areas(values, bounds, support.astype(np.int64))
 
     def _each_label(self) -> _Areas:
-        return self._areas(range(self._checked_task().size))
+        task = self._checked_task()
+        return self._areas(task, range(task.size))
 
     def _averaged(self, task: Task) -> tuple[float | Array, float | Array]:
         "The value and its error bound. Both are means with the same weights, so the bound still holds."
-        self._require_two_classes(task)
-        if self.average == "micro":
-            labels = None
-        elif self.average == "binary":
-            labels = range(task.size - 1, task.size)
-        else:
-            labels = range(task.size)
-        values, bounds, support = self._areas(labels)
-        is_nan = np.isnan(values)
-        n_undefined = np.count_nonzero(is_nan | (support == 0))
-        if n_undefined:
-            problem = f"{self.name}: {n_undefined} of {len(values)} label(s) {self._undefined}"
-            warn_once(self, "undefined", f"{problem}. The metric's per_class() shows which.")
-        if self.average is None:
+        curve = self._curve(task)
+        values, bounds, support = self._areas(task, None if curve.average == "micro" else self._scored(task))
+        if curve.average is None:
             return values, bounds
-
-        weights = support if self.average == "weighted" else np.ones(len(values))
-        weights = weights * ~is_nan
-        empty = math.nan if is_nan.all() else 0.0
-        value, bound = (float(ratio(np.nan_to_num(x) @ weights, weights.sum(), empty)) for x in (values, bounds))
-        return value, bound
+        return float(curve.mean(values, support)), float(np.nan_to_num(curve.mean(values, support, of=bounds)))
 
     def _compute(self, task: Task) -> float | Array:
         value, bound = self._averaged(task)
-        worst = np.max(np.nan_to_num(bound))
-        if worst > self.tolerance:
-            problem = f"{self.name} has an error bound of {worst:.2g}, above tolerance={self.tolerance:g}"
-            warn_once(self, "bound", f"{problem}. {self._advice()}")
-        return value
-
-    def _advice(self) -> str:
-        histogram = self._counted()
-        assert isinstance(histogram, Histogram)
-        if histogram.binning.bits < 16:
-            n_bins = 1 << histogram.binning.bits
-            return f"max_mib={self.max_mib:g} allows only {n_bins} bins a label: raise max_mib, or tolerance."
-        crowded = self._scale.logit(np.array([histogram.crowded()]))[0]
-        return (
-            f"Positives and negatives share bins, most of all near the logit {crowded:.6g}. If the scores are packed "
-            f"in a narrow range, pass center={crowded:.6g}; otherwise raise tolerance, or use fastai's exact metric."
+        if np.max(bound) <= self.tolerance:
+            return value
+        if self._has_second_chance:
+            return EMPTY
+        counted, fixes = cast(Histogram, self._state.counted()), []
+        if self._state.crowded is None:
+            (logit,) = self._state.scale.logit(np.array([counted.crowded(are_pooled=True)]))
+            fixes.append(f"pass center={logit:.6g} if the scores are packed there")
+        if counted.binning.bits < 16:
+            fixes.append(f"raise max_mib, which allows {2**counted.binning.bits} bins a label")
+        raise NoValue(
+            f"{self.name} has no value, because its binned scores may put it off by {np.max(bound):.2g}. To get one, "
+            f"{', or '.join([*fixes, 'raise tolerance'])}."
         )
+
+    def _where_to_bin(self) -> float | tuple[float, ...] | None:
+        "After a pass whose bins were too coarse, the scores around which to bin a second one."
+        state = self._state
+        if not state.is_binned or state.faults.any() or np.max(self._averaged(state.task)[1]) <= self.tolerance:
+            return None
+        return cast(Histogram, state.counted()).crowded(are_pooled=self.average == "micro")
+
+    def _thresholds(self, goal: Goal) -> pd.DataFrame:
+        points = [self._point(goal, *totals) for totals in self._totals(range(self._checked_task().size))]
+        return pd.DataFrame(points, self._labels(), ["threshold", *RATES, "logit"])
+
+    def _point(self, goal: Goal, logit: Array, false: Array, true: Array) -> dict[str, Any]:
+        rates = rates_at(true, false, true[-1:].sum(), false[-1:].sum())
+        return self._row(logit, goal.best_place(rates), rates)
+
+    def _point_of_best_f1(self, logit: Array, false: Array, true: Array) -> dict[str, Any]:
+        curve = _pr(logit, false, true)
+        return self._row(logit, int(curve["f1"].argmax()) if len(logit) else None, curve)
+
+    def _row(self, logit: Array, place: int | None, rates: dict[str, Array]) -> dict[str, Any]:
+        "The threshold lies halfway to the next lower logit, so that rounding cannot carry it across either."
+        if place is None:
+            return {}
+        cut, below = logit[place], logit[place + 1] if place + 1 < len(logit) else -math.inf
+        if self._state.logits and not self._state.is_binned:  # the edge of a bin has to stay where it is
+            cut = max(cut - 1, (cut + below) / 2) if math.isfinite(cut + below) else min(cut - 1, max(below + 1, 0))
+        threshold = _exact_probability(cut) if self._state.logits else float(_probability(cut))
+        return {name: rate[place] for name, rate in rates.items()} | {"threshold": threshold, "logit": cut}
+
+    def _draw(self, ax: Axes, logit: Array, false: Array, true: Array) -> Line2D:
+        raise NotImplementedError
 
     def _labels(self) -> "pd.Index[Any]":
         size = self._checked_task().size
@@ -245,8 +256,8 @@ class CurveMetric(CurveState):
         raise ValueError(f"label must be an index or one of {shown}, not {label!r}")
 
     def _totals(self, labels: Sequence[int]) -> Iterator[_Totals]:
-        for scores, negatives, positives in self._counted().points(labels):
-            yield _Totals(self._scale.logit(scores), negatives.cumsum(), positives.cumsum())
+        for scores, negatives, positives in self._state.counted().points(labels):
+            yield _Totals(self._state.scale.logit(scores), negatives.cumsum(), positives.cumsum())
 
     def _totals_of(self, label: Any) -> _Totals:
         return next(self._totals([self._index(label)]))
@@ -258,33 +269,39 @@ def _probability(logit: Array) -> Array:
     return threshold
 
 
+def _exact_probability(logit: float) -> float | Decimal:
+    "A float cannot tell probabilities apart that lie too near 1, or 0. There it is a `Decimal`, with all its digits."
+    if -700 < logit < 15 or not math.isfinite(logit):
+        return float(_probability(np.array(logit)))
+    with localcontext(prec=20 + int(max(logit, 0) / math.log(10))):
+        return 1 / (1 + Decimal(abs(logit) * 1e-12 - logit).exp())
+
+
+def _thresholds_of(logit: Array) -> Array:
+    "NaN where a float cannot tell a score from the next lower one."
+    thresholds = _probability(logit)
+    return np.where(thresholds > np.r_[expit(logit[1:]), -1][: len(logit)], thresholds, math.nan)
+
+
 def _roc(logit: Array, false: Array, true: Array) -> dict[str, Array]:
     "The columns of a ROC curve, which starts at a threshold that no item reaches."
     false, true = np.r_[0, false], np.r_[0, true]
     rates = {"fpr": ratio(false, false[-1], math.nan), "tpr": ratio(true, true[-1], math.nan)}
-    return rates | {"threshold": np.r_[1.0, _probability(logit)], "logit": np.r_[math.inf, logit]}
+    return rates | {"threshold": np.r_[1.0, _thresholds_of(logit)], "logit": np.r_[math.inf, logit]}
 
 
 def _pr(logit: Array, false: Array, true: Array) -> dict[str, Array]:
     "The columns of a precision-recall curve."
     total = true[-1:].sum()  # 0 if there is no point
     scores = {"precision": ratio(true, true + false), "recall": ratio(true, total, math.nan)}
-    return scores | {"f1": ratio(2 * true, true + false + total), "threshold": _probability(logit), "logit": logit}
-
-
-def _point_of_best_f1(curve: dict[str, Array]) -> dict[str, float]:
-    if not len(curve["f1"]):
-        return dict.fromkeys(curve, math.nan)
-    best = curve["f1"].argmax()
-    return {name: column[best] for name, column in curve.items()}
+    return scores | {"f1": ratio(2 * true, true + false + total), "threshold": _thresholds_of(logit), "logit": logit}
 
 # %% ../../nbs/api/metrics/curves.ipynb #8fa99e21
 class StreamRocAuc(CurveMetric):
     "The area under the ROC curve."
 
     _name = "roc_auc"
-    _area = staticmethod(roc_auc)
-    _undefined = "have only positives or only negatives, and are left out"
+    _formula = "roc_auc"
 
     def _draw(self, ax: Axes, logit: Array, false: Array, true: Array) -> Line2D:
         curve = _roc(logit, false, true)
@@ -296,21 +313,7 @@ class StreamAveragePrecision(CurveMetric):
     "The area under the precision-recall curve, as a sum of steps."
 
     _name = "avg_precision"
-    _area = staticmethod(average_precision)
-    _undefined = "have no positives, and count as 0"
-
-    def _compute(self, task: Task) -> float | Array:
-        value = super()._compute(task)
-        if self._may_mean_class_1 and task.kind == TaskKind.MULTI_CLASS and task.size == 2:
-            self._may_mean_class_1 = False  # so that the second value is computed only once
-            warn_once(
-                self,
-                "two classes",
-                f"{self.name} is {value:.3f}, the mean over both classes. For class 1 alone, which is what fastai's "
-                f"APScoreBinary gives ({self._each_label().values[1]:.3f} here), pass average='binary'. To keep the "
-                "mean, pass average='macro'.",
-            )
-        return value
+    _formula = "average_precision"
 
     def _draw(self, ax: Axes, logit: Array, false: Array, true: Array) -> Line2D:
         curve = _pr(logit, false, true)

@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_distmetrics.metrics.bins import Points, Table, as_array
+from fastai_distmetrics.metrics.areas import Steps
+from fastai_distmetrics.metrics.bins import Points, as_array
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.metrics.scale import RowSoftmax, Scale
 
@@ -65,12 +66,10 @@ def _count_below_few(scores: Array, steps: Array) -> tuple[Array, Array]:
     return _count_below(scores, steps) if has_ties else (below, below)
 
 
-def _table(scores: Array, is_positive: Array, is_negative: Array) -> Table:
-    """The table of some labels, which have a row in each argument. It overwrites `scores`.
+def _steps(scores: Array, is_positive: Array, is_negative: Array) -> Steps:
+    """Of some labels, which have a row in each argument. It overwrites `scores`.
 
-    The steps are a label's positive scores, sorted. From the lowest score up, the columns are: the gap below the first
-    step, that step, the next gap, and so on to the gap above the last. Labels with fewer positives than the others
-    are padded with steps at infinity, whose columns stay empty.
+    Labels with fewer positives than the others are padded with steps at infinity, which hold none.
     """
     n_positives, n_negatives = (np.array([[np.count_nonzero(row)] for row in t]) for t in (is_positive, is_negative))
     n_labels, n_items = scores.shape
@@ -80,22 +79,14 @@ def _table(scores: Array, is_positive: Array, is_negative: Array) -> Table:
     steps[places <= n_positives] = scores[is_positive]
     steps.sort()
 
-    np.copyto(scores, -math.inf, where=~is_negative)  # these sort first, and are subtracted below
+    np.copyto(scores, -math.inf, where=~is_negative)  # these sort first
     count_below = _count_below_few if 0 < n_steps <= 256 else _count_below
     below, not_above = count_below(scores, steps)
     is_last = np.ones(steps.shape, bool)  # equal positives share the column of the last of them
     is_last[:, :-1] = steps[:, :-1] != steps[:, 1:]
-
-    # Running totals: 0, and then how many lie up to the end of each column.
-    negatives, positives = np.zeros((2, n_labels, 2 * n_steps + 2), np.int64)
-    gap_ends, step_ends = slice(1, -1, 2), slice(2, -1, 2)
-    negatives[:, gap_ends] = below
-    negatives[:, step_ends] = np.where(is_last, not_above, below)
-    negatives[:, -1] = n_items
-    negatives = np.maximum(negatives - (n_items - n_negatives), 0)
-    positives[:, step_ends] = np.minimum(places, n_positives) * is_last
-    positives = np.maximum.accumulate(positives, 1)
-    return Table(np.diff(negatives)[:, ::-1], np.diff(positives)[:, ::-1], rounded=np.zeros(2 * n_steps + 1, bool))
+    reached = np.maximum.accumulate(np.minimum(places, n_positives) * is_last, 1)
+    false, above = (np.minimum(n_items - count, n_negatives)[:, ::-1] for count in (below, not_above))
+    return Steps(np.diff(reached, prepend=0)[:, ::-1], false, above, n_negatives[:, 0])
 
 # %% ../../nbs/api/metrics/kept.ipynb #2ea7ccc2
 @dataclass(frozen=True)
@@ -106,16 +97,16 @@ class ExactScores:
     size: int  # how many classes or labels there are
     scale: Scale
 
-    def tables(
+    def steps(
         self,
         labels: range | None,  # `None` pools all labels into one
-    ) -> Iterator[Table]:
-        "The table of `labels`, a few of them at a time."
+    ) -> Iterator[Steps]:
+        "Those of `labels`, a few of them at a time."
         if labels is None:
             groups = zip(*self._groups(range(self.size)), strict=True)
-            yield _table(*(np.concatenate(arrays).reshape(1, -1) for arrays in groups))
+            yield _steps(*(np.concatenate(arrays).reshape(1, -1) for arrays in groups))
         else:
-            yield from itertools.starmap(_table, self._groups(labels))
+            yield from itertools.starmap(_steps, self._groups(labels))
 
     def points(
         self,

@@ -8,25 +8,21 @@ A screening test has to find 95% of the cases, and is then judged by its false a
 __all__ = ['StreamOperatingPoint']
 
 # %% ../../nbs/api/metrics/operating_point.ipynb #91fde2ff
-import math
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from fastai_distmetrics.metrics.areas import Curve, Goal, rates_at
 from fastai_distmetrics.metrics.curves import CurveMetric
-from fastai_distmetrics.metrics.goal import Goal, rates_at
-from fastai_distmetrics.metrics.inputs import Array, Task, TaskKind
-from fastai_distmetrics.metrics.stream import ratio
-from fastai_distmetrics.ranks.ranks import warn_once
+from fastai_distmetrics.metrics.inputs import Array, Task
 
 # %% ../../nbs/api/metrics/operating_point.ipynb #82fa5345
 class StreamOperatingPoint(CurveMetric):
     "The best value of one rate, among the thresholds at which another is high enough."
 
-    _averages = (*CurveMetric._averages, "auto")
+    _formula = "operating_point"
 
     def __init__(
         self,
@@ -35,7 +31,7 @@ class StreamOperatingPoint(CurveMetric):
         precision: float | None = None,  # The floor: pass one of these three
         recall: float | None = None,
         specificity: float | None = None,
-        average: str | None = "auto",  # As for `CurveMetric`; "auto" is "binary" for two classes, and else "macro"
+        average: str | None = "auto",  # As for `CurveMetric`
         name: str | None = None,  # The column's name
         **kwargs: Any,  # As for `CurveMetric`
     ) -> None:
@@ -55,33 +51,13 @@ class StreamOperatingPoint(CurveMetric):
         return Goal(self.maximize, self.limited, self.floor)
 
     def _average_for(self, task: Task) -> str | None:
-        if self.average != "auto":
-            return self.average
-        return "binary" if task.n_classes == 2 and task.kind != TaskKind.MULTI_LABEL else "macro"
+        return "binary" if self.average == "auto" and task.has_two_classes else super()._average_for(task)
 
-    def _area(self, negatives: Array, positives: Array, rounded: Array) -> tuple[Array, Array]:
-        "Each label's value, and what it would gain if the positives of a bin all lay above its negatives."
-        true, false = positives.cumsum(1), negatives.cumsum(1)
-        totals = positives.sum(1, keepdims=True), negatives.sum(1, keepdims=True)
-        values = self._goal.best(rates_at(true, false, *totals))
-        at_most = self._goal.best(rates_at(true, false - negatives * rounded, *totals))
-        return values, np.nan_to_num(at_most) - np.nan_to_num(values)
+    def _settled(self, task: Task) -> dict[str, Any]:
+        return {"logits": self._state.logits}  # its `average` has always been left to the data
 
-    def _averaged(self, task: Task) -> tuple[float | Array, float | Array]:
-        "Unlike an area that is not defined, an unreachable point is not left out: that would raise the mean."
-        self._require_two_classes(task)
-        average = self._average_for(task)
-        first = task.size - 1 if average == "binary" else 0
-        values, bounds, support = self._areas(None if average == "micro" else range(first, task.size))
-        occurs = support > 0
-        if not occurs.all():
-            problem = f"{self.name}: {(~occurs).sum()} of {len(values)} label(s) have no positives, and are left out"
-            warn_once(self, "undefined", f"{problem}. The metric's per_class() shows which.")
-        if average is None:
-            return values, bounds
-        weights = support[occurs] if average == "weighted" else np.ones(occurs.sum())
-        value, bound = (float(ratio(x[occurs] @ weights, weights.sum(), math.nan)) for x in (values, bounds))
-        return value, bound
+    def _curve(self, task: Task) -> Curve:
+        return Curve(self._formula, self._average_for(task), self._goal)
 
     def _draw(self, ax: Axes, logit: Array, false: Array, true: Array) -> Line2D:
         rates = rates_at(true, false, true[-1:].sum(), false[-1:].sum())

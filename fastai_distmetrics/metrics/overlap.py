@@ -9,6 +9,8 @@ __all__ = ['OverlapMetric', 'StreamDice', 'StreamJaccard']
 
 # %% ../../nbs/api/metrics/overlap.ipynb #28610a52
 import math
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,9 @@ import torch
 from torch import Tensor
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.metrics.counts import CountMetric, Counts, StreamF1, chosen_columns, counting_block
-from fastai_distmetrics.metrics.inputs import Array, Ignored, Task, TaskKind, blocks, relabel_size
-from fastai_distmetrics.metrics.per_item import check_empty, item_sums, one_row_each
-from fastai_distmetrics.metrics.stream import ratio
+from fastai_distmetrics.metrics.counts import CountMetric, Numbers, StreamF1, chosen_columns
+from fastai_distmetrics.metrics.inputs import Array, Ignored, Reading, Task, ratio
+from fastai_distmetrics.metrics.states import ItemCounts, State
 
 # %% ../../nbs/api/metrics/overlap.ipynb #32dee2b9
 class OverlapMetric(CountMetric):
@@ -32,11 +33,11 @@ class OverlapMetric(CountMetric):
 
     def __init__(
         self,
-        average: str | None = "macro",  # As for `CountMetric`, like the next six
-        thresh: float = 0.5,
+        average: str | None = "auto",  # As for `CountMetric`, like the next six
+        thresh: float | Decimal = 0.5,
         axis: int | None = None,
         ignore_index: Ignored = None,
-        logits: bool = True,
+        logits: bool | None = None,
         device: str | torch.device | None = None,
         name: str | None = None,
         *,
@@ -44,7 +45,10 @@ class OverlapMetric(CountMetric):
         empty: float | str = "skip",  # With `per_item`, what an empty mask scores; see the table above
         **kwargs: Any,  # `task`, `inputs` and `classes`, as for `CountMetric`
     ) -> None:
-        check_empty(empty)
+        if not (isinstance(empty, Real) and 0 <= float(empty) <= 1) and empty not in ("skip", "skip_target"):
+            raise ValueError(f"empty must be 'skip', 'skip_target' or a score from 0 to 1, not {empty!r}")
+        if per_item and axis == 0:
+            raise ValueError("per_item=True needs the items on axis 0, not the classes, as axis=0 says")
         if empty != "skip" and not per_item:
             raise ValueError("empty= says what one image's empty mask scores, so it needs per_item=True")
         if per_item and average == "samples":
@@ -60,58 +64,42 @@ class OverlapMetric(CountMetric):
         frame = super().per_class()
         if not self.per_item:
             return frame
-        total, n_items = self.item_scores[:, 1:].cpu().numpy()
+        total, n_items = self._state.item_scores[:, 1:].cpu().numpy()
         return frame.assign(**{self.name: ratio(total, n_items, math.nan)}, n_items=n_items.astype(np.int64))
 
-    def _extra_state(self) -> object:
-        return id(self) if self.per_item else super()._extra_state()
-
-    def _arranged(self, pred: Tensor, target: Tensor, loss: object) -> tuple[Task, Tensor, Tensor]:
-        task, scores, labels = super()._arranged(pred, target, loss)
+    def _new_state(self, reading: Reading) -> State:
         if not self.per_item:
-            return task, scores, labels
-        if self.axis is not None and self.axis % max(1, pred.ndim) == 0:
-            raise ValueError(
-                f"{self.name}: per_item=True needs the items on axis 0, not the classes, as axis={self.axis} says"
-            )
-        return task, one_row_each(scores, len(pred)), one_row_each(labels, len(pred))
+            return super()._new_state(reading)
+        return ItemCounts(reading=reading, thresh=self.thresh, score=self._image_scores, is_per_position=False)
 
-    def _start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
-        if self.per_item:
-            self._require_two_classes(task)
-            n_scored = len(self._chosen(task) or range(task.n_classes))
-            self.item_scores = torch.zeros(2, 1 + n_scored, dtype=torch.float64, device=device)
-        return super()._start(task, pred, device)
+    def _image_scores(self, table: Tensor) -> Tensor:
+        "For each image, its average and then its classes' scores. A NaN is a score that is left out."
+        task = self._state.task
+        table, average = chosen_columns(table, self._chosen(task), 2), self._average_for(task)
 
-    def _add_batch(self, task: Task, pred: Tensor, target: Tensor) -> None:
-        if not self.per_item:
-            super()._add_batch(task, pred, target)
-            return
-        _, n_classes, n_positions = pred.shape
-        limit = min(counting_block(task, pred), relabel_size(task, target))
-        if pred.is_cpu and n_positions >= 1024:
-            n_items = 1  # the CPU's fast kernels cannot keep items apart
-        else:  # as many as fit a block, while their own counts stay small
-            n_items = max(1, min(limit // (n_classes * max(1, n_positions)), 2**18 // n_classes))
-        for scores, labels in zip(pred.split(n_items), target.split(n_items), strict=True):
-            self._add_items(task, scores, labels, limit)
+        def scored(counts: Tensor) -> Tensor:
+            hits, predicted, actual, counted = counts.double().unbind(1)
+            numerator, denominator = self.fraction(hits, predicted, actual)
+            empty = math.nan if isinstance(self.empty, str) else float(self.empty)
+            scores = torch.where(denominator > 0, numerator / denominator, empty)
+            return scores.masked_fill(actual == 0 if self.empty == "skip_target" else counted == 0, math.nan)
 
-    def _add_items(self, task: Task, pred: Tensor, target: Tensor, limit: int) -> None:
-        "Count each item apart, and add its scores. There is either one block, or one item in several."
-        counts = self.counts.new_zeros(len(pred), *self.counts.shape)
-        counted = self.counts.new_zeros(len(pred), pred.shape[1])
-        for scores, labels in blocks(pred, target, limit):
-            self._add_block(counts.squeeze(0), counted.squeeze(0), task, scores, self._relabelled(task, labels))
-        self.counts += counts.sum(0)
-        if task.kind != TaskKind.MULTI_LABEL:  # each position that counts has one label
-            counted = counts[:, 2].sum(1, keepdim=True).expand(-1, task.n_classes)
-        table = chosen_columns(torch.cat([counts, counted[:, None]], 1), self._chosen(task), 2)
-        self.item_scores += item_sums(table, self.fraction, self.average, self.empty)
+        scores = scored(table)
+        if average == "micro":
+            means = scored(table.sum(2))
+        elif average == "binary":
+            means = scores[:, 1]
+        else:
+            means = scores.nanmean(1)
+        if average == "weighted":  # an item with no label keeps its plain mean
+            actual = table[:, 2]
+            means = torch.where(actual.sum(1) > 0, (scores * actual).nansum(1) / actual.sum(1), means)
+        return torch.cat([means[:, None], scores], 1)
 
     def _compute(self, task: Task) -> float | Array:
         if not self.per_item:
             return super()._compute(task)
-        total, n_items = self.item_scores.cpu().numpy()
+        total, n_items = self._state.item_scores.cpu().numpy()
         means = ratio(total, n_items, math.nan)
         return means[1:] if self.average is None else float(means[0])
 
@@ -127,5 +115,5 @@ class StreamJaccard(OverlapMetric):
 
     _name = "jaccard"
 
-    def fraction(self, hits: Counts, predicted: Counts, actual: Counts) -> tuple[Counts, Counts]:
+    def fraction(self, hits: Numbers, predicted: Numbers, actual: Numbers) -> tuple[Numbers, Numbers]:
         return hits, predicted + actual - hits

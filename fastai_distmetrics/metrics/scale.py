@@ -17,8 +17,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from fastai_distmetrics.metrics.bins import as_array, log_odds
+from fastai_distmetrics.metrics.bins import as_array
 from fastai_distmetrics.metrics.inputs import Array, blocks
+
+# %% ../../nbs/api/metrics/scale.ipynb #bdd5e857
+def log_odds(
+    logits: Tensor,  # `N,C,M`
+) -> Tensor:
+    "`log(p / (1 - p))` of the softmax over axis 1: each logit, minus the log-sum-exp of the other classes."
+    if logits.shape[1] == 2:
+        return logits - logits.flip(1)
+    top, where = logits.max(1, keepdim=True)
+    rest = logits.scatter(1, where, -math.inf)
+    second = rest.amax(1, keepdim=True).clamp_min(torch.finfo(logits.dtype).min)
+    shares = rest.sub_(second).exp_()  # relative to the runner-up, so that the top class's own odds cannot underflow
+    total = shares.sum(1, keepdim=True)
+    # For each class: the log of the others' total, relative to the top class.
+    others = shares.neg_().add_(total).mul_((second - top).exp()).log1p_()
+    odds = others.neg_().add_(logits - top)  # right for all but the top class
+    return odds.scatter_(1, where, top - second - total.log())
 
 # %% ../../nbs/api/metrics/scale.ipynb #c361de0c
 def _class_score(odds: Tensor) -> Tensor:

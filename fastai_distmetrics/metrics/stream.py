@@ -12,84 +12,27 @@ import math
 import warnings
 import weakref
 from dataclasses import asdict
-from typing import Any
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-import pandas as pd
 import torch
 from fastai.learner import Learner
-from fastcore.basics import nested_attr
-from fastcore.foundation import CollBase
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fastai_distmetrics.core import arguments
+from fastai_distmetrics.core.combining import EMPTY
 from fastai_distmetrics.core.nested import StateDict, copied, leaves
 from fastai_distmetrics.core.source_lines import is_users_class
+from fastai_distmetrics.gathering.gather import options_of
 from fastai_distmetrics.gathering.merge import MergeableMetric
-from fastai_distmetrics.metrics.inputs import (
-    Array,
-    Ignored,
-    Inputs,
-    Task,
-    TaskKind,
-    arranged,
-    blocks,
-    counting_device,
-    is_one_hot,
-    loss_axis,
-    multi_label_doubt,
-    plain_pair,
-    relabel_size,
-    relabelled,
-)
-from fastai_distmetrics.old_exports import upgraded
+from fastai_distmetrics.gathering.pool import is_local, with_inner
+from fastai_distmetrics.metrics.inputs import Hints, Ignored, Inputs, Reading, Task, TaskKind, counting_device, hints_of
+from fastai_distmetrics.metrics.states import State, same_task
+from fastai_distmetrics.old_exports import stored_name, upgraded
 from fastai_distmetrics.ranks.ranks import warn_once
 
 # %% ../../nbs/api/metrics/stream.ipynb #7e286b29
-_LISTS = list, tuple, CollBase, np.ndarray, pd.Index
-# `after_item` has the codes of a `MaskBlock`, and `dl` is the loader that a `DistributedDL` hides.
-_VOCABS = "dls.vocab", "dls.after_item.vocab", "dls.dl.vocab", "dls.dl.after_item.vocab"
-
-
-def _same_task(first: Task, second: Task) -> Task:
-    "The merge rule of `task`."
-    if first != second:
-        raise ValueError(
-            f"The task changed between batches, from {first} to {second}. If only their shapes differ, say how to "
-            "read them with task= and axis="
-        )
-    return first
-
-
-def _either(first: list[Any], second: list[Any]) -> list[Any]:
-    "The merge rule of the vocab, which a rank with no batch has not seen."
-    return first
-
-
-def _learners_vocab(learn: Learner) -> Any:
-    for path in _VOCABS:
-        vocab = nested_attr(learn, path)
-        if vocab is not None:
-            return vocab
-    return None
-
-
-def _vocab_of(learn: Learner, task: Task, has_heads: bool) -> list[Any] | None:
-    "The classes' names, if just one of the learner's vocabs has the right length."
-    vocab = _learners_vocab(learn)
-    if not isinstance(vocab, _LISTS) or not len(vocab):
-        return None
-    if not isinstance(vocab[-1], _LISTS):
-        candidates = [vocab]
-    elif has_heads:  # any of the targets' vocabs may be this head's
-        candidates = list(vocab)
-    else:  # a text classifier has the tokens first, and the classes last
-        candidates = [vocab[-1]]
-    fitting = [names for names in candidates if isinstance(names, _LISTS) and len(names) == task.n_classes]
-    return list(fitting[0]) if len(fitting) == 1 else None
-
-
 def _as_labels(ignore_index: Any) -> list[int]:
     labels = np.asarray(list(ignore_index) if np.iterable(ignore_index) else [ignore_index])
     if labels.ndim > 1 or labels.dtype.kind not in "biuf" or not all(float(label).is_integer() for label in labels):
@@ -100,65 +43,65 @@ def _as_labels(ignore_index: Any) -> list[int]:
 def _batch_tensors(learn: Learner) -> list[Tensor]:
     return [leaf for leaf in leaves([learn.pred, learn.y]) if isinstance(leaf, Tensor)]
 
+
+def _of_state(name: str) -> Any:
+    "An attribute of a metric that is its state's. By those, ranks merge it and a subclass counts."
+    return property(attrgetter(f"_state.{name}"), lambda self, value: setattr(self._state, name, value))
+
+
+class NoValue(ValueError):
+    "Why a metric's value cannot be known. Its cell stays empty."
+
+
+if not TYPE_CHECKING:  # an exported subclass may name what an earlier release had in this module
+    __getattr__ = stored_name
+
 # %% ../../nbs/api/metrics/stream.ipynb #ad6c9823
 class StreamMetric(MergeableMetric):
-    """The base of the streaming metrics.
+    "The base of the streaming metrics. Each is a formula over a state, which the first batch of a pass sets up."
 
-    All states are `None` until the first batch of a pass, which fixes the `task` and so their shapes.
-
-    Metrics of one learner that would build the same state build it once. The first of them in `learn.metrics` is the
-    leader. A later one with an equal `_recipe` becomes its follower: on the first batch it takes the leader's very
-    tensors, and then does nothing until its next `reset`. So `_count` must change its tensors in place.
-    """
-
-    states = {
-        "task": (None, _same_task),
-        "counts": (None, "sum"),
-        "faults": (None, "sum"),
-        "extremes": (None, "max"),
-        "_vocab": (None, _either),
-    }
-    task: Task | None
-    counts: Tensor  # whatever `_start` makes
-    faults: Tensor  # two counts: labels that are out of range, and scores that are NaN
-    extremes: Tensor  # minus the lowest score, and the highest, of those that `_note_range` was shown
+    states = State.declared()
+    task: Task | None = _of_state("task")
+    counts: Tensor = _of_state("counts")
+    faults: Tensor = _of_state("faults")
     higher_is_better: bool | None = True
-    _vocab: list[Any] | None
+    _state: Any  # a `State`, which other metrics of the learner may share
     _name: str
-    _averages: tuple[str | None, ...] = (None, "macro", "micro", "weighted", "binary")
-    _kind: str | None  # the argument `task`
-    _also_ignored: tuple[int, ...]  # rewritten to `ignore_index` before `_count` sees them
+    _averages: tuple[str | None, ...] = ("auto", None, "macro", "micro", "weighted", "binary")
     _usual_axis: int | None = None  # where earlier batches had their classes
+
+    def __init_subclass__(cls) -> None:
+        for name in [name for base in cls.__mro__ if not is_users_class(base) for name in getattr(base, "states", ())]:
+            if not hasattr(cls, name):
+                setattr(cls, name, _of_state(name))
 
     def __init__(
         self,
         average: str | None,
         axis: int | None,
         ignore_index: Ignored,
-        logits: bool,
+        logits: bool | None,
         device: str | torch.device | None,
         name: str | None,
         *,
         task: str | None = None,
         inputs: Inputs | None = None,
     ) -> None:
-        arguments.one_of("average", average, self._averages)
-        arguments.one_of("task", task, (None, "binary", "multi-class", "multi-label"))
-        arguments.optional(arguments.text, "name", name)
+        self.average = arguments.one_of("average", average, self._averages)
+        self._kind = arguments.one_of("task", task, (None, "binary", "multi-class", "multi-label"))
         if not (inputs is None or callable(inputs)):
             raise TypeError(f"inputs takes a function from (pred, *yb) to (predictions, target), not {inputs!r}")
+        self.inputs = inputs
         ignored = [] if ignore_index is None else _as_labels(ignore_index)
         self.ignore_index = ignored[0] if ignored else None
-        self._also_ignored = tuple(ignored[1:])
-        self.average = average
+        self._also_ignored = tuple(ignored[1:])  # rewritten to `ignore_index` before `_count` sees them
         self.axis = arguments.optional(arguments.whole_number, "axis", axis)
-        self.logits = arguments.flag("logits", logits)
+        self.logits = arguments.optional(arguments.flag, "logits", logits)
         self.device = arguments.optional(arguments.device, "device", device)
-        self.inputs = inputs
-        self._kind = task
-        if name:
-            self._name = name
-        elif average != "macro":
+        self._is_of_0_3 = False  # stored by release 0.3 or before, whose defaults it keeps
+        if arguments.optional(arguments.text, "name", name):
+            self._name = str(name)
+        elif average not in ("auto", "macro"):
             self._name += f"_{average or 'per_class'}"
         self.reset()
 
@@ -166,14 +109,20 @@ class StreamMetric(MergeableMetric):
     def name(self) -> str:
         return self._name
 
-    def reset(self) -> None:
-        super().reset()
-        self._stop_sharing()
+    # The state.
 
-    def _stop_sharing(self) -> None:
-        self._follows = False
-        # Set while the states hold just one batch. By it, a later metric knows that it can follow this one.
-        self._first_batch: list[weakref.ref[Tensor]] = []
+    def _new_state(self, reading: Reading) -> State:
+        return State(reading=reading)
+
+    def _start_afresh(self) -> None:
+        ignored = () if self.ignore_index is None else (self.ignore_index, *self._also_ignored)
+        logits = self.logits is not False if self._is_of_0_3 else self.logits
+        self._state = self._new_state(Reading(self.inputs, self._kind, self.axis, ignored, logits, self.device))
+        self._n_batches = 0
+
+    def reset(self) -> None:
+        self._start_afresh()
+        super().reset()
 
     def state_dict(self) -> StateDict:
         "What it has counted since the last `reset`, as plain values and tensors."
@@ -186,206 +135,166 @@ class StreamMetric(MergeableMetric):
         state: StateDict,  # From `state_dict` of a metric with the same arguments
     ) -> None:
         "Go on counting from a copy of `state`. Call it after `reset`, and before the next batch."
-        expected = set(self.states) - {"task"}
-        if state.get("format") != 1 or set(state.get("states", ())) != expected:
+        expected, given = set(self.states) - {"task"}, state.get("states", {})
+        not_in_every_release = {"_loss_takes_logits", "column_sums", "counts"}
+        if state.get("format") != 1 or (set(given) ^ expected) - not_in_every_release:
             raise ValueError(
                 f"{self.name}: load_state_dict takes what state_dict of a {type(self).__name__} gives. That has format "
-                f"1 and the states {sorted(expected)}; this has format {state.get('format')!r} and the states "
-                f"{sorted(state.get('states', ()))}"
+                f"1 and the states {sorted(expected)}; this has format {state.get('format')!r} and {sorted(given)}"
             )
-        for name, value in state["states"].items():
-            setattr(self, name, copied(value))
+        self._start_afresh()
+        for name in expected & set(given):
+            setattr(self, name, copied(given[name]))
         self.task = None if state["task"] is None else Task(**state["task"])
         self._usual_axis = state["usual_axis"]
-        self._stop_sharing()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_follows": False, "_first_batch": []}
+        return {name: value for name, value in super().__getstate__().items() if name != "_state"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(upgraded(type(self), state))
+        self._start_afresh()
+
+    # Counting.
 
     def accumulate(self, learn: Learner) -> None:
-        if self._follows:
+        if self.task is None and (shared := self._shared_state(learn)) is not None:
+            self._state = shared
+            self._require_fit(shared.task)
+        self._n_batches += 1
+        state = self._state
+        if state.n_batches >= self._n_batches:  # a metric that shares the state has counted this batch
             return
-        if self.task is None:
-            self._accumulate_first(learn)
-            return
-        task, pred, target = self._read(learn)
-        if task.kind != self.task.kind or task.size != self.task.size:
-            _same_task(Task(self.task.kind, self.task.size), task)  # raises
-        self._first_batch = []
-        self._add_batch(self.task, pred, target)
+        state.n_batches += 1
+        pred, target = self._read(learn)
+        for part in state.parts(pred, target):
+            self._count(state.task, *part)
 
-    def _accumulate_first(self, learn: Learner) -> None:
-        "Follow a leader, or else make the states and count the batch."
-        leader = self._leader(learn)
-        if leader is not None:
-            for name in self.states:
-                setattr(self, name, getattr(leader, name))
-            self._follows = True
-            self._warn_of_idle_arguments()
-            return
-        task, pred, target = self._read(learn)
-        self._vocab = _vocab_of(learn, task, has_heads=self.inputs is not None)
-        self.task = self._start(task, pred, counting_device(self.device or pred.device))
-        self.faults = torch.zeros(2, dtype=torch.int64, device=self.counts.device)
-        self.extremes = torch.full((2,), -math.inf, device=self.counts.device)
-        self._first_batch = [weakref.ref(tensor) for tensor in _batch_tensors(learn)]
-        self._add_batch(self.task, pred, target)
-        self._warn_of_idle_arguments()
-
-    def _idle_arguments(self, task: Task) -> dict[str, str]:
-        "Each argument that was given and has no effect on `task`, as it was written, with the reason."
-        if self.axis is not None and self._kind == TaskKind.BINARY:
-            return {f"axis={self.axis}": "task='binary' reads every value as one score"}
-        return {}
-
-    def _warn_of_idle_arguments(self) -> None:
-        assert self.task is not None
-        for argument, reason in self._idle_arguments(self.task).items():
-            warn_once(self, argument, f"{self.name}: {argument} has no effect, because {reason}. Leave it out.")
-
-    def _add_batch(self, task: Task, pred: Tensor, target: Tensor) -> None:
-        "Hand the batch to `_count`: whole, or in blocks if its target must be rewritten."
-        if self._also_ignored or is_one_hot(task, target):
-            for scores, labels in blocks(pred, target, relabel_size(task, target)):
-                self._count(task, scores, self._relabelled(task, labels))
-        else:
-            self._count(task, pred, target)
-
-    def _relabelled(self, task: Task, target: Tensor) -> Tensor:
-        ignored = [] if self.ignore_index is None else [self.ignore_index, *self._also_ignored]
-        return relabelled(task, target, ignored)
-
-    def _read(self, learn: Learner) -> tuple[Task, Tensor, Tensor]:
-        "The learner's batch, as `_arranged` gives it."
-        if self.inputs is None:
-            return self._arranged(*plain_pair(learn.pred, learn.y), getattr(learn, "loss_func", None))
-        pair = self.inputs(learn.pred, *learn.yb)
-        if not (isinstance(pair, (tuple, list)) and len(pair) == 2):
-            raise TypeError(
-                f"{self.name}: inputs= must return a pair, (predictions, target), and it returned a "
-                f"{type(pair).__name__} that is not one"
-            )
-        return self._arranged(*plain_pair(*pair), loss=None)  # the learner's loss may be another head's
-
-    def _arranged(self, pred: Tensor, target: Tensor, loss: object) -> tuple[Task, Tensor, Tensor]:
-        "The task, and the batch in the layout that `_count` takes."
-        has_positions = pred.ndim > 2
-        usual_axis = (self._usual_axis or loss_axis(loss)) if has_positions else None
-        task, scores, labels = arranged(pred, target, self.axis, self._kind, usual_axis)
-        if has_positions and pred.shape != target.shape and pred.shape[1] != pred.shape[-1]:
-            self._usual_axis = 1 if pred.shape[1] == task.size else -1  # this batch left no doubt
-        if self.task is None and self._kind is None and task.kind == TaskKind.MULTI_LABEL:
-            self._warn_if_not_multi_label(task, pred.shape, loss)
-        return task, scores, labels
-
-    def _warn_if_not_multi_label(self, task: Task, shape: torch.Size, loss: object) -> None:
-        doubt = multi_label_doubt(shape, self.axis, loss)
-        if doubt:
-            reading = f"{self.name} reads predictions and targets of shape {tuple(shape)} as {task.size} labels"
-            warn_once(self, "task", f"{reading}. {doubt}. If the reading is right, pass task='multi-label'.")
-
-    def _leader(self, learn: Learner) -> "StreamMetric | None":
-        "A metric of `learn` with the same recipe, whose states hold this batch and no other."
-        # A subclass that overrides `accumulate` has no merge plan, and neither leads nor follows.
-        siblings = [m for m in getattr(learn, "metrics", ()) if isinstance(m, StreamMetric) and m.merge_plan()]
+    def _shared_state(self, learn: Learner) -> State | None:
+        "That of a metric of `learn`, if it has the same settings, and holds this batch and no other."
+        marks = options_of(learn).local_metrics if isinstance(learn, Learner) else ()
+        ours = [m for m in getattr(learn, "metrics", ()) if isinstance(m, StreamMetric) and not is_users_class(type(m))]
+        states = [m._state for m in ours if m.merge_plan() and not is_local(m, marks)]
         batch = [id(tensor) for tensor in _batch_tensors(learn)]
-        if not batch or not any(sibling is self for sibling in siblings):
-            return None
-        for other in siblings:
-            if [id(ref()) for ref in other._first_batch] == batch and other._recipe() == self._recipe():
-                return other
+        for state in states if batch and any(state is self._state for state in states) else ():
+            if state == self._state and state.n_batches == 1 and [id(ref()) for ref in state.first_batch] == batch:
+                return cast(State, state)
         return None
 
-    def _recipe(self) -> tuple[object, ...]:
-        "All that decides what is counted. Our subclasses add their arguments. A user's shares with no other."
-        own = id(self) if is_users_class(type(self)) else None
-        reading = self.inputs, self._kind, self.axis, self.ignore_index, self._also_ignored
-        return own, type(self)._count, *reading, self.logits, self.device
+    def _read(self, learn: Learner) -> tuple[Tensor, Tensor]:
+        "The learner's batch, arranged. The first one starts the state."
+        state = self._state
+        given, target = state.reading.pair(learn)
+        hints = state.hints = state.hints or self._hints(learn, given, target)
+        has_indices = given.ndim > 2 and given.shape != target.shape
+        if has_indices and self._usual_axis:
+            hints = hints._replace(axis=self._usual_axis)
+        task, pred, target = state.arranged(given, target, hints)
+        if has_indices and given.shape[1] != given.shape[-1]:  # this batch leaves no doubt
+            self._usual_axis = 1 if given.shape[1] == task.size else -1
+        if state.task is None:
+            state._vocab, state._loss_takes_logits = hints.vocab(task.n_classes), hints.logits
+            self._require_fit(task)
+            device = counting_device(self.device or pred.device)
+            state.task = self._start(task, pred, device)
+            state.faults = torch.zeros(2, dtype=torch.int64, device=getattr(state.counts, "device", device))
+            state.extremes = torch.full((2,), -math.inf, device=state.faults.device)
+            state.first_batch = [weakref.ref(tensor) for tensor in _batch_tensors(learn)]
+        elif task.kind != state.task.kind or task.size != state.task.size:
+            same_task(Task(state.task.kind, state.task.size), task)  # raises
+        return pred, target
 
-    def _note_range(self, pred: Tensor) -> None:
-        "For `_count` to call where probabilities that are taken for logits would give a wrong value."
-        if not self.logits or not pred.numel():
-            return
-        if self.extremes.is_cpu and self._has_seen_logits():  # on a GPU, asking would cost more than the pass
-            return
-        low, high = pred.aminmax()
-        self.extremes.clamp_(min=torch.stack([-low, high]).to(self.extremes))
+    def _hints(self, learn: Learner, pred: Tensor, target: Tensor) -> Hints:
+        hints = hints_of(learn, has_heads=self.inputs is not None)
+        if self._is_of_0_3 and pred.ndim > 1 and pred.shape == target.shape:  # which was always multi-label
+            return Hints(vocabs=hints.vocabs if hints.vocab(pred.shape[1]) else [*hints.vocabs, range(pred.shape[1])])
+        return hints
 
-    def _has_seen_logits(self) -> bool:
-        "Whether a score has been below 0 or above 1."
-        minus_lowest, highest = self.extremes.tolist()
-        return bool(minus_lowest > 0 or highest > 1)
-
-    def _start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
-        "Make the empty `counts` and other states on `device`, and return the task; or raise if it does not suit."
-        raise NotImplementedError
-
-    def _count(self, task: Task, pred: Tensor, target: Tensor) -> None:
-        "Add scores of shape `N,C,M` to the states in place, and any bad labels or scores to `faults`."
-        raise NotImplementedError
-
-    def _compute(self, task: Task) -> Any:
-        "The value. It is called only if there has been a batch, and no fault."
-        raise NotImplementedError
-
-    def _checked_task(self) -> Task:
-        "The task. It raises if there has been no batch or a bad label, and `FloatingPointError` for a bad score."
-        if self.task is None:
-            raise ValueError(f"{self.name} has seen no batch yet: run learn.validate() first")
-        bad_labels, bad_scores = self.faults.tolist()
-        if bad_labels:
-            top = self.task.size - 1 if self.task.kind == TaskKind.MULTI_CLASS else 1
-            allowed = f"whole numbers from 0 to {top}"
-            if self._kind == TaskKind.MULTI_CLASS:
-                allowed += " or one-hot along the class axis"
-            raise ValueError(
-                f"{self.name}: {bad_labels} label(s) are out of range, not {allowed}; "
-                "pass ignore_index= for a label that is to be left out"
-            )
-        if bad_scores:
-            if self.logits:
-                cause = "NaN. The model may have diverged; check the inputs, or lower the learning rate"
-            else:
-                cause = "NaN or not probabilities. If the model gives logits, pass logits=True"
-            raise FloatingPointError(f"{self.name} is NaN, because {bad_scores} score(s) are {cause}")
-        return self.task
-
-    @property
-    def value(self) -> Any:
-        if self.task is None:
-            return None
-        try:
-            task = self._checked_task()
-        except FloatingPointError as error:  # a model that diverges should not crash the fit
-            warnings.warn(str(error), stacklevel=2)
-            return math.nan
-        if self.extremes.isfinite().all() and not self._has_seen_logits():
-            problem = f"{self.name} takes the predictions for logits, but all of them lie between 0 and 1"
-            warn_once(
-                self, "probabilities", f"{problem}. If the model ends in a sigmoid or softmax, pass logits=False."
-            )
-        return self._compute(task)
-
-    def _class_names(self, n: int) -> list[Any]:
-        return self._vocab if self._vocab is not None and len(self._vocab) == n else list(range(n))
-
-    def _require_two_classes(self, task: Task) -> None:
-        if self.average == "binary" and (task.kind == TaskKind.MULTI_LABEL or task.size > 2):
+    def _require_fit(self, task: Task) -> None:
+        "Raise if the metric or one of its arguments does not suit `task`."
+        if self.average == "binary" and not task.has_two_classes and not is_users_class(type(self)):
             raise ValueError(
                 f"{self.name}: average='binary' needs two classes, but the task is {task.kind} with {task.size}; "
                 "pass average='macro', or average=None for a value of each"
             )
 
+    def _refuse_ignored(self, argument: str, reason: str) -> None:
+        if not self._is_of_0_3:
+            raise ValueError(f"{self.name}: {argument} would be ignored, because {reason}. Leave it out.")
+
+    def _start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
+        "Make the empty `counts` and other states on `device`, and return the task; or raise if it does not suit."
+        return cast(Task, self._state.start(task, pred, device))
+
+    def _count(self, task: Task, pred: Tensor, target: Tensor) -> None:
+        "Add scores of shape `N,C,M` to the states in place, and any bad labels or scores to `faults`."
+        self._state.add(pred, target)
+
+    # Reading.
+
+    def _compute(self, task: Task) -> Any:
+        "The value. It is called only if there has been a batch, and no fault."
+        raise NotImplementedError
+
+    def _require_no_fault(self, task: Task) -> None:
+        bad_labels, bad_scores = self._state.faults.tolist()
+        if bad_labels:
+            allowed = "0 or 1" if task.kind != TaskKind.MULTI_CLASS else f"from 0 to {task.size - 1} or one-hot"
+            raise ValueError(
+                f"{self.name}: {bad_labels} label(s) are out of range for a {task.kind} task, not {allowed}; pass "
+                "ignore_index= for a label that is to be left out, or task= if it is another task"
+            )
+        if bad_scores:
+            cause = "NaN or not probabilities. If the model gives logits, pass logits=True"
+            if self._state.logits:
+                cause = "NaN. The model may have diverged; check the inputs, or lower the learning rate"
+            raise FloatingPointError(f"{self.name} is NaN, because {bad_scores} score(s) are {cause}")
+        if self._state.may_be_probabilities():
+            raise NoValue(
+                f"{self.name} has no value, because all predictions lie between 0 and 1, and the loss does not say "
+                "what they are. Pass logits=False if the model ends in a sigmoid or softmax, and else logits=True."
+            )
+
+    @property
+    def value(self) -> Any:
+        task = self._state.task
+        if task is None:
+            return None
+        try:
+            self._require_no_fault(task)
+            return self._compute(task)
+        except FloatingPointError as error:  # a model that diverges should not crash the fit
+            warnings.warn(str(error), stacklevel=2)
+            return math.nan
+        except NoValue as error:
+            warn_once(self, "no value", str(error))
+            return EMPTY
+
+    def _checked_task(self) -> Task:
+        "For a table or a plot, which raise where the value would be missing."
+        if self.task is None:
+            raise ValueError(f"{self.name} has seen no batch yet: run learn.validate() first")
+        if self._state.is_stale:
+            raise ValueError(
+                f"The fit has restored other weights than {self.name} has seen: run learn.validate() again"
+            )
+        self._require_no_fault(self.task)
+        return self.task
+
+    def _average_for(self, task: Task) -> str | None:
+        if self.average != "auto":
+            return self.average
+        return "binary" if task.has_two_classes and not self._is_of_0_3 else "macro"
+
+    def _settled(self, task: Task) -> dict[str, Any]:
+        "The arguments that were left to the data, as they have turned out."
+        return {"average": self._average_for(task), "logits": self._state.logits}
+
+    def _class_names(self, n: int) -> list[Any]:
+        vocab: list[Any] | None = self._state._vocab
+        return vocab if vocab is not None and len(vocab) == n else list(range(n))
+
 # %% ../../nbs/api/metrics/stream.ipynb #4c086021
-def ratio(
-    numerator: ArrayLike,  # Numbers or arrays
-    denominator: ArrayLike,  # The same
-    empty: float = 0.0,  # The result where the denominator is zero
-) -> Array:
-    "Division in float64."
-    numerator, denominator = np.broadcast_arrays(np.asarray(numerator, float), np.asarray(denominator, float))
-    result: Array = np.divide(numerator, denominator, out=np.full(numerator.shape, empty), where=denominator != 0)
-    return result
+def stream_metric_in(metric: object) -> StreamMetric | None:
+    "It, or the one behind its columns."
+    return next((part for part in with_inner(metric) if isinstance(part, StreamMetric)), None)

@@ -9,46 +9,37 @@ __all__ = ['TableMetric', 'StreamBalancedAccuracy', 'StreamMCC', 'StreamKappa']
 
 # %% ../../nbs/api/metrics/table.ipynb #26af8eea
 import math
-from typing import Any
+from decimal import Decimal
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from fastai_distmetrics.core import arguments
-from fastai_distmetrics.metrics.counts import CountMetric, Counts
-from fastai_distmetrics.metrics.inputs import Array, Ignored, Task, TaskKind
-from fastai_distmetrics.metrics.stream import ratio
-from fastai_distmetrics.metrics.tally import (
-    margins,
-    tally_pairs,
-)
+from fastai_distmetrics.metrics.counts import CountMetric, Numbers
+from fastai_distmetrics.metrics.inputs import Array, Ignored, Reading, Task, TaskKind, ratio
+from fastai_distmetrics.metrics.states import MAX_CLASSES, Counts, Pairs, State
 
 # %% ../../nbs/api/metrics/table.ipynb #bf7bae95
-_MAX_CLASSES = 2048  # a table of 32 MiB
-
-# %% ../../nbs/api/metrics/table.ipynb #e9ef0e6b
 class TableMetric(CountMetric):
-    """The base of the three metrics below and of `StreamConfusion`, whose arguments they share.
+    "The base of the three metrics below and of `StreamConfusion`, whose arguments they share."
 
-    `counts` has the usual three rows, or is the confusion matrix ("pairs") where `_has_pairs` says so. Either way, a
-    subclass gets each class's hits, predictions and labels in `_of_table`.
-    """
+    _takes_multi_label = False
 
     def __init__(
         self,
-        thresh: float = 0.5,  # With two classes, a probability of this or more is class 1
+        thresh: float | Decimal = 0.5,  # With two classes, a probability of this or more is class 1
         axis: int | None = None,  # The class axis; by default, found from the shapes
         ignore_index: Ignored = None,  # Targets with this value, or one of these, are left out
-        logits: bool = True,  # Pass `False` if the predictions are probabilities
+        logits: bool | None = None,  # Whether the predictions are logits or probabilities; by default, the loss says
         device: str | torch.device | None = None,  # Where the counts live; by default, with the predictions
         name: str | None = None,  # The column's name
         **kwargs: Any,  # `task`, `inputs` and `classes`, as for `CountMetric`
     ) -> None:
         super().__init__("macro", thresh, axis, ignore_index, logits, device, name, **kwargs)
 
-    def fraction(self, hits: Counts, predicted: Counts, actual: Counts) -> tuple[Counts, Counts]:
+    def fraction(self, hits: Numbers, predicted: Numbers, actual: Numbers) -> tuple[Numbers, Numbers]:
         "What `per_class` shows: the share of a class's labels that are found."
         return hits, actual
 
@@ -60,56 +51,28 @@ class TableMetric(CountMetric):
         "Whether the value depends on which class was taken for which."
         return self.classes is not None
 
-    def _has_pairs(self) -> bool:
-        "Whether `counts` is the confusion matrix. In a binary task, the three counts tell as much."
-        return self._needs_pairs() and self.task is not None and self.task.kind == TaskKind.MULTI_CLASS
+    def _new_state(self, reading: Reading) -> State:
+        return (Pairs if self._needs_pairs() else Counts)(reading=reading, thresh=self.thresh)
 
-    def _extra_state(self) -> object:
-        return "pairs" if self._needs_pairs() else None
-
-    def _start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
-        if not (self._needs_pairs() and task.kind == TaskKind.MULTI_CLASS):
-            return super()._start(task, pred, device)
-        if task.size > _MAX_CLASSES:
-            raise ValueError(
-                f"{self.name} needs the confusion matrix, which is kept for up to {_MAX_CLASSES:,} classes, "
-                f"not {task.size:,}. StreamF1().per_class() works for any number."
-            )
-        self.counts = torch.zeros(task.size, task.size, dtype=torch.int64, device=device)
-        return task
-
-    def _add_block(self, counts: Tensor, counted: Tensor, task: Task, pred: Tensor, target: Tensor) -> None:
-        if self._has_pairs():
-            tally_pairs(counts, self.faults, self._with_threshold(task, pred), target, self.ignore_index)
-        else:
-            super()._add_block(counts, counted, task, pred, target)
-
-    def _class_counts(self) -> Array:
-        return margins(self.counts).cpu().numpy() if self._has_pairs() else super()._class_counts()
-
-    def _pairs(self, task: Task) -> Array:
-        "The confusion matrix of the chosen classes, with a row for each label."
-        self._require_one_label(task)
-        pairs = self.counts.cpu().numpy()
-        if task.kind == TaskKind.BINARY:  # whatever of a class is not a hit was taken for the other one
-            hits, _, actual = pairs
-            pairs = np.where(np.eye(2, dtype=bool), hits[:, None], (actual - hits)[:, None])
-        chosen = self._chosen(task)
-        return pairs[np.ix_(chosen, chosen)] if chosen else pairs
-
-    def _table(self, task: Task) -> Array:
-        "The hits, predictions and labels that `_of_table` is given."
-        self._require_one_label(task)
-        if not self._needs_pairs():
-            return self._class_counts()
-        return margins(torch.from_numpy(self._pairs(task))).numpy()
-
-    def _require_one_label(self, task: Task) -> None:
-        if task.kind == TaskKind.MULTI_LABEL:
+    def _require_fit(self, task: Task) -> None:
+        super()._require_fit(task)
+        if task.kind == TaskKind.MULTI_LABEL and not self._takes_multi_label:
             raise ValueError(
                 f"{self.name} is not defined for multi-label, where predictions and target have one shape. "
                 "For one-hot targets pass task='multi-class', and for masks task='binary'."
             )
+        if task.kind == TaskKind.MULTI_CLASS and self._needs_pairs() and task.size > MAX_CLASSES:
+            raise ValueError(
+                f"{self.name} needs the confusion matrix, which is kept for up to {MAX_CLASSES:,} classes, "
+                f"not {task.size:,}. StreamF1().per_class() works for any number."
+            )
+
+    def _matrix(self, task: Task) -> Array:
+        return cast(Pairs, self._state).matrix(self._chosen(task))
+
+    def _table(self, task: Task) -> Array:
+        "The hits, predictions and labels that `_of_table` is given."
+        return self._state.margins(self._chosen(task))
 
     def _compute(self, task: Task) -> float:
         hits, predicted, actual = self._table(task).astype(object)  # Python's integers cannot overflow
@@ -128,9 +91,6 @@ class StreamBalancedAccuracy(TableMetric):
     def _needs_pairs(self) -> bool:
         return False
 
-    def _table(self, task: Task) -> Array:
-        return super()._table(task)[:, self._chosen(task) or slice(None)]
-
     def _of_table(self, hits: Array, predicted: Array, actual: Array) -> float:
         return float(np.nanmean(ratio(hits, actual, empty=math.nan)))
 
@@ -139,13 +99,13 @@ class StreamMCC(TableMetric):
     "Matthews correlation coefficient."
 
     _name = "mcc"
+    _takes_multi_label = True
 
     def _table(self, task: Task) -> Array:
         if task.kind != TaskKind.MULTI_LABEL:
             return super()._table(task)
-        chosen = self._chosen(task) or slice(None)
-        hits, predicted, actual = self._class_counts()[:, chosen].sum(1)
-        n = self.counted.cpu().numpy()[chosen].sum()
+        hits, predicted, actual = super()._table(task).sum(1)
+        n = self._state.counted.cpu().numpy()[self._chosen(task) or slice(None)].sum()
         true_negatives = n - predicted - actual + hits
         return np.array([[true_negatives, hits], [n - predicted, predicted], [n - actual, actual]])
 
@@ -162,10 +122,10 @@ class StreamKappa(TableMetric):
 
     def __init__(
         self,
-        thresh: float = 0.5,  # As for `TableMetric`, like the next five
+        thresh: float | Decimal = 0.5,  # As for `TableMetric`, like the next five
         axis: int | None = None,
         ignore_index: Ignored = None,
-        logits: bool = True,
+        logits: bool | None = None,
         device: str | torch.device | None = None,
         name: str | None = None,
         *,
@@ -177,24 +137,16 @@ class StreamKappa(TableMetric):
         if weights and not name:
             self._name += f"_{weights}"
 
-    def _idle_arguments(self, task: Task) -> dict[str, str]:
-        idle = super()._idle_arguments(task)
-        if self.weights is not None and task.n_classes == 2:
-            idle[f"weights={self.weights!r}"] = "with two classes every miss is equally far"
-        return idle
-
     def _needs_pairs(self) -> bool:
         return self.weights is not None or super()._needs_pairs()
 
     def _compute(self, task: Task) -> float:
         if self.weights is None:
             return super()._compute(task)
-        pairs = self._pairs(task).astype(float)
-        if self.classes is None:
+        pairs = self._matrix(task).astype(float)
+        if self._is_of_0_3 and self.classes is None:
             (present,) = np.nonzero(pairs.sum(0) + pairs.sum(1))
             pairs = pairs[np.ix_(present, present)]
-            if (np.diff(present) > 1).any():
-                self._warn_absent(task, len(present), "those on either side of a gap count as neighbours")
         places = np.arange(len(pairs))
         costs = np.abs(places[:, None] - places) ** (1 if self.weights == "linear" else 2)
         by_chance = pairs.sum(1) @ costs @ pairs.sum(0)

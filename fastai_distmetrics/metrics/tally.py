@@ -9,6 +9,7 @@ __all__ = []
 
 # %% ../../nbs/api/metrics/tally.ipynb #83bf0e86
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from torch.nn.functional import max_pool2d
 from fastai_distmetrics.metrics.inputs import Array, equal_to, valid_labels
 
 # %% ../../nbs/api/metrics/tally.ipynb #ddc01bda
-def _guesses(faults: Tensor, pred: Tensor, target: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor, Tensor]:
+def guesses(faults: Tensor, pred: Tensor, target: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor, Tensor]:
     "Each item's predicted class and its label, and whether it counts; all `N,1,M`."
     best, guess = pred.max(1, keepdim=True)
     labels, valid, n_bad = valid_labels(target, pred.shape[1], ignore_index)
@@ -70,7 +71,7 @@ def tally_classes_plain(
     "Count the highest score of each item as its prediction; of equal ones, the first."
     c = pred.shape[1]
     n_groups = len(counts) if counts.ndim == 3 else 1
-    guess, labels, valid = (t.reshape(n_groups, -1) for t in _guesses(faults, pred, target, ignore_index))
+    guess, labels, valid = (t.reshape(n_groups, -1) for t in guesses(faults, pred, target, ignore_index))
     if n_groups * c * c <= max(guess.numel(), 2**16):  # the matrices are small, or no larger than the block
         pairs = guess.new_zeros(n_groups, c, c)
         _add_pairs(pairs, guess, labels, valid)
@@ -164,7 +165,7 @@ def tally_pairs(
         guess, labels = clean
         np.add.at(pairs.numpy().reshape(-1), labels * len(pairs) + guess, 1)
     else:
-        _add_pairs(pairs[None], *(t.reshape(1, -1) for t in _guesses(faults, pred, target, ignore_index)))
+        _add_pairs(pairs[None], *(t.reshape(1, -1) for t in guesses(faults, pred, target, ignore_index)))
 
 # %% ../../nbs/api/metrics/tally.ipynb #a0e2e414
 class Masks(NamedTuple):
@@ -173,6 +174,14 @@ class Masks(NamedTuple):
     yes: Tensor  # predicted as positive
     truth: Tensor  # labelled as positive
     valid: Tensor  # not ignored, and with a label of 0 or 1
+
+
+@lru_cache(maxsize=64)
+@np.errstate(over="ignore")
+def rounded_up(cut: float, dtype: torch.dtype) -> float:
+    "In float32, a comparison would round `cut` to the nearest number, which may be the score just below it."
+    near = np.float32(cut)
+    return cut if dtype == torch.float64 or float(near) >= cut else float(np.nextafter(near, np.float32(math.inf)))
 
 
 def thresholded(
@@ -186,6 +195,7 @@ def thresholded(
     "Turn each score into a yes or a no."
     if pred.element_size() < 4:  # or `cut` would be rounded to half precision
         pred = pred.float()
+    cut = rounded_up(cut, pred.dtype)
     if ignore_index is None and pred.is_cpu and pred.numel():
         clean_truth = _clean_truth(pred, target, logits)
         if clean_truth is not None:

@@ -9,28 +9,41 @@ __all__ = []
 
 # %% ../../nbs/api/reports/assemble.ipynb #a59b463a
 import math
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
-from fastai.learner import AvgMetric, Learner, Metric, ValueMetric
+from fastai.learner import AvgLoss, AvgMetric, Learner, Metric, ValueMetric
 from fastai.losses import BaseLoss
+from fastcore.foundation import L
 from scipy import sparse
 from torch import Tensor
 
+from fastai_distmetrics.core.combining import EMPTY
 from fastai_distmetrics.core.names import declared_by, higher_by_name, unique
+from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.gathering.gather import options_of
+from fastai_distmetrics.gathering.merge import merge_plan
 from fastai_distmetrics.gathering.pool import is_local
 from fastai_distmetrics.metrics.curves import CurveMetric
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.ranks.ranks import ranks_of
-from fastai_distmetrics.reports.collect import Collector, Record, Share, reader_for, reading_more_than_the_batch
+from fastai_distmetrics.reports.collect import (
+    Collector,
+    OneByOne,
+    Share,
+    hints_for,
+    reader_for,
+    reading_more_than_the_batch,
+)
 from fastai_distmetrics.reports.definition import Definition, definition_of
-from fastai_distmetrics.reports.items import Names, fix_order, names_of, warn_of_missed_items
-from fastai_distmetrics.reports.means import MeansReader
+from fastai_distmetrics.reports.items import Names, fix_order, frame_of, names_of, tables_of, without_doubtful
+from fastai_distmetrics.reports.means import LossReader, StepLossReader
+from fastai_distmetrics.reports.ranked import BinnedReader, RankedReader
 from fastai_distmetrics.reports.replayed import Block, joined, replaying
 from fastai_distmetrics.reports.statistic import Columns, Reader, Statistic, as_number, copy_without, quietly
 
@@ -38,6 +51,8 @@ _READS_MORE = "it reads more than the predictions and targets, such as the input
 _IS_LOCAL = "it is a ValueMetric, or each rank keeps its own value; pass a metric of the predictions and targets"
 _SEVERAL_VALUES = "it has several values; pass one metric for each, such as StreamF1(classes=[1])"
 _RANKS_DIFFER = "it gives other values on some ranks; make it use neither random numbers nor the rank"
+_EMPTY = "the validation has left its cell empty, and has said why"
+_LOSS_OF_BATCH = "a callback or a hook takes part in the loss, and the items' own losses do not add up to it"
 _TABLE_COLUMNS = ("item", "target", "prediction", "confidence")
 
 # %% ../../nbs/api/reports/assemble.ipynb #6480df4f
@@ -50,6 +65,8 @@ class Contents(NamedTuple):
     is_multi_label: bool
     table: Columns
     statistics: dict[str, Statistic]
+    tables: list[int] | None = None  # from `tables_of`; `None` in a file of release 0.3
+    frame: pd.DataFrame | None = None  # from `frame_of`; a file does not hold it
 
 
 def _stacked(parts: Sequence[Columns], order: Array) -> Columns:
@@ -76,6 +93,39 @@ def _numbers_in(name: str, value: Any) -> dict[str, float]:
         return {f"{name}[{value!s:.40}]": math.nan}
 
 
+def _comes_from_loss(metric: Metric) -> bool:
+    "As fastai's `Perplexity` does."
+    return isinstance(metric, AvgLoss) and merge_plan(metric) is not None
+
+
+class _Pass:
+    "What all ranks have read in one validation."
+
+    def __init__(self, shares: Iterable[Share | None]) -> None:
+        self.shares = [share for share in shares if share is not None]
+        by_position = {position: record for share in self.shares for position, record in share.records.items()}
+        self.batch_numbers = sorted(by_position)
+        self.records = [by_position[position] for position in self.batch_numbers]
+        self.digests = np.concatenate([np.empty(0, np.int64), *(record.digests for record in self.records)])
+
+    def columns(self, name: str, order: Array) -> Columns:
+        return _stacked([record.columns.get(name, {}) for record in self.records], order)
+
+    def settings(self, name: str) -> list[dict[str, Any]]:
+        return [share.settings[name] for share in self.shares if name in share.settings]
+
+    def statistic(self, name: str, reader: Reader | None, base: Statistic, slack: float = 0.0) -> Statistic | None:
+        "The reader's, if it gives the validation's value."
+        columns = self.columns(name, base.columns["place"])
+        if reader is None or not columns or any(name in share.inexact for share in self.shares):
+            return None
+        if (settings := reader.joined(self.settings(name))) is None:
+            return None
+        columns.pop("listed", None)
+        statistic = reader.statistic(base.columns | columns, base.settings | settings, reader.metric)
+        return statistic.matching(base.value, slack)
+
+
 def _is_local(learn: Learner, metric: Metric) -> bool:
     "Such a metric may make collectives of its own, so one rank must not call it alone."
     return isinstance(metric, ValueMetric) or is_local(metric, options_of(learn).local_metrics)
@@ -90,9 +140,7 @@ class Assembly:
     values: dict[str, Any]  # the validation's own
     error_bounds: dict[str, float]  # on those
     definitions: dict[str, Definition]
-    shares: list[Share]
-    records: list[Record]  # of all batches, in the loader's order
-    batch_numbers: list[int]  # their positions in the loader
+    first: _Pass
     order: Array  # for each item in the dataset's order, its place in the loader's
 
     def __init__(self, learn: Learner, loader: Any, max_mib: float) -> None:
@@ -103,27 +151,30 @@ class Assembly:
         "A sampler or a metric may raise on one rank alone."
         learn, fixed = self.learn, fix_order(loader)
         self.loader, self.batches = fixed.loader, fixed.batches
-        if self.ranks.rank == 0:
-            warn_of_missed_items(fixed)
         names = unique(["loss", *learn.metrics.attrgot("name")], taken=_TABLE_COLUMNS)
         self.metrics = dict(zip(names, [AvgMetric(learn.loss_func), *learn.metrics], strict=True))
         self.reasons: dict[str, str] = {}  # why a metric has its value only
-        self.readers: dict[str, Reader | None] = {"loss": MeansReader(learn.loss_func, is_loss=True)}
+        self.readers: dict[str, Reader | None] = {"loss": LossReader(learn.loss_func)}
         n_items = sum(map(len, self.batches)) if self.batches else 1
         for name, metric in list(self.metrics.items())[1:]:
             if _is_local(learn, metric):
                 self.reasons[name] = _IS_LOCAL
-            else:
+            elif not _comes_from_loss(metric):
                 self.readers[name] = reader_for(metric, learn, self.max_mib * 2**20 / n_items)
 
     def contents(self) -> Contents:
         collector = self._validate()
         positions, self.order = self._order_of_items()
         dataset = getattr(self.loader, "dataset", None) if self.batches is not None else None
-        names = self.ranks.from_first("naming the items", lambda: names_of(dataset, positions.tolist()))
+        names, tables, frame = self.ranks.from_first("naming the items", lambda: self._sources(dataset, positions))
 
-        statistics = {name: self._from_reader(name) for name in self.metrics if name not in self.reasons}
-        left = self.ranks.from_first("checking the metrics", lambda: [k for k, v in statistics.items() if v is None])
+        open_names = [name for name in self.metrics if name not in self.reasons and name != "loss"]
+        statistics = {name: self._from_pass(self.first, name, self.readers.get(name)) for name in open_names}
+        statistics |= self._curves_of_masks(open_names)
+        statistics["loss"], losses = self._loss()
+        statistics |= {n: self._from_loss(n, statistics["loss"]) for n in open_names if n not in self.readers}
+        left = [name for name, statistic in statistics.items() if statistic is None and name not in self.reasons]
+        left = self.ranks.from_first("checking the metrics", lambda: left)
         blocks = self._predictions(collector, left) if left else []
         for name in left:
             if name not in self.reasons:
@@ -133,10 +184,19 @@ class Assembly:
         for name in self.metrics:
             statistic = statistics.get(name)
             rows |= self._value_only(name) if statistic is None else {name: statistic}
-        table = _stacked([record.table for record in self.records], self.order)
-        digests = np.concatenate([record.digests for record in self.records])[self.order]
+        table = without_doubtful(_stacked([record.table for record in self.first.records], self.order))
         is_multi_label = table.pop("is_multi_label", None) is not None
-        return Contents(positions, names, digests, is_multi_label, table | self._item_values(rows), rows)
+        of_items = {name: statistic.of_each_item() for name, statistic in rows.items()} | {"loss": losses}
+        table |= {name: column for name, column in of_items.items() if column is not None}
+        return Contents(positions, names, self.first.digests[self.order], is_multi_label, table, rows, tables, frame)
+
+    def _sources(self, dataset: Any, positions: Array) -> tuple[Names | None, list[int], pd.DataFrame | None]:
+        learners = [getattr(loader, "dataset", None) for loader in self.learn.dls.loaders]
+        return (
+            names_of(dataset, positions.tolist()),
+            tables_of(dataset, learners),
+            frame_of(dataset, positions.tolist()),
+        )
 
     def _validate(self) -> Collector:
         "Run the validation, and learn what all ranks have read."
@@ -152,22 +212,61 @@ class Assembly:
 
         def own_share() -> tuple[Share | None, set[str]]:
             metrics = {name: self.metrics[name] for name in self.readers}
-            share = collector.share if collector.share.is_sharded or self.ranks.rank == 0 else None
-            return share, reading_more_than_the_batch(self.learn, metrics, collector.first_batch)
+            return self._share(collector), reading_more_than_the_batch(self.learn, metrics, collector.first_batch)
 
         shares, reading_more = zip(*self.ranks.together("gathering the items", own_share), strict=True)
-        self.shares = [share for share in shares if share is not None]
-        by_position = {position: record for share in self.shares for position, record in share.records.items()}
-        self.batch_numbers = sorted(by_position)
-        self.records = [by_position[position] for position in self.batch_numbers]
+        self.first = _Pass(shares)
         self.reasons |= dict.fromkeys(set().union(*reading_more), _READS_MORE)
         for name in self.readers:
             if list(_numbers_in(name, self.values[name])) != [name]:
                 self.reasons[name] = _SEVERAL_VALUES
+        empty = [name for name, value in values.items() if value is EMPTY]
+        self.reasons |= dict.fromkeys(self.ranks.from_first("checking the values", lambda: empty), _EMPTY)
         return collector
 
+    def _share(self, collector: Collector) -> Share | None:
+        return collector.share if collector.share.is_sharded or self.ranks.rank == 0 else None
+
+    def _again(self, loader: Any, readers: dict[str, Reader | None]) -> _Pass | None:
+        "Another pass, for these readers alone; `None` if it has other targets than the first."
+        collector = Collector(loader, readers, max_bytes=0)
+        with patched(self.learn, _metrics=L()):
+            collector.evaluate(self.learn)
+        again = _Pass(self.ranks.gather("gathering the items", self._share(collector)))
+        return again if np.array_equal(again.digests, self.first.digests) else None
+
+    def _curves_of_masks(self, names: list[str]) -> dict[str, Statistic | None]:
+        readers: dict[str, Reader | None] = {}
+        for name in names:
+            first, metric = self.readers.get(name), self.metrics[name]
+            has_masks = any(settings.get("layout") == "masks" for settings in self.first.settings(name))
+            if has_masks and isinstance(first, RankedReader) and not math.isnan(self._base(name).value):
+                readers[name] = BinnedReader(first, metric._state.counted(), metric.task)
+        again = self._again(self.loader, readers) if readers else None
+        return {name: self._from_pass(again, name, reader) for name, reader in readers.items()}
+
+    def _loss(self) -> tuple[Statistic | None, Array]:
+        "Its statistic, and each item's. Where the loss function does not give those, each item is validated alone."
+        read: _Pass | None = self.first
+        reader = self.readers["loss"]
+        if "loss" in self.reasons or not self.first.columns("loss", self.order):
+            read, reader = None, StepLossReader(self.learn.loss_func)
+            with suppress(Exception):  # on all ranks; a model may need a certain batch size
+                read = self._again(OneByOne(self.loader, len(self.order)), {"loss": reader})
+            self.reasons["loss"] = _LOSS_OF_BATCH
+        statistic = self._from_pass(read, "loss", reader)
+        columns = {} if read is None else read.columns("loss", self.order)
+        return statistic, columns.get("listed", np.full(len(self.order), math.nan))
+
+    def _from_loss(self, name: str, loss: Statistic | None) -> Statistic | None:
+        self.reasons[name] = "it comes from the loss, which is not a mean over items"
+        if loss is None:
+            return None
+        base, twin = self._base(name), copy_without(self.metrics[name], self.learn, self.learn.model)
+        return replace(loss, settings=base.settings | {"of_loss": True}, metric=twin).matching(base.value)
+
     def _error_bound(self, name: str, value: Any) -> float:
-        "A curve metric may have binned its scores. A report never does."
+        "A curve metric may have binned its scores."
         metric = self.metrics[name]
         if not (isinstance(metric, CurveMetric) and isinstance(value, float)) or math.isnan(value):
             return 0.0
@@ -176,11 +275,11 @@ class Assembly:
 
     def _order_of_items(self) -> tuple[Array, Array]:
         "The items' positions in the dataset, sorted, and the place at which the loader gave each."
-        sizes = [record.n_items for record in self.records]
+        sizes = [record.n_items for record in self.first.records]
         if not sizes:
             raise ValueError("dist_report got no batch from the loader, so there is nothing to report")
         expected = sizes if self.batches is None else [len(batch) for batch in self.batches]
-        if sizes != expected or self.batch_numbers != list(range(len(sizes))):
+        if sizes != expected or self.first.batch_numbers != list(range(len(sizes))):
             raise ValueError(
                 f"dist_report cannot tell which item is which: the validation scored {sum(sizes)} items in "
                 f"{len(sizes)} batches, and the loader has {sum(expected)} in {len(self.loader)}. If the loader skips "
@@ -189,18 +288,13 @@ class Assembly:
         if self.batches is not None:
             indices = np.concatenate(self.batches)
             return np.sort(indices), indices.argsort()
-        is_shuffled = getattr(self.loader, "shuffle", False) is True
-        is_shuffled |= isinstance(getattr(self.loader, "sampler", None), torch.utils.data.RandomSampler)
-        if is_shuffled and self.ranks.rank == 0:
-            problem = f"This {type(self.loader).__name__} shuffles, and does not say which items are in a batch"
-            warnings.warn(f"{problem}. The report numbers them as they came; pass shuffle=False.", stacklevel=2)
         return np.arange(sum(sizes)), np.arange(sum(sizes))
 
     def _base(self, name: str) -> Statistic:
         "What all of a metric's statistics have."
         higher = False if name == "loss" else declared_by(self.metrics[name])
         settings = {
-            "batch_size": max(record.n_items for record in self.records),
+            "batch_size": max(record.n_items for record in self.first.records),
             "higher_is_better": higher_by_name(name) if higher is None else higher,
             "definition": self.definitions[name],
         }
@@ -208,23 +302,13 @@ class Assembly:
             {"place": self.order}, settings, value=_numbers_in(name, self.values[name]).get(name, math.nan)
         )
 
-    def _columns(self, name: str) -> Columns:
-        return _stacked([record.columns.get(name, {}) for record in self.records], self.order)
-
-    def _from_reader(self, name: str) -> Statistic | None:
-        reader, base = self.readers[name], self._base(name)
-        if reader is None or any(name in share.inexact for share in self.shares):
-            return None
-        settings = [share.settings[name] for share in self.shares if name in share.settings]
-        if not all(record.can_be_split for record in self.records) or len({s.get("layout") for s in settings}) > 1:
-            return None
-        statistic = reader.statistic(base.columns | self._columns(name), base.settings | settings[0], reader.metric)
-        return statistic.matching(base.value, self.error_bounds[name])
+    def _from_pass(self, read: _Pass | None, name: str, reader: Reader | None) -> Statistic | None:
+        return None if read is None else read.statistic(name, reader, self._base(name), self.error_bounds[name])
 
     def _predictions(self, collector: Collector, names: list[str]) -> list[Block]:
         "Those of all batches, for replaying `names`; or none, and then those have their reason."
-        mib = sum(record.nbytes for record in self.records) / 2**20
-        if not all(record.can_be_split for record in self.records):
+        mib = sum(record.nbytes for record in self.first.records) / 2**20
+        if not all(record.can_be_split for record in self.first.records):
             self.reasons |= dict.fromkeys(
                 names, "not every part of the predictions and targets has a row for each item"
             )
@@ -234,11 +318,11 @@ class Assembly:
             self.reasons |= dict.fromkeys(names, reason)
             return []
         kept = self._all_kept(collector)
-        if len(kept) < len(self.records):  # the need for them has shown only after some batches
+        if len(kept) < len(self.first.records):  # the need for them has shown only after some batches
             collector = Collector(self.loader, {"any": None}, self.max_mib * 2**20)
             collector.evaluate(self.learn)
             kept = self._all_kept(collector)
-        if len(kept) < len(self.records):
+        if len(kept) < len(self.first.records):
             self.reasons |= dict.fromkeys(names, "a second pass, to keep the predictions, has given other batches")
             return []
         return joined(kept[position] for position in sorted(kept))
@@ -247,7 +331,7 @@ class Assembly:
         "Only batches that have the targets of the first pass count."
         own = {}
         if collector.share.is_sharded or self.ranks.rank == 0:
-            for position, first in enumerate(self.records):
+            for position, first in enumerate(self.first.records):
                 record = collector.share.records.get(position)
                 if position in collector.kept and record and np.array_equal(record.digests, first.digests):
                     own[position] = collector.kept[position]
@@ -259,7 +343,9 @@ class Assembly:
             twin = copy_without(self.metrics[name], self.learn, self.learn.model)
             if isinstance(getattr(twin, "func", None), torch.nn.Module | BaseLoss):
                 twin.func.to("cpu")
-            statistic = replaying(twin, blocks, self._base(name))
+            base = self._base(name)
+            base.settings["hints"] = list(hints_for(self.metrics[name], self.learn))
+            statistic = replaying(twin, blocks, base)
             self.reasons[name] = "replaying it on the predictions and targets gives another value than the validation"
         except Exception as error:
             statistic = None
@@ -279,10 +365,3 @@ class Assembly:
         settings = base.settings | {"reason": self.reasons.get(name, _RANKS_DIFFER)}
         numbers = _numbers_in(name, self.values[name])
         return {row: replace(base, settings=settings, value=number) for row, number in numbers.items()}
-
-    def _item_values(self, statistics: dict[str, Statistic]) -> Columns:
-        "An item has a loss even if the validation's is not their mean."
-        losses = {} if self.reasons.get("loss") == _READS_MORE else self._columns("loss")
-        columns = {name: statistic.of_each_item() for name, statistic in statistics.items()}
-        columns["loss"] = losses.get("value", np.full(len(self.order), math.nan))
-        return {name: column for name, column in columns.items() if column is not None}

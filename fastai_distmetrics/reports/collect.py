@@ -8,28 +8,35 @@
 __all__ = []
 
 # %% ../../nbs/api/reports/collect.ipynb #3b9c7036
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import AvgMetric, Learner, Metric
+from fastai.metrics import LossMetric
+from fastai.torch_core import find_bs
 from torch import Tensor
 
 from fastai_distmetrics.core.combining import nearly_equal, outline
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.nested import map_leaves
 from fastai_distmetrics.core.patching import patched
+from fastai_distmetrics.core.source_lines import is_users_class
 from fastai_distmetrics.gathering.evaluate import dist_evaluate
 from fastai_distmetrics.gathering.merge import merge_plan
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Step, callbacks_of
-from fastai_distmetrics.metrics.inputs import Array
+from fastai_distmetrics.metrics.curves import CurveMetric
+from fastai_distmetrics.metrics.inputs import Array, Hints, hints_of
 from fastai_distmetrics.metrics.regression import RegressionMetric
+from fastai_distmetrics.metrics.stream import stream_metric_in
 from fastai_distmetrics.reports.items import Describer
-from fastai_distmetrics.reports.means import MeansReader
-from fastai_distmetrics.reports.ranked import CURVES, RankedReader
+from fastai_distmetrics.reports.means import MeansReader, PartOfLoss
+from fastai_distmetrics.reports.ranked import RankedReader
 from fastai_distmetrics.reports.replayed import Block, as_block, value_on
 from fastai_distmetrics.reports.statistic import Batch, Columns, Reader, copy_without, is_library_code, quietly
 from fastai_distmetrics.reports.sums import MomentsReader, SumsReader, summed_states
@@ -40,17 +47,49 @@ def reader_for(
     learn: Learner,  # Its copies hold neither this nor its model
     bytes_each: float,  # What may be kept of one item
 ) -> Reader | None:
-    "`None` if the metric can only be replayed."
+    "`None` if the metric can only be replayed, or comes from the loss."
     if type(metric) is AvgMetric and merge_plan(metric):
         return MeansReader(metric.func)
+    if type(metric) is LossMetric:
+        return MeansReader(PartOfLoss(learn.loss_func, metric.attr))
     with suppress(Exception):  # from copying it
-        if type(metric) in CURVES:
-            return RankedReader(copy_without(metric, learn, learn.model), bytes_each)
-        if isinstance(metric, RegressionMetric) and metric.is_pooled and merge_plan(metric):
-            return MomentsReader(copy_without(metric, learn, learn.model), learn)
-        if summed_states(metric):
-            return SumsReader(copy_without(metric, learn, learn.model), learn)
+        twin, hints = copy_without(metric, learn, learn.model), hints_for(metric, learn)
+        if isinstance(twin, CurveMetric) and not is_users_class(type(twin)):
+            return RankedReader(twin, hints, bytes_each)
+        if isinstance(twin, RegressionMetric) and merge_plan(twin):
+            return MomentsReader(twin, bytes_each)
+        if summed_states(twin):
+            return SumsReader(twin, hints)
     return None
+
+
+def hints_for(metric: Metric, learn: Learner) -> Hints:
+    "What the learner tells a streaming metric. The validation decides whether its scores may be probabilities."
+    streaming = stream_metric_in(metric)
+    if streaming is None:
+        return Hints()
+    hints = hints_of(learn, has_heads=streaming.inputs is not None)
+    return hints._replace(logits=hints.logits is not False, vocabs=[list(names) for names in hints.vocabs])
+
+
+class OneByOne:
+    "A loader's items, each as a batch."
+
+    def __init__(self, loader: Any, n_items: int) -> None:
+        self._loader, self._n_items = loader, n_items
+
+    def __len__(self) -> int:
+        return self._n_items
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._loader:
+            size = find_bs(batch[-1])
+            for i in range(size):
+                yield map_leaves(partial(_row, i=i, size=size), batch)
+
+
+def _row(leaf: Any, i: int, size: int) -> Any:
+    return leaf[i : i + 1] if isinstance(leaf, Tensor) and leaf.shape[:1] == (size,) else leaf
 
 # %% ../../nbs/api/reports/collect.ipynb #84c79bda
 class Record(NamedTuple):
@@ -117,7 +156,7 @@ class Collector(LoopCallback):
         can_be_split = batch.has_a_row_for_each_item()
         nbytes = sum(tensor.nbytes for tensor in batch.tensors())
         with quietly():
-            columns = self._read(batch) if can_be_split else {}
+            columns = self._read(batch) if can_be_split or len(batch) == 1 else {}
         digests, table = self._describer.digests(batch), self._describer.columns(batch)
         self.share.records[self.learn.iter] = Record(len(batch), nbytes, can_be_split, digests, table, columns)
         if self.share.inexact and can_be_split:

@@ -12,6 +12,7 @@ import inspect
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from decimal import Decimal
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from fastai_distmetrics.core.patching import get_own
+from fastai_distmetrics.metrics.stream import StreamMetric
 
 Definition = dict[str, str]  # by a path such as "func.eps"; "code" has the class or the function
 
@@ -40,6 +42,8 @@ def _as_text(value: Any) -> str | None:
     if isinstance(value, list | tuple | range | L):
         text = f"[{', '.join(str(_as_text(part)) for part in value)}]"
         return text if len(text) <= 60 else f"{text[:40]}... (checksum {zlib.crc32(text.encode()):08x})"
+    if isinstance(value, Decimal):
+        return str(value)
     if isinstance(value, float):
         return f"{value:.6g}"
     return repr(value) if value is None or isinstance(value, int | str) else None
@@ -72,6 +76,8 @@ def _settings_of(obj: Any) -> dict[str, Any]:
         names.discard("thresh")  # it only decodes predictions
     read = getattr if isinstance(obj, nn.Module) else get_own  # a module keeps tensors and modules apart
     settings = {name: read(obj, name, _ABSENT) for name in sorted(names)}
+    if isinstance(obj, StreamMetric) and obj.task is not None:
+        settings |= obj._settled(obj.task)
     return {name: value for name, value in settings.items() if value is not _ABSENT}
 
 

@@ -11,7 +11,6 @@ __all__ = []
 import json
 import math
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from fastai.learner import Metric
-from fastai.metrics import Dice, DiceMulti, JaccardCoeff, JaccardCoeffMulti
+from fastai.learner import AvgLoss, Metric
+from fastai.metrics import Dice, DiceMulti, JaccardCoeff, JaccardCoeffMulti, Perplexity
 from scipy import sparse
 from torch import Tensor
 
@@ -28,18 +27,20 @@ from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.metrics import calibration, confusion, counts, overlap, regression, table
 from fastai_distmetrics.metrics.inputs import Array
+from fastai_distmetrics.old_exports import upgraded
 from fastai_distmetrics.reports.assemble import Contents
 from fastai_distmetrics.reports.items import Names
 from fastai_distmetrics.reports.means import Means
-from fastai_distmetrics.reports.ranked import Ranked
+from fastai_distmetrics.reports.ranked import Binned, Ranked
 from fastai_distmetrics.reports.replayed import Replayed
 from fastai_distmetrics.reports.statistic import Statistic, copy_without
-from fastai_distmetrics.reports.sums import Moments, Sums
+from fastai_distmetrics.reports.sums import MomentSums, Sums
 
 _FORMAT = 1
 _Nullable = pd.arrays.IntegerArray | pd.arrays.FloatingArray | pd.arrays.BooleanArray
-_KINDS = {kind.kind: kind for kind in (Statistic, Means, Sums, Moments, Ranked, Replayed)}
-_METRICS: dict[str, type[Metric]] = {kind.__name__: kind for kind in (Dice, DiceMulti, JaccardCoeff, JaccardCoeffMulti)}
+_KINDS = {kind.kind: kind for kind in (Statistic, Means, Sums, MomentSums, Ranked, Binned, Replayed)}
+_FASTAIS = Dice, DiceMulti, JaccardCoeff, JaccardCoeffMulti, Perplexity, AvgLoss
+_METRICS: dict[str, type[Metric]] = {kind.__name__: kind for kind in _FASTAIS}
 for _module in (calibration, confusion, counts, overlap, regression, table):
     _METRICS |= {name: getattr(_module, name) for name in _module.__all__ if name.startswith("Stream")}
 
@@ -112,10 +113,10 @@ def _decoded(value: Any, arrays: list[Array]) -> Any:
 def _described(statistic: Statistic) -> dict[str, Any] | None:
     "A metric that only has to turn sums into a value does not read a batch, so it needs no `inputs` or `device`."
     metric = statistic.metric
-    if not isinstance(statistic, Sums) or _METRICS.get(type(metric).__name__) is not type(metric):
+    if isinstance(statistic, Replayed) or _METRICS.get(type(metric).__name__) is not type(metric):
         return None
     attributes = vars(copy_without(metric))
-    left_out = {"inputs", "device", "_first_batch", *getattr(metric, "states", ())}
+    left_out = {"inputs", "device", "_state", "_n_batches", *getattr(metric, "states", ())}
     return {"class": type(metric).__name__, "attributes": {k: v for k, v in attributes.items() if k not in left_out}}
 
 
@@ -123,7 +124,7 @@ def _rebuilt(description: dict[str, Any] | None) -> Metric | None:
     if description is None or description["class"] not in _METRICS:
         return None
     metric = object.__new__(_METRICS[description["class"]])
-    set_own(metric, **description["attributes"])
+    set_own(metric, **upgraded(type(metric), {"inputs": None, "device": None} | description["attributes"]))
     metric.reset()
     return metric
 
@@ -134,7 +135,8 @@ def write_contents(path: Path, contents: Contents) -> None:
         for name, s in contents.statistics.items()
     }
     arrays: dict[int, Array] = {}
-    body = _encoded(contents._asdict() | {"statistics": statistics}, arrays)
+    saved = {name: part for name, part in contents._asdict().items() if name != "frame"}
+    body = _encoded(saved | {"statistics": statistics}, arrays)
     header = json.dumps({"format": _FORMAT, "n_arrays": len(arrays), "report": body}, allow_nan=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
@@ -156,17 +158,20 @@ def _read_archive(archive: zipfile.ZipFile, n_arrays: int, body: Any) -> Content
         for name, s in saved["statistics"].items()
     }
     names = None if saved["names"] is None else Names(*saved["names"])
-    return Contents(saved["positions"], names, saved["digests"], saved["is_multi_label"], saved["table"], statistics)
+    return Contents(**saved | {"names": names, "statistics": statistics})
 
 
 def read_contents(path: Path) -> Contents:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            header = json.loads(archive.read("report.json"))
-            if header["format"] == _FORMAT:
-                return _read_archive(archive, header["n_arrays"], header["report"])
-    except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a file from a report's save(), or it is damaged: {error!r}") from error
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                if (member := archive.testzip()) is not None:
+                    raise zipfile.BadZipFile(f"{member} has a wrong checksum")
+                header = json.loads(archive.read("report.json"))
+                if header["format"] == _FORMAT:
+                    return _read_archive(archive, header["n_arrays"], header["report"])
+        except Exception as error:  # which one depends on where the damage is
+            raise ValueError(f"{path} is not a file from a report's save(), or it is damaged: {error!r}") from error
     if not isinstance(header["format"], int) or header["format"] < _FORMAT:
         raise ValueError(f"{path} is not a file from a report's save(): no release has the format {header['format']!r}")
     raise ValueError(

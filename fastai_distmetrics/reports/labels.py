@@ -8,7 +8,6 @@ A label that lands on the wrong item gives a plausible, wrong table. The rule: a
 __all__ = []
 
 # %% ../../nbs/api/reports/labels.ipynb #ac899552
-import warnings
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -21,7 +20,7 @@ from torch import Tensor
 
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.reports.assemble import Contents
-from fastai_distmetrics.reports.items import as_name
+from fastai_distmetrics.reports.items import as_name, checksum_of
 
 POSITION = "position"  # the name of the items' index, by which a Series that was made from them is known
 _MOST_KEYS = 4  # a list of so few strings is meant as columns, even if the report lacks them
@@ -32,22 +31,31 @@ class ItemTable(pd.DataFrame):
 
     pandas matches an assigned column by its index. Ours holds positions in the validation set, and that of the user's
     DataFrame holds labels from before the split. Both count from 0, so pandas would take the wrong rows in silence.
+    This matches it by item instead.
     """
+
+    _metadata = ["_contents"]  # which pandas hands on to a copy or a part
+    _contents: Contents | None = None
 
     @property
     def _constructor(self) -> type["ItemTable"]:
         return ItemTable
 
+    def _by_item(self, key: Any, value: Any) -> Any:
+        contents = self._contents
+        if contents is None or self.index.name != POSITION:
+            return value
+        if isinstance(value, pd.DataFrame):
+            return pd.DataFrame({name: self._by_item(key, column) for name, column in value.items()})
+        if not isinstance(value, pd.Series) or value.index.name == POSITION:
+            return value
+        return _aligned(value, f"items[{key!r}]", contents).set_axis(contents.positions).reindex(self.index)
+
     def __setitem__(self, key: Any, value: Any) -> None:
-        has_other_labels = isinstance(value, pd.Series | pd.DataFrame) and value.index.name != POSITION
-        if has_other_labels and self.index.name == POSITION and not value.index.equals(self.index):
-            warnings.warn(
-                f"pandas matches the index of {key!r} to the items' positions in their dataset, which after a split "
-                "are other rows of your DataFrame. To give each item its own value, add the column as in "
-                "report.add(site=df.site).",
-                stacklevel=2,
-            )
-        super().__setitem__(key, value)
+        super().__setitem__(key, self._by_item(key, value))
+
+    def insert(self, loc: int, column: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+        super().insert(loc, column, self._by_item(column, value), *args, **kwargs)
 
 
 def item_names(contents: Contents) -> list[int | str]:
@@ -60,7 +68,7 @@ def _aligned(series: "pd.Series[Any]", argument: str, contents: Contents) -> "pd
     is_by_position = series.index.name == POSITION
     names = pd.Index(contents.positions if is_by_position else item_names(contents))
     if labels.equals(names):
-        return series
+        return series if is_by_position else _of_the_same_table(series, series, argument, contents)
     fix = f"If it has one value for each item, in the dataset's order, pass {argument}=series.to_numpy()"
     if not labels.is_unique:
         raise ValueError(
@@ -93,6 +101,27 @@ def _aligned(series: "pd.Series[Any]", argument: str, contents: Contents) -> "pd
             f"so it can be read in two ways. {fix}. If it is a column of the DataFrame that the items came from, "
             f"pass {argument}=report.items['item'].map(series)"
         )
+    return found if is_by_position else _of_the_same_table(series, found, argument, contents)
+
+
+def _of_the_same_table(
+    series: "pd.Series[Any]", found: "pd.Series[Any]", argument: str, contents: Contents
+) -> "pd.Series[Any]":
+    "Return `found`, the items' part of `series`. Every table has row numbers, so finding those there proves nothing."
+    if contents.tables is None or contents.names is None or not pd.api.types.is_integer_dtype(series.index):
+        return found
+    is_known = checksum_of(series.index) in [*contents.tables, checksum_of(contents.names.values)]
+    if contents.frame is not None and series.name in contents.frame:
+        own, given = (column.astype(object).reset_index(drop=True) for column in (contents.frame[series.name], found))
+        if own.equals(given):
+            return found
+        is_known &= set(own.dropna()) != set(given.dropna())  # else it is that column, and not one made from it
+    if not is_known:
+        raise ValueError(
+            f"{argument}= seems to come from another table than the items do, so its row numbers are other rows. Pass "
+            "a column of the DataFrame that this loader was built from, or its name. If they are the right rows, pass "
+            f"{argument}=report.items['item'].map(series)"
+        )
     return found
 
 
@@ -104,6 +133,8 @@ def labels_of(
 ) -> "pd.Series[Any]":
     "One label for each item."
     if isinstance(given, str):
+        if given not in items and contents.frame is not None and given in contents.frame:
+            return contents.frame[given]
         if given not in items:
             raise ValueError(
                 f"{argument}={given!r} is not a column of the report's items: {list(items.columns)}. "

@@ -8,21 +8,33 @@ fastai calls a function once for each batch, and averages the results. We call i
 __all__ = []
 
 # %% ../../nbs/api/reports/means.ipynb #77061a49
+import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
+from fastai.layers import NoneReduce
 from fastai.metrics import foreground_acc
 from torch import Tensor, nn
 
 from fastai_distmetrics.core.nested import as_plain_tensor, map_leaves
+from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.core.snapshot import SMALL, Snapshot
 from fastai_distmetrics.metrics.inputs import Array
-from fastai_distmetrics.reports.statistic import Batch, Columns, NotPerItem, Reader, Statistic, is_library_code
+from fastai_distmetrics.reports.statistic import (
+    Batch,
+    Columns,
+    NotPerItem,
+    Reader,
+    Statistic,
+    as_number,
+    is_library_code,
+)
 
 # %% ../../nbs/api/reports/means.ipynb #d2666589
 def _sizes(func: Callable[..., Any], batch: Batch) -> Array:
@@ -46,19 +58,31 @@ def _totals(values: Array, sizes: Array) -> Array:
 
 # %% ../../nbs/api/reports/means.ipynb #cccb6a08
 class Means(Statistic):
-    "The columns are each item's `value` and `size`."
+    "The columns are each item's `value` and `size`. With `settings['of_loss']`, the metric is a function of the mean."
 
     kind = "means"
+
+    @property
+    def calls_metric(self) -> bool:
+        return "of_loss" in self.settings
 
     @cached_property
     def depends_on_batches(self) -> bool:
         return bool(np.ptp(self.columns["size"]) > 0)
 
-    def of_each_item(self) -> Array:
-        values: Array = self.columns["value"]
-        return values
+    def of_each_item(self) -> Array | None:
+        return None if self.calls_metric else self.columns["value"]
 
     def values(self, weights: Array) -> Array:
+        means = self._means(weights)
+        return np.array([self._of_loss(mean) for mean in means]) if self.calls_metric else means
+
+    def _of_loss(self, mean: float) -> float:
+        assert self.metric is not None
+        set_own(self.metric, total=torch.tensor(mean, dtype=torch.float64), count=1)
+        return as_number(self.metric.value)
+
+    def _means(self, weights: Array) -> Array:
         if self.depends_on_batches:
             order, totals, sizes = self._in_loader_order
             rows = (np.repeat(np.arange(len(order)), row[order].astype(int)) for row in weights)
@@ -84,26 +108,25 @@ class MeansReader(Reader):
     def __init__(
         self,
         func: Callable[..., Any],  # Takes `(pred, *yb)`
-        is_loss: bool = False,  # The items' losses are wanted even if the loss is not their mean
     ) -> None:
         super().__init__(None)
-        self.func, self.is_loss = func, is_loss
+        self.func = func
         self._can_vectorize = is_library_code(func)  # a user's function might keep a tensor that is void outside `vmap`
 
     def read(self, batch: Batch) -> Columns:
-        before = Snapshot([] if isinstance(self.func, FunctionType) else [self.func], SMALL)
+        callables = [self.func, getattr(self.func, "func", None)]
+        before = Snapshot([each for each in callables if not isinstance(each, FunctionType | None)], SMALL)
         try:
-            whole = float(self._call(batch.pred, batch.yb))
-            values = self._of_each_item(batch)
+            return self._read(batch, float(self._call(batch.pred, batch.yb)))
         finally:
             before.restore()
-        sizes = _sizes(self.func, batch)
+
+    def _read(self, batch: Batch, whole: float) -> Columns:
+        values, sizes = self._of_each_item(batch), _sizes(self.func, batch)
         totals = _totals(values, sizes)
         slack = 2e-5 * np.abs(totals).sum() / sizes.sum() + 1e-7
         if not np.isclose(totals.sum() / sizes.sum(), whole, 0, np.nan_to_num(slack), equal_nan=True):
             self.is_exact = False
-            if not self.is_loss:
-                raise NotPerItem("it is not a mean over items")
         return {"value": values, "size": sizes}
 
     def _call(self, pred: Any, yb: tuple[Any, ...]) -> Tensor:
@@ -121,3 +144,43 @@ class MeansReader(Reader):
             self._can_vectorize = False
         items = (batch[i : i + 1] for i in range(len(batch)))
         return torch.stack([self._call(item.pred, item.yb) for item in items]).cpu().double().numpy()
+
+# %% ../../nbs/api/reports/means.ipynb #89605c8d
+class LossReader(MeansReader):
+    "Adds the column `listed`, as `top_losses` has it. There are no columns where the step's loss is not this one's."
+
+    def _read(self, batch: Batch, whole: float) -> Columns:
+        if batch.loss is None or not np.isclose(float(batch.loss.float().mean()), whole, 1e-2, 1e-6, equal_nan=True):
+            raise NotPerItem("a callback sets the loss")  # the room is for mixed precision
+        try:
+            columns = super()._read(batch, whole)
+        except Exception:  # it cannot take a batch of one, and will be replayed
+            columns, self.is_exact = {}, False
+        listed = columns.get("value", np.full(len(batch), math.nan))  # if it cannot leave its values unreduced
+        with suppress(Exception), NoneReduce(self.func) as unreduced:
+            losses = as_plain_tensor(unreduced(batch.pred, *batch.yb))
+            listed = losses.reshape(len(batch), -1).cpu().double().mean(1).numpy()
+        return columns | {"listed": listed}
+
+
+class StepLossReader(MeansReader):
+    "For a pass in batches of one item, whose loss is the step's, whatever has made it."
+
+    def read(self, batch: Batch) -> Columns:
+        assert batch.loss is not None and len(batch) == 1
+        values, sizes = np.array([float(batch.loss.float().mean())]), _sizes(self.func, batch)
+        n_positions = 1 if (sizes == 1).all() else batch.yb[0].numel()
+        return {"value": values, "size": sizes, "listed": _totals(values, sizes) / n_positions}
+
+
+@dataclass
+class PartOfLoss:
+    "What fastai's `LossMetric` reads: an attribute that the loss function sets in each call."
+
+    func: Any
+    attribute: str
+
+    def __call__(self, pred: Any, *yb: Any) -> Any:
+        set_own(self.func, **{self.attribute: math.nan})  # or one that something else sets would pass for each item's
+        self.func(pred, *yb)
+        return getattr(self.func, self.attribute)

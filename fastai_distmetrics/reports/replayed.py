@@ -22,7 +22,7 @@ from fastai.learner import Metric
 from torch import Tensor
 
 from fastai_distmetrics.core.nested import leaves, map_leaves
-from fastai_distmetrics.metrics.inputs import Array
+from fastai_distmetrics.metrics.inputs import Array, Hints
 from fastai_distmetrics.reports.statistic import Batch, Statistic, as_number, quietly
 
 Block = tuple[Any, tuple[Any, ...]]  # predictions and targets, as nests of arrays
@@ -53,12 +53,12 @@ def joined(blocks: Iterable[Block]) -> list[Block]:
     return [join(list(run)) for _, run in runs]
 
 
-def value_on(metric: Metric, batches: Iterable[Batch]) -> Any:
+def value_on(metric: Metric, batches: Iterable[Batch], hints: Hints | None = None) -> Any:
     "The value of `metric` for just these batches. It is left empty."
     try:
         metric.reset()
         for batch in batches:
-            metric.accumulate(batch.as_learner())
+            metric.accumulate(batch.as_learner(hints))
         return metric.value
     finally:
         metric.reset()
@@ -68,7 +68,10 @@ class Replayed(Statistic):
     "`settings['blocks']` has all items of the report in the loader's order, and is shared by all replayed metrics."
 
     kind = "replayed"
-    calls_metric = True
+
+    @property
+    def calls_metric(self) -> bool:
+        return True
 
     @property
     def depends_on_batches(self) -> bool:
@@ -83,7 +86,8 @@ class Replayed(Statistic):
 
     def replay(self, places: Array) -> float:
         assert self.metric is not None
-        return as_number(value_on(self.metric, self._batches(places)))
+        hints = Hints(*self.settings.get("hints", [True]))  # as the validation has found, whatever the items
+        return as_number(value_on(self.metric, self._batches(places), hints))
 
     @cached_property
     def _blocks(self) -> list[Batch]:

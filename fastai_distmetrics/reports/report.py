@@ -45,15 +45,7 @@ from fastai_distmetrics.reports.labels import (
     rows_in,
 )
 from fastai_distmetrics.reports.means import Means
-from fastai_distmetrics.reports.resampling import (
-    NOT_FINITE,
-    Bootstrap,
-    Interval,
-    Units,
-    no_interval,
-    only_class_note,
-    rare_class_note,
-)
+from fastai_distmetrics.reports.resampling import NOT_FINITE, Bootstrap, Estimate, Units, no_interval
 from fastai_distmetrics.reports.statistic import Statistic, copy_without
 
 Labels = str | Callable[[Any], Any] | Sequence[Any] | pd.Series | pd.DataFrame | Array | None
@@ -65,8 +57,7 @@ class _Group(NamedTuple):
     labels: tuple[Any, ...]  # one for each key of `by`
     rows: Array
     units: Units
-    rare_class: tuple[str, ...]  # a note, or none
-    only_class: tuple[str, ...]  # likewise
+    only_class: tuple[str, ...]  # a note, or none
 
 
 def _with_metric(statistic: Statistic, metric: Metric | None) -> Statistic:
@@ -77,35 +68,34 @@ def _with_metric(statistic: Statistic, metric: Metric | None) -> Statistic:
     return statistic
 
 
-class _Estimate(NamedTuple):
-    value: float
-    resampled: Array
-    cautions: tuple[str, ...]
+class _Result(NamedTuple):
+    estimate: Estimate
+    why_no_interval: str
 
 
-def _estimates(statistics: Sequence[Statistic], group: _Group, bootstrap: Bootstrap) -> list[_Estimate]:
+def _results(statistics: Sequence[Statistic], group: _Group, bootstrap: Bootstrap) -> list[_Result]:
     "The value of each on the group's items, and on the same resamples of those."
     parts = {i: s.take(group.rows) for i, s in enumerate(statistics) if not s.why_not_resampled}
     resampled = dict(zip(parts, bootstrap.resample(list(parts.values()), group.units), strict=True))
-    estimates = []
+    results = []
     for i, statistic in enumerate(statistics):
-        if len(group.rows) == len(statistic.columns["place"]):
-            value = statistic.value
-        else:
-            value = parts[i].on_all_items() if i in parts else math.nan
-        estimates.append(_Estimate(value, resampled.get(i, np.empty(0)), parts[i].cautions if i in parts else ()))
-    return estimates
+        is_whole = len(group.rows) == len(statistic.columns["place"])
+        value = statistic.value if is_whole else parts[i].on_all_items() if i in parts else math.nan
+        values = resampled.get(i, (np.full(1, math.nan),) * 2)
+        estimate = Estimate(value, *values, is_score=statistic.settings.get("higher_is_better", False))
+        results.append(_Result(estimate, statistic.why_not_resampled or parts[i].why_no_value))
+    return results
 
 
-def _cells(interval: Interval, group: _Group, estimate: _Estimate, *statistics: Statistic) -> dict[str, Any]:
+def _cells(result: _Result, group: _Group, bootstrap: Bootstrap, *statistics: Statistic) -> dict[str, Any]:
     "The last four columns of a summary or a comparison."
-    notes = list(interval.notes)
-    if not math.isnan(interval.low):
-        notes += estimate.cautions
-    if not any(isinstance(statistic, Means) or statistic.why_not_resampled for statistic in statistics):
-        if group.only_class and not math.isfinite(estimate.value):
-            notes = [note for note in notes if note not in NOT_FINITE.notes]
-        notes += group.rare_class + group.only_class
+    estimate, reason = result
+    interval = no_interval(reason) if reason else bootstrap.interval(estimate, group.units)
+    notes = [*difference_note(*(s.settings.get("definition", {}) for s in (statistics[0], statistics[-1])))]
+    if group.only_class and not reason and not any(isinstance(statistic, Means) for statistic in statistics):
+        notes += [*(() if interval is NOT_FINITE else interval.notes), *group.only_class]
+    else:
+        notes += interval.notes
     if any(statistic.depends_on_batches for statistic in statistics):
         notes.append("depends on which items share a batch")
     return {"low": interval.low, "high": interval.high, "n": len(group.rows), "note": "; ".join(notes)}
@@ -139,13 +129,14 @@ class ItemReport:
     """What `dist_report` and `read_report` return.
 
     `items` has one row for each item, in the dataset's order. Its index is the position in the dataset, and not the
-    label in your DataFrame, so add columns with `add`.
+    label in your DataFrame.
     """
 
     def __init__(self, contents: Contents) -> None:
         self._contents = contents._replace(table={})
         table = {"item": item_names(contents)} | contents.table
         self.items: pd.DataFrame = ItemTable(table, pd.Index(contents.positions, name=POSITION)).infer_objects()
+        self.items._contents = self._contents._replace(statistics={})
 
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={statistic.value:.4g}" for name, statistic in self._contents.statistics.items())
@@ -198,12 +189,10 @@ class ItemReport:
         bootstrap, statistics = Bootstrap(level, n_resamples, seed), self._contents.statistics
         rows = []
         for group in self._groups(by, clusters):
-            estimates = _estimates(list(statistics.values()), group, bootstrap)
-            for (name, statistic), estimate in zip(statistics.items(), estimates, strict=True):
-                value, resampled, _ = estimate
-                reason = statistic.why_not_resampled
-                interval = no_interval(reason) if reason else bootstrap.interval(value, resampled, group.units)
-                rows.append((group.labels, name, {"value": value} | _cells(interval, group, estimate, statistic)))
+            results = _results(list(statistics.values()), group, bootstrap)
+            for (name, statistic), result in zip(statistics.items(), results, strict=True):
+                cells = {"value": result.estimate.value} | _cells(result, group, bootstrap, statistic)
+                rows.append((group.labels, name, cells))
         return _table(rows, self._keys(by))
 
     def compare(
@@ -223,22 +212,11 @@ class ItemReport:
         theirs = other._statistics_beside(self)
         rows = []
         for group in self._groups(by, clusters):
-            estimates = _estimates([*own.values(), *theirs.values()], group, bootstrap)
-            for i, name in enumerate(own):
-                (value, resampled, _), (other_value, others, _) = estimates[i], estimates[len(own) + i]
-                difference = value - other_value
-                reason = own[name].why_not_resampled or theirs[name].why_not_resampled
-                if reason:
-                    interval = no_interval(reason)
-                else:
-                    with np.errstate(invalid="ignore"):
-                        interval = bootstrap.interval(difference, resampled - others, group.units, is_difference=True)
-                definitions = (statistic.settings.get("definition", {}) for statistic in (own[name], theirs[name]))
-                interval = interval._replace(notes=difference_note(*definitions) + interval.notes)
-                cells = {"value": value, "other": other_value, "difference": difference}
-                rows.append(
-                    (group.labels, name, cells | _cells(interval, group, estimates[i], own[name], theirs[name]))
-                )
+            results = _results([*own.values(), *theirs.values()], group, bootstrap)
+            for name, (first, why), (second, why_theirs) in zip(own, results, results[len(own) :], strict=False):
+                difference = _Result(first.minus(second), why or why_theirs)
+                cells = {"value": first.value, "other": second.value, "difference": difference.estimate.value}
+                rows.append((group.labels, name, cells | _cells(difference, group, bootstrap, own[name], theirs[name])))
         return _table(rows, self._keys(by))
 
     def plot(
@@ -301,11 +279,10 @@ class ItemReport:
         has_classes = "confidence" in items and "target" in items and not self._contents.is_multi_label
         for label, rows in groups:
             units = Units.of(len(rows), None if codes is None else codes[rows])
-            if has_classes:
-                targets = items.target.iloc[rows]
-                yield _Group(label, rows, units, rare_class_note(targets, units), only_class_note(targets))
-            else:
-                yield _Group(label, rows, units, (), ())
+            classes = items.target.iloc[rows].dropna().unique() if has_classes else []
+            # AUC then has no value, and a macro average counts each other class that is predicted as a 0.
+            note = (f"these items have only the class {classes[0]}",) if len(classes) == 1 else ()
+            yield _Group(label, rows, units, note)
 
     def _statistics_beside(self, report: "ItemReport") -> dict[str, Statistic]:
         "Ours for each of `report`'s metrics, in its order of items."

@@ -25,7 +25,7 @@ from fastcore.basics import detuplify
 from torch import Tensor
 
 from fastai_distmetrics.core.nested import as_plain_tensor, leaves, map_leaves
-from fastai_distmetrics.metrics.inputs import Array
+from fastai_distmetrics.metrics.inputs import Array, Hints
 from fastai_distmetrics.ranks.one_process import as_one_process
 
 Columns = dict[str, Any]  # arrays, dense or sparse, with one row for each item
@@ -45,13 +45,14 @@ class Batch:
 
     pred: Any
     yb: tuple[Any, ...]
+    loss: Tensor | None = None  # as the step has left it, if this is the whole of a learner's batch
 
     @classmethod
     def of(cls, learn: Learner) -> Self:
         def plain(leaf: Any) -> Any:
             return as_plain_tensor(leaf) if isinstance(leaf, Tensor) else leaf
 
-        return cls(map_leaves(plain, learn.pred), map_leaves(plain, tuple(learn.yb)))
+        return cls(map_leaves(plain, learn.pred), map_leaves(plain, tuple(learn.yb)), plain(learn.loss))
 
     def __len__(self) -> int:
         return int(find_bs(self.yb))
@@ -67,10 +68,10 @@ class Batch:
         parts = [leaf for leaf in leaves((self.pred, self.yb)) if leaf is not None]
         return all(isinstance(part, Tensor) and part.shape[:1] == (len(self),) for part in parts)
 
-    def as_learner(self, **more: Any) -> SimpleNamespace:
+    def as_learner(self, hints: Hints | None = None) -> SimpleNamespace:
         "All that a metric is shown. One that reads anything else fails, instead of getting another batch's."
         shown = {"pred": self.pred, "yb": self.yb, "y": detuplify(self.yb), "training": False}
-        return SimpleNamespace(**shown, to_detach=_to_detach, **more)
+        return SimpleNamespace(**shown, to_detach=_to_detach, hints=hints)
 
 # %% ../../nbs/api/reports/statistic.ipynb #b0392f55
 @contextmanager
@@ -119,11 +120,18 @@ class Statistic:
     value: float = math.nan  # on all items of the report
 
     kind: ClassVar[str] = "value"  # its name in the file
-    calls_metric: ClassVar[bool] = False
+
+    @property
+    def calls_metric(self) -> bool:
+        return False
 
     def values(self, weights: Array) -> Array:
         "The metric for each row of `weights`, which says how often each item counts; NaN where it is not defined."
         raise NotImplementedError
+
+    def resampled(self, weights: Array) -> Array:
+        "As `values`, for an interval."
+        return self.values(weights)
 
     def of_each_item(self) -> Array | None:
         "The metric's column in the table of items, if a single item has a value."
@@ -134,9 +142,9 @@ class Statistic:
         return False
 
     @property
-    def cautions(self) -> tuple[str, ...]:
-        "Why an interval on these items may be too narrow."
-        return ()
+    def why_no_value(self) -> str:
+        "Why `on_all_items` is NaN, if the items are not the reason."
+        return ""
 
     @property
     def why_not_resampled(self) -> str:
@@ -175,3 +183,7 @@ class Reader:
     def read(self, batch: Batch) -> Columns:
         "Raise if there can be none. Any exception will do, since the metric is then replayed."
         raise NotImplementedError
+
+    def joined(self, settings: list[dict[str, Any]]) -> dict[str, Any] | None:
+        "One from those of each rank that has read a batch; `None` if their columns do not fit together."
+        return settings[0] if len({each.get("layout") for each in settings}) == 1 else None

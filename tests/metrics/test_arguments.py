@@ -1,4 +1,4 @@
-"""Each argument has its effect, or a warning that it has none; a wrong one is refused when the metric is built."""
+"""Each argument has its effect, or is refused; a wrong one is refused when the metric is built."""
 
 import numpy as np
 import pytest
@@ -63,30 +63,21 @@ def test_a_nan_under_a_threshold_is_still_reported():
     [
         (dm.StreamF1(thresh=0.8), classes(3), "thresh=0.8"),
         (dm.StreamMCC(thresh=0.8), classes(3), "thresh=0.8"),
-        (dm.StreamFBeta(2, "micro"), classes(3), "beta=2"),
-        (dm.StreamKappa(weights="quadratic"), classes(), "weights='quadratic'"),
         (dm.StreamBrier(task="binary", axis=1), (classes()[0], torch.eye(2)[classes()[1]]), "axis=1"),
         (dm.StreamRocAuc("weighted"), (classes()[0][:, 1], classes()[1]), "average='weighted'"),
-        (dm.StreamR2(multioutput="uniform_average"), (classes()[0][:, 1], classes()[1]), "multioutput="),
     ],
 )
-def test_an_argument_with_no_effect_is_named_once(metric, batch, argument):
-    (said,) = said_by([metric], *batch)
-    assert argument in said and "has no effect" in said
+def test_an_argument_that_would_be_ignored_is_refused_at_the_first_batch(metric, batch, argument):
+    with pytest.raises(ValueError, match=f"{argument} would be ignored"):
+        fed([dm.StreamF1(task="binary" if "axis" in argument else None), metric], *batch, 1)
 
 
-def test_the_arguments_that_act_are_not_named():
-    metrics = [dm.StreamF1(), dm.StreamF1(thresh=0.8), dm.StreamFBeta(2), dm.StreamKappa(), dm.StreamRocAuc("weighted")]
-    assert said_by(metrics, *classes()) == []
-
-
-def test_average_precision_of_two_classes_names_binary_unless_an_average_was_given():
-    pred, y = classes()
-    (said,) = said_by([dm.StreamAveragePrecision()], pred, y)
-    of_class_1 = skm.average_precision_score(y, pred.softmax(1)[:, 1])
-    assert "average='binary'" in said and f"{of_class_1:.3f}" in said
-    assert said_by([dm.StreamAveragePrecision("macro"), dm.StreamAveragePrecision("binary")], pred, y) == []
-    assert said_by([dm.StreamAveragePrecision()], *classes(3)) == []
+def test_an_argument_that_is_honoured_is_not_even_where_it_changes_nothing():
+    metrics = [dm.StreamF1(thresh=0.8), dm.StreamFBeta(2, "micro"), dm.StreamKappa(weights="quadratic")]
+    assert said_by([*metrics, dm.StreamRocAuc("weighted")], *classes()) == []
+    pred, y = classes(shape=(3,))
+    assert said_by([dm.StreamBrier(task="binary", axis=1)], pred[:, :1], y[:, None]) == []
+    assert said_by([dm.StreamR2(multioutput="uniform_average")], pred[:, 0, 0], y[:, 0]) == []
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_a_bin_includes_its_upper_edge_and_the_plot_shows_the_bins():
     probs, y = torch.tensor([0.5, 0.75, 0.25, 1, 0, 0.9]), torch.tensor([1, 1, 1, 1, 0, 0])
     ece, other = fed([StreamECE(4, logits=False), StreamECE(logits=False)], probs, y)
     assert ece.reliability()["count"].tolist() == [0, 1, 2, 3] and len(other.reliability()) == 15
-    ax = ece.plot()
+    (ax,) = ece.plot().axes
     ax.figure.savefig("reliability.png", dpi=30)
     assert_same(ax.lines[0].get_xydata(), [[0.5, 1], [0.75, 0.5], [2.9 / 3, 2 / 3]])
     plt.close("all")
@@ -56,7 +56,7 @@ def test_bad_input(cls):
     with pytest.warns(UserWarning, match="not probabilities"):
         assert math.isnan(fed(cls(logits=False), pred, y).value)
     with caught_warnings() as said:
-        assert fed(cls(), pred.softmax(1), y).value > 0
+        assert math.isnan(fed(cls(), pred.softmax(1), y).value)
     assert len(said) == 1 and "logits=False" in said[0]
 
 

@@ -43,10 +43,10 @@ def test_names_mistakes_and_the_plot():
     np.testing.assert_allclose(shares[:3], skm.confusion_matrix(y, pred.argmax(1), normalize="true")[:3])
     assert shares.loc["never"].isna().all()
     for normalize, n_texts in ((False, 16), (True, 12)):
-        ax = metric.plot(normalize)
+        (ax,) = metric.plot(normalize).axes
         ax.figure.savefig("matrix.png", dpi=30)
         assert [label.get_text() for label in ax.get_yticklabels()] == vocab and len(ax.texts) == n_texts
-    assert fed(StreamConfusion(), torch.randn(9, 300), y[:9]).plot().images[0].get_array().sum() == 9
+    assert fed(StreamConfusion(), torch.randn(9, 300), y[:9]).plot().axes[0].images[0].get_array().sum() == 9
     plt.close("all")
 
 

@@ -79,12 +79,15 @@ def cases(kind):
     )
     images = list(zip(np.split(truth, N), np.split(guess, N), strict=True))
     each_image = [skm.jaccard_score(*image, average="micro") for image in images]
-    found = [(make, score(truth, guess, average="macro")) for make, score in AVERAGED.items()]
+    found = [
+        (make, score(truth, guess, average="binary" if kind == "binary" else "macro"))
+        for make, score in AVERAGED.items()
+    ]
     found += [(make, score(marks, probs)) for make, score in CURVES.items()]
     pooled_precision, pooled_recall, _ = skm.precision_recall_curve(marks.ravel(), probs.ravel())
     found += [
         (
-            partial(dm.StreamOperatingPoint, "precision", recall=0.9, average="micro"),
+            partial(dm.StreamOperatingPoint, "precision", recall=0.9, average="auto" if kind == "binary" else "micro"),
             pooled_precision[pooled_recall >= 0.9].max(),
         ),
         (partial(dm.StreamF1, None), skm.f1_score(truth, guess, average=None)),
@@ -150,7 +153,6 @@ def test_the_reference_value_on_any_number_of_ranks(size):
             with distributed(learner(kind, [make() for make in makers[kind]])) as learn, caught_warnings() as said:
                 learn.validate()  # must leave no trace
                 learn.validate()
-            said = [text for text in said if "has no effect" not in text]  # each task gets the same arguments
             assert not [text for text in said if any(metric.name in text for metric in learn.metrics)]
             values[kind] = [np.asarray(metric.value).tolist() for metric in learn.metrics]
             if kind == "multi-class":

@@ -14,7 +14,7 @@ from fastai.vision.all import (
     TensorMask,
 )
 from fastcore.foundation import L
-from feeding import AVERAGED, FLOATS, WHOLE, fed, rows, seeds
+from feeding import AVERAGED, FLOATS, WHOLE, fed, rows, seeds, validated
 from harness import distributed, run_ranks
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -52,7 +52,8 @@ def test_multi_class_counts(seed, layout, dtype, target_dtype, average, ignore):
         cls(ignore_index=ignore) for cls in WHOLE
     ]
     fed(metrics, TensorImage(pred), TensorMask(y.to(target_dtype)))
-    want = [score(truth, guess, average=average) for score in AVERAGED.values()] + [
+    labels = range(shape[axis]) if average is None else None
+    want = [score(truth, guess, average=average, labels=labels) for score in AVERAGED.values()] + [
         score(truth, guess) for score in WHOLE.values()
     ]
     assert_same([metric.value for metric in metrics], want, rtol=1e-12)
@@ -165,12 +166,11 @@ def test_masks_are_named_from_their_codes_also_on_ranks():
         assert names == ["road", "car"]
 
 
-def test_an_absent_class_warns_once_and_shows_as_nan():
+def test_an_absent_class_keeps_its_place():
     pred, y = graded(absent=1)
-    with caught_warnings() as said:
-        metric, *quiet = fed([dm.StreamF1(None), dm.StreamF1(None, classes=range(5)), dm.StreamF1()], pred, y)
-        assert [np.size(m.value) for m in (metric, metric, *quiet)] == [4, 4, 5, 1]
-    assert len(said) == 1 and "classes=range(5)" in said[0]
+    metric, names = dm.StreamF1(None), list("abcde")
+    columns = validated(dm.metric_columns(metric, names), [(pred, y)])
+    assert_same(columns, skm.f1_score(y, pred.argmax(1), labels=range(5), average=None, zero_division=0))
     want = skm.f1_score(y, pred.argmax(1), labels=range(5), average=None, zero_division=np.nan)
     assert np.isnan(want[1])
     assert_same(metric.per_class()[metric.name], want)
@@ -183,9 +183,9 @@ def test_kappa(weights, classes, absent):
     pred, y = graded(absent=absent)
     with caught_warnings() as said:
         value = fed(dm.StreamKappa(weights=weights, classes=classes), pred, y).value
-    labels = None if classes is None else list(classes)
+    labels = list(classes or range(5))
     assert value == pytest.approx(skm.cohen_kappa_score(y, pred.argmax(1), labels=labels, weights=weights))
-    assert len(said) == bool(weights and classes is None and absent == 2)
+    assert not said
 
 
 def test_scores_of_the_whole_table_with_classes():
@@ -204,9 +204,9 @@ def test_only_mcc_takes_multi_label(classes):
     torch.manual_seed(0)
     y = torch.randint(-1, 2, (50, 3, 4))
     pred = torch.randn(y.shape) + y
-    value = fed(dm.StreamMCC(ignore_index=-1, classes=classes), pred, y).value
+    value = fed(dm.StreamMCC(axis=1, ignore_index=-1, classes=classes), pred, y).value
     truth, guess = (t[:, classes or slice(None)] for t in (y, pred >= 0))
     assert value == pytest.approx(skm.matthews_corrcoef(truth[truth >= 0], guess[truth >= 0]))
     for metric in (dm.StreamKappa(), dm.StreamKappa(weights="linear"), dm.StreamBalancedAccuracy(classes=classes)):
         with pytest.raises(ValueError, match="not defined for multi-label"):
-            _ = fed(metric, pred, y > 0).value
+            _ = fed(metric, pred[..., 0], y[..., 0] > 0).value

@@ -26,7 +26,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from fastai_distmetrics import all as dm
 from fastai_distmetrics.metrics import bins, curve_state
-from fastai_distmetrics.metrics.scale import Scale
+from fastai_distmetrics.metrics.scale import Scale, log_odds
 from fastai_distmetrics.profiling import probes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -54,7 +54,7 @@ def exact(score, y, pred, **options):
 def binned(cls, pred, y, *args, vocab=None, **options):
     """A metric that was fed `pred` and `y`, and then enough ignored rows to make it bin them."""
     metric = fed(cls(*args, ignore_index=-7, **options), pred, y.to(torch.int16), min(3, len(y)), vocab)
-    while not metric.counts.numel():
+    while metric._histogram is None:
         n = max(1, 2**17 // pred[0, :1].numel())
         fed(metric, pred[:1].expand(n, *pred.shape[1:]), torch.full((n, *y.shape[1:]), -7, dtype=torch.int8), 1)
     return metric
@@ -62,7 +62,7 @@ def binned(cls, pred, y, *args, vocab=None, **options):
 
 def kept(cls, pred, y, *args, vocab=None, **options):
     metric = fed(cls(*args, **options), pred, y, vocab=vocab)
-    assert not metric.counts.numel()
+    assert metric._histogram is None
     return metric
 
 
@@ -118,9 +118,9 @@ def test_scikit_learns_value_lies_inside_the_bound(seed, kind, n, max_mib, cente
     torch.manual_seed(seed)
     pred, y = scores_of(kind, n)
     cls, score = list(CURVES.items())[seed % 2]
-    metric = binned(cls, pred, y, average, max_mib=max_mib, center=center)
+    metric = binned(cls, pred, y, average, max_mib=max_mib, center=center, tolerance=1)
     assert np.all(np.abs(metric.value - exact(score, y, pred, average=average)) <= metric.error_bound + 1e-12)
-    assert metric.counts.nbytes + metric.rounded.nbytes + metric.faults.nbytes <= max_mib * 2**20
+    assert metric._histogram.nbytes + metric.rounded.nbytes + metric.faults.nbytes <= max_mib * 2**20
 
 
 @pytest.mark.parametrize("n", [0, 5])
@@ -131,7 +131,7 @@ def test_no_rows_or_no_positives(multi_class, n):
         auc, ap = fed([cls(average, ignore_index=9) for cls in CURVES], pred, y, 1)
         assert math.isnan(auc.value) and ap.value == 0 and not ap.per_class().support.any()
     assert len(auc.roc_curve(0)) == 1 + len(ap.pr_curve(0)) == 1 + n * (not multi_class)
-    assert len(ap.best_threshold()) == len(ap.plot().lines) == 3
+    assert len(ap.best_threshold()) == len(ap.plot().axes[0].lines) == 3
 
 
 @pytest.mark.slow
@@ -150,7 +150,7 @@ def test_the_scores_are_kept_until_they_outgrow_the_histogram(multi_class, n):
     pred, y = class_scores(n + 1, 3) if multi_class else scores_of("ordinary", n + 1, 3)
     metric = kept(dm.StreamRocAuc, pred[:n], y[:n], max_mib=0.005)
     assert metric.error_bound == 0 < fed(metric, pred[n:], y[n:], 1).error_bound
-    assert metric.counts.nbytes == 3072 and metric.counts.sum() == pred.numel()
+    assert metric._histogram.nbytes == 3072 and metric._histogram.sum() == pred.numel()
 
 
 @pytest.mark.slow
@@ -162,7 +162,7 @@ def test_accuracy_with_no_warning(kind):
         with caught_warnings() as said:
             metric = fed(cls(), pred, y)
             assert metric.value == pytest.approx(exact(score, y, pred), abs=limit)
-        assert metric.counts.numel() and not said
+        assert metric._histogram is not None and not said
 
 
 @pytest.mark.slow
@@ -180,7 +180,7 @@ def test_half_precision_is_binned_without_loss(kind, dtype):
 
 
 @pytest.mark.parametrize("multi_class", [False, True])
-def test_the_warning_for_a_narrow_range_says_what_to_change(multi_class):
+def test_a_narrow_range_that_cannot_be_counted_again_has_no_value(multi_class):
     torch.manual_seed(0)
     pred, y = scores_of("narrow", 20_000)
     if multi_class:  # every class has a probability very near to a fifth
@@ -188,9 +188,9 @@ def test_the_warning_for_a_narrow_range_says_what_to_change(multi_class):
         pred = (torch.randn(20_000, 5, dtype=torch.float64) + torch.eye(5)[y]) / 1000
     with caught_warnings() as said:
         metric = binned(dm.StreamRocAuc, pred, y)
-        assert metric.value == metric.value > 0
+        assert math.isnan(metric.value) and math.isnan(metric.value)
     (text,) = said
-    center = float(re.search(r"error bound.*center=(-?[\d.]+)", text)[1])
+    center = float(re.search(r"has no value.*center=(-?[\d.]+)", text)[1])
     assert center == pytest.approx(math.log(1 / 4) if multi_class else 5, abs=0.01)
     assert binned(dm.StreamRocAuc, pred, y, center=center).error_bound < 1e-3
 
@@ -202,7 +202,8 @@ def test_multi_class_curves_rank_by_softmax(classes, scale):
     pred, y = class_scores(10_000, classes, scale)
     marks, odds = np.eye(classes)[y], true_odds(pred)
     for cls, score in CURVES.items():
-        want, metric = score(marks, odds), binned(cls, pred, y)
+        want = score(marks, odds) if classes > 2 else score(y, odds[:, 1])
+        metric = binned(cls, pred, y)
         assert abs(metric.value - want) <= metric.error_bound < 1e-3
         assert kept(cls, pred, y).value == pytest.approx(want, abs=1e-12)
     assert kept(cls, pred, y, "micro").value == pytest.approx(score(marks, odds, average="micro"), abs=1e-12)
@@ -235,7 +236,7 @@ def test_the_softmax_is_right_and_has_the_same_bits_in_any_position(classes, dty
     items[:, 0], items[:2, 1], items[1:, 2], items[0, 3], items[1, 4] = 0, 99, -math.inf, math.inf, -math.inf
     scale = Scale(True, classes)
     scores = scale.scores(items[None])[0]
-    want = bins.log_odds(items[None].double())[0]
+    want = log_odds(items[None].double())[0]
     np.testing.assert_allclose(scale.logit(scores.double().numpy()), want, rtol=100 * torch.finfo(dtype).eps, atol=1e-5)
     for n, m in [(1, 1), (9, 1), (1, 7), (3, 67), (1, 1031)]:
         chosen = torch.randint(40, (n, m))
@@ -250,10 +251,12 @@ def test_batches_and_their_order_change_no_bit(multi_class, max_mib):
     torch.manual_seed(0)
     pred, y = class_scores(7001, 3) if multi_class else scores_of("ordinary", 7001, 3)
     pred, order = pred[torch.randint(500, (len(pred),))], torch.randperm(len(pred))
-    want = fed(dm.StreamAveragePrecision(max_mib=max_mib), pred, y, 1)
+    want = fed(dm.StreamAveragePrecision(max_mib=max_mib, tolerance=1), pred, y, 1)
     assert (want.error_bound == 0) == (max_mib == 256)
     for n_batches in (3, 350):
-        assert report(fed(dm.StreamAveragePrecision(max_mib=max_mib), pred[order], y[order], n_batches)) == report(want)
+        assert report(
+            fed(dm.StreamAveragePrecision(max_mib=max_mib, tolerance=1), pred[order], y[order], n_batches)
+        ) == report(want)
 
 
 @pytest.mark.parametrize("kind", ["tenths", "ordinary"])
@@ -287,8 +290,8 @@ def test_task_inputs_and_several_ignored_labels():
     void = torch.cat([y, torch.tensor([7, 8, 8])])
     assert fed(dm.StreamRocAuc(ignore_index=[7, 8]), pred[torch.arange(93) % 90], void).value == pytest.approx(want)
     for mode in (kept, binned):
-        with pytest.warns(UserWarning, match="pass logits=False"):
-            assert mode(dm.StreamRocAuc, pred.softmax(1), y).value > 0.5
+        with pytest.warns(UserWarning, match="Pass logits=False"):
+            assert math.isnan(mode(dm.StreamRocAuc, pred.softmax(1), y).value)
 
 
 @pytest.mark.parametrize("mode", [kept, binned])
@@ -311,7 +314,7 @@ def test_probabilities_and_absent_labels(mode):
         auc, ap = (mode(cls, pred.sigmoid(), y, logits=False).value for cls in CURVES)
     assert auc == pytest.approx(exact(skm.roc_auc_score, y[:, :2], pred[:, :2]), abs=1e-5)
     assert ap == pytest.approx(exact(skm.average_precision_score, y, pred), abs=1e-3)
-    assert len(said) == 2 and all("1 of 3 label(s)" in text for text in said)
+    assert not said
 
 
 @pytest.mark.parametrize("logits", [True, False])
@@ -322,7 +325,7 @@ def test_kept_scores_give_scikit_learns_curve(logits):
     metric = kept(dm.StreamRocAuc, pred if logits else pred.sigmoid(), y, logits=logits)
     fpr, tpr, threshold = skm.roc_curve(y, probs, drop_intermediate=False)
     np.testing.assert_allclose(metric.roc_curve().iloc[:, :3], np.c_[fpr, tpr, np.minimum(threshold, 1)], 1e-6)
-    assert list(metric.plot().lines[0].get_ydata()) == list(tpr)
+    assert list(metric.plot().axes[0].lines[0].get_ydata()) == list(tpr)
     if not logits:
         curve = metric.pr_curve()
         assert list(curve.recall) == [(probs[y.flatten()] >= cut).mean() for cut in curve.threshold]
@@ -351,7 +354,7 @@ def test_each_point_of_a_curve_is_true_of_its_threshold(mode, max_mib):
     precision, recall, _ = skm.precision_recall_curve(truth, pred[:, 1])
     assert best.f1 == pytest.approx(np.nanmax(2 * precision * recall / (precision + recall)), abs=2e-3)
     assert fed(dm.StreamF1(None, thresh=best.threshold), pred, y).value[1] == pytest.approx(best.f1)
-    ax = metric.plot()
+    (ax,) = metric.plot().axes
     ax.figure.savefig("curves.png")
     assert list(ax.lines[1].get_xdata()[1:]) == list(pr.recall)
 
@@ -377,7 +380,7 @@ def test_the_fast_paths_equal_the_plain_ones(seed, shape, dtype, special, ignore
         fast = make(y)
         with mock.patch.object(curve_state, "bin_fast", return_value=False):
             plain = make(y)
-        assert torch.equal(fast.counts, plain.counts) and torch.equal(fast.faults, plain.faults)
+        assert torch.equal(fast._histogram, plain._histogram) and torch.equal(fast.faults, plain.faults)
 
 
 @pytest.mark.parametrize("n_pieces", [1, 3])
@@ -461,17 +464,17 @@ def test_the_state_stays_on_the_second_gpu_from_kept_to_binned(multi_class):
         sizes = []
         for _ in range(8):
             metric.accumulate(SimpleNamespace(pred=pred, y=y))
-            sizes.append(metric.counts.numel())
-    assert sizes == [0] * 6 + [768] * 2 and metric.counts.device == metric.faults.device == pred.device
+            sizes.append(0 if metric._histogram is None else metric._histogram.numel())
+    assert sizes == [0] * 6 + [768] * 2 and metric._histogram.device == metric.faults.device == pred.device
 
 
 @pytest.mark.parametrize("max_mib", [256, 0.01])
 def test_curves_of_one_learner_share_their_state_and_export_none_of_it(max_mib):
     torch.manual_seed(0)
     pred, y = class_scores(1000, 3)
-    metrics = [cls(max_mib=max_mib) for cls in CURVES]
+    metrics = [cls(max_mib=max_mib, tolerance=1) for cls in CURVES]
     values = validated(metrics, list(zip(pred.split(100), y.split(100), strict=True)))
-    assert values == [fed(cls(max_mib=max_mib), pred, y).value for cls in CURVES]
+    assert values == [fed(cls(max_mib=max_mib, tolerance=1), pred, y).value for cls in CURVES]
     assert metrics[0]._rows is metrics[1]._rows and metrics[0]._histogram is metrics[1]._histogram
     assert len(pickle.dumps(metrics)) < 2000 and [metric.value for metric in copy.deepcopy(metrics)] == values
     fed(metrics[0].reset() or metrics[0], -pred, y)
@@ -495,7 +498,9 @@ def test_ranks_give_the_bits_of_one_process_whichever_of_them_have_binned():
             torch.manual_seed(0)
             pred, y = class_scores(sum(sizes), 40)
             batches = list(zip(pred.split(sizes), y.split(sizes), strict=True))
-            metrics = [cls(max_mib=0.7) for cls in CURVES] + [dm.StreamRocAuc(max_mib=0.7, name="local")]
+            metrics = [cls(max_mib=0.7, tolerance=1) for cls in CURVES] + [
+                dm.StreamRocAuc(max_mib=0.7, tolerance=1, name="local")
+            ]
             learn = make_learner(pred, y, PassOn(), lambda pred, y: torch.zeros(()), 4, 4, metrics=metrics)
             learn.add_cb(dm.GatherMetrics(local="local"))
             learn.dls.valid = DataLoader(batches, bs=None, device="cpu")
@@ -526,7 +531,7 @@ def test_temporary_memory_is_under_the_predictions_and_one_state(shape, multi_cl
         metric.ignore_index = None
         window = probes.Window(probes.kernel_gauge())
         fed(metric, pred, y, 1)
-        return window.close()["max_used"], (pred.nbytes + metric.counts.nbytes) / 2**20
+        return window.close()["max_used"], (pred.nbytes + metric._histogram.nbytes) / 2**20
 
     ((used, budget),) = run_ranks(1, run)
     assert used < budget
@@ -541,6 +546,6 @@ def test_on_a_gpu(device, max_mib):
         for cls in CURVES:
             on_gpu = pred.to(GPU), y.to(GPU)
             with no_host_reads(enforce=device is None):
-                metric = fed(cls(device=device, max_mib=max_mib), *on_gpu)
-            assert metric.counts.device.type == (device or GPU)
-            assert metric.value == pytest.approx(fed(cls(max_mib=max_mib), pred, y).value, abs=1e-4)
+                metric = fed(cls(device=device, max_mib=max_mib, tolerance=1), *on_gpu)
+            assert metric.faults.device.type == (device or GPU)
+            assert metric.value == pytest.approx(fed(cls(max_mib=max_mib, tolerance=1), pred, y).value, abs=1e-4)

@@ -1,12 +1,11 @@
 """How the streaming metrics read a batch."""
 
 import math
-from functools import partial
 
 import pytest
 import torch
-from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
-from feeding import PassOn, fed, rows, validated
+from fastai.losses import CrossEntropyLossFlat
+from feeding import PassOn, fed, validated
 from harness import distributed, run_ranks
 from learners import assert_same, caught_warnings, make_learner
 from sklearn import metrics as skm
@@ -66,20 +65,6 @@ def masks(*shape):
     return torch.randn(shape) + 4 * y - 2, y
 
 
-@pytest.mark.parametrize("shape", [(6, 8, 9), (6, 32, 4, 4)])
-def test_masks_with_no_label_axis_warn_once_and_keep_their_reading(shape):
-    pred, y = masks(*shape)
-    metric = dm.StreamDice()
-    with caught_warnings() as said:
-        for _ in range(2):
-            metric.reset()
-            assert fed(metric, pred, y).value == pytest.approx(skm.f1_score(rows(y), rows(pred) >= 0, average="macro"))
-    assert len(said) == 1 and "task='binary'" in said[0]
-    with caught_warnings() as said:
-        assert fed(dm.StreamDice(task="multi-label"), pred, y).value == metric.value
-    assert not said
-
-
 @pytest.mark.parametrize("shape", [(6, 8, 9), (6, 1, 8, 9), (6, 8, 9, 1), (6, 72)])
 @pytest.mark.parametrize("target_shape", [None, (6, 1, -1, 9)])
 def test_binary_masks(shape, target_shape):
@@ -129,18 +114,6 @@ def test_targets_that_are_not_one_hot_are_refused_unless_ignored():
 
 
 @pytest.mark.parametrize(
-    ("loss", "n_warnings"),
-    [(nn.CrossEntropyLoss(), 2), (partial(nn.functional.cross_entropy), 2), (BCEWithLogitsLossFlat(), 0)],
-)
-def test_a_cross_entropy_loss_casts_doubt_on_multi_label(loss, n_warnings):
-    torch.manual_seed(0)
-    batch = torch.randn(30, 3), torch.eye(3).repeat(10, 1)
-    with caught_warnings() as said:
-        validated([dm.StreamF1(), dm.StreamRocAuc(), dm.StreamF1(task="multi-class")], [batch] * 2, loss)
-    assert sum("task='multi-class'" in text for text in said) == n_warnings
-
-
-@pytest.mark.parametrize(
     ("lengths", "loss", "axis"),
     [
         ([7, 5, 3], lambda pred, y: pred.sum(), -1),
@@ -187,38 +160,21 @@ def test_inputs_picks_a_head():
             validated(metric, batches)
 
 
-def test_probabilities_taken_for_logits_warn_once():
-    pred, y = masks(30, 3)
-    with caught_warnings() as said:
-        metric = fed(dm.StreamF1(), pred.sigmoid(), y)
-        assert metric.value == metric.value == pytest.approx(skm.f1_score(y, y >= 0, average="macro"))
-    assert len(said) == 1 and "logits=False" in said[0]
-    late = pred.sigmoid()
-    late[-1, -1] = -0.1
-    with caught_warnings() as said:
-        for metric, scores, target in (
-            (dm.StreamF1(), late, y),
-            (dm.StreamF1(logits=False), pred.sigmoid(), y),
-            (dm.StreamF1(), pred.softmax(1), y.argmax(1)),  # no threshold
-        ):
-            assert fed(metric, scores, target).value > 0
-    assert not said
-
-
 @pytest.mark.slow
-def test_on_ranks_the_warnings_come_once_and_look_at_the_whole_epoch():
+def test_on_ranks_the_whole_validation_says_whether_scores_may_be_probabilities():
     """The second rank's only batch lies between 0 and 1, and for one metric so does the first rank's."""
 
     def run(rank):
         pred, y = masks(12, 4, 5)
         pred[8:] = pred[8:].sigmoid()
         squashed = dm.StreamF1(task="binary", inputs=lambda pred, y: (pred.sigmoid(), y))
-        metrics = [dm.StreamDice(), squashed]
-        learn = make_learner(pred, y, PassOn(), BCEWithLogitsLossFlat(), 4, 4, metrics=metrics, cbs=dm.GatherMetrics())
+        metrics = [dm.StreamDice(task="binary"), squashed]
+        learn = make_learner(pred, y, PassOn(), nn.MSELoss(), 4, 4, metrics=metrics, cbs=dm.GatherMetrics())
         with distributed(learn), caught_warnings() as said:
             learn.validate()
-            learn.validate()
+            _, dice, f1 = learn.validate()
+        assert dice == pytest.approx(skm.f1_score(y[4:].flatten(), pred[4:].flatten() >= 0)) and math.isnan(f1)
         return [text for text in said if text.startswith(("dice", "f1"))]
 
-    (layout, probabilities), others = run_ranks(2, run)
-    assert layout.startswith("dice reads") and probabilities.startswith("f1 takes") and not others
+    (said,), others = run_ranks(2, run)
+    assert said.startswith("f1 has no value") and "logits=False" in said and not others

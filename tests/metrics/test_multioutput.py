@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from feeding import fed
+from feeding import fed, validated
 from harness import distributed, run_ranks
-from learners import assert_same, caught_warnings, make_learner
+from learners import assert_same, make_learner
 from scipy.stats import pearsonr
 from sklearn import metrics as skm
 
@@ -55,28 +55,29 @@ def test_pooled_and_separate_scores_side_by_side_on_two_ranks():
         assert_same(got, [skm.r2_score(y.flatten(), pred.flatten()), skm.r2_score(y, pred)])
 
 
-def said_by(metric, *batches):
-    with caught_warnings() as said:
-        for pred, y in batches:
-            fed(metric, pred, y)
-        assert metric.value == metric.value
-    return said
+def test_the_default_is_the_mean_over_the_outputs():
+    pred, y = outputs((0, 100))
+    assert fed(dm.StreamR2(), y.mean(0).expand_as(y), y).value == pytest.approx(0, abs=1e-12)
+    assert fed(dm.StreamR2(multioutput="pooled"), y.mean(0).expand_as(y), y).value > 0.99
+    for make, score in [
+        (dm.StreamR2, skm.r2_score),
+        (dm.StreamExplainedVariance, skm.explained_variance_score),
+        (dm.StreamRMSE, skm.root_mean_squared_error),
+        (
+            dm.StreamPearson,
+            lambda y, pred: np.mean([np.corrcoef(a, b)[0, 1] for a, b in zip(y.T, pred.T, strict=True)]),
+        ),
+    ]:
+        assert fed(make(), pred, y).value == pytest.approx(score(y, pred))
 
 
-def test_the_default_stays_and_warns_once_where_the_means_make_the_score():
-    _, y = outputs((0, 100))
-    only_means = y.mean(0).expand_as(y)
-    for make in (dm.StreamR2, dm.StreamExplainedVariance, dm.StreamPearson):
-        (said,) = said_by(metric := make(), (only_means, y))
-        assert metric.value > 0.99 and "multioutput='uniform_average'" in said
-    assert fed(dm.StreamR2(multioutput="uniform_average"), only_means, y).value == pytest.approx(0, abs=1e-12)
-    assert not said_by(dm.StreamR2(multioutput="pooled"), (only_means, y)) + said_by(dm.StreamRMSE(), (only_means, y))
-    assert not said_by(dm.StreamR2(), outputs((0, 0)))
-    assert not said_by(dm.StreamR2(), outputs((0, 100)), outputs((0, 100, 5)))  # sequences, of any width
+def test_sequences_whose_length_varies_are_pooled():
+    batches = outputs((0, 100)), outputs((0, 100, 5)), outputs((0, 100))
+    pred, y = (torch.cat([t.flatten() for t in side]) for side in zip(*batches, strict=True))
+    assert validated([dm.StreamR2()], list(batches)) == pytest.approx([skm.r2_score(y, pred)])
 
 
 def test_the_outputs_of_points_are_the_predictions_columns():
     pred, y = outputs((0, 100, 5, 50))
     points = y.view(-1, 2, 2)
-    assert fed(dm.StreamR2(multioutput="uniform_average"), pred, points).value == pytest.approx(skm.r2_score(y, pred))
-    assert "4 columns" in said_by(dm.StreamR2(), (pred, points))[0]
+    assert fed(dm.StreamR2(), pred, points).value == pytest.approx(skm.r2_score(y, pred))

@@ -33,11 +33,11 @@ def theirs(pred, y):
 @pytest.mark.parametrize(
     ("shape", "target_shape"), [((9, 1), (9,)), ((9, 3), (9, 3)), ((2, 1, 300, 300), (2, 300, 300))]
 )
-def test_outputs_are_flattened_as_fastais_are(shape, target_shape):
+def test_pooled_outputs_are_flattened_as_fastais_are(shape, target_shape):
     torch.manual_seed(0)
     batches = [(y.view(shape) + torch.randn(shape) + 1, y) for y in 3 * torch.randn(2, *target_shape)]
     fastais = [fm.AccumMetric(fm.rmse.func), fm.R2Score(), fm.ExplainedVariance(), fm.PearsonCorrCoef()]
-    assert_same(validated([cls() for cls in ALL], batches), validated(fastais, batches))
+    assert_same(validated([cls(multioutput="pooled") for cls in ALL], batches), validated(fastais, batches))
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.uint8])

@@ -12,7 +12,7 @@ from learners import classifier
 
 from fastai_distmetrics import all as dm
 from fastai_distmetrics.all import StreamMetric
-from fastai_distmetrics.metrics import counts, tally
+from fastai_distmetrics.metrics import states, tally
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -21,7 +21,7 @@ def test_metrics_of_one_learner_share_the_work():
     metrics = [cls() for cls in (dm.StreamPrecision, dm.StreamMCC, *CURVES)] + [dm.StreamF1(ignore_index=0)]
     learn = classifier(metrics=metrics)
     with (
-        mock.patch.object(counts, "tally_classes_fast", wraps=tally.tally_classes_fast) as argmax,
+        mock.patch.object(states, "tally_classes_fast", wraps=tally.tally_classes_fast) as argmax,
     ):
         together = learn.validate()[1:]
     assert argmax.call_count == 12

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as skm
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.metrics import counts, tally
+from fastai_distmetrics.metrics import states, tally
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -37,7 +37,7 @@ def test_the_fast_paths_equal_the_plain_ones(seed, shape, dtype, special, ignore
     for y in (torch.randint(shape[1], (shape[0], shape[2])), torch.randint(2, shape)):
         fast = make(y)
         with (
-            mock.patch.object(counts, "tally_classes_fast", return_value=False),
+            mock.patch.object(states, "tally_classes_fast", return_value=False),
             mock.patch.object(tally, "_clean_truth", return_value=None),
         ):
             for a, b in zip(fast, make(y), strict=True):
@@ -65,7 +65,7 @@ def test_the_plain_paths_never_read_from_the_device():
     """The meta device has no data, so any copy to the host raises."""
     pred = torch.empty(4, 3, 8, 8, device="meta")
     for y in (torch.empty(4, 8, 8, dtype=torch.long, device="meta"), torch.empty_like(pred)):
-        metrics = fed([dm.StreamF1(ignore_index=0), dm.StreamF1("samples")], pred, y)
+        metrics = fed([dm.StreamF1(ignore_index=0), dm.StreamF1("samples" if y.ndim == 4 else None)], pred, y)
         assert all(metric.counts.is_meta and metric.counts.dtype == torch.int64 for metric in metrics)
 
 

@@ -98,10 +98,9 @@ def test_a_binary_point_has_only_the_row_of_the_class_that_it_scores():
 def test_binned_scores_stay_within_the_error_bound():
     pred, y = classes(3000, 2)
     score = pred[:, 1] - pred[:, 0]
-    metric = fed(dm.StreamOperatingPoint("precision", recall=0.9, max_mib=0.006), score, y)
+    metric = fed(dm.StreamOperatingPoint("precision", recall=0.9, max_mib=0.006, tolerance=0.1), score, y)
     exact = best(y.numpy(), score.numpy(), "precision", "recall", 0.9)
-    with pytest.warns(UserWarning, match="error bound"):
-        assert metric.value < exact <= metric.value + metric.error_bound < exact + 0.1
+    assert metric.value < exact <= metric.value + metric.error_bound < exact + 0.1
 
 
 def test_an_unreachable_point_is_nan_and_spoils_the_mean():
@@ -109,14 +108,22 @@ def test_an_unreachable_point_is_nan_and_spoils_the_mean():
     metric = fed(dm.StreamOperatingPoint("recall", precision=0.9), pred, y)
     assert math.isnan(metric.value) and metric.threshold().isna().all(axis=1).tolist() == [False, True]
     assert metric.threshold_for(specificity=1).recall.isna().tolist() == [False, True]
-    with pytest.warns(UserWarning, match="1 of 2 label"):
-        assert fed(dm.StreamOperatingPoint("recall", precision=0.9), pred, y * torch.tensor([1, 0])).value == 1
+    assert fed(dm.StreamOperatingPoint("recall", precision=0.9), pred, y * torch.tensor([1, 0])).value == 1
 
 
-def test_logits_that_no_probability_tells_apart_give_a_warning():
-    metric = fed(dm.StreamRocAuc(), torch.tensor([60.0, 50, 0]), torch.tensor([1, 0, 0]))
-    with pytest.warns(UserWarning, match="Use the column 'logit'"):
-        assert 50 < metric.threshold_for(recall=1).logit.item() <= 60
+@pytest.mark.parametrize("n_scores", [1, 2])
+@pytest.mark.parametrize("middle", [52, 17, -52, -900, 900])
+def test_a_threshold_gives_its_numbers_where_a_float_would_round_the_probability(middle, n_scores):
+    pred, y = classes(300, 2)
+    score = middle + 2 * (pred[:, 1] - pred[:, 0])
+    pred = score if n_scores == 1 else torch.stack([0 * score, score], 1)
+    promised(pred, y)
+    curve = fed(dm.StreamRocAuc(), pred, y)
+    precision, recall, _ = skm.precision_recall_curve(y, score)
+    f1 = fed(dm.StreamF1(thresh=curve.best_threshold().threshold.iloc[-1]), pred, y).value
+    assert f1 == pytest.approx((2 * precision * recall / (precision + recall + 1e-300)).max())
+    points = curve.pr_curve().dropna()
+    assert all(fed(dm.StreamRecall(thresh=row.threshold), pred, y).value == row.recall for row in points.itertuples())
 
 
 def test_a_tracker_monitors_it_and_it_draws():
@@ -125,7 +132,7 @@ def test_a_tracker_monitors_it_and_it_draws():
     learn = classifier(classes=2, metrics=[dm.StreamRocAuc(), metric], cbs=tracker)
     learn.fit(4)
     assert tracker.best == max(row[-1] for row in learn.recorder.values)
-    assert metric.plot([1]).lines[-1].get_xdata()[-1] == 1
+    assert metric.plot([1]).axes[0].lines[-1].get_xdata()[-1] == 1
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import torch
 from fastai.learner import ValueMetric
 from fastai.metrics import DiceMulti, F1Score, accuracy
-from reporting import assert_close, classes, given, kinds, quick
+from reporting import assert_close, classes, given, kinds, quick, report_on
 from sklearn import metrics as skm
 
 from fastai_distmetrics import all as dm
@@ -107,3 +107,16 @@ def test_what_is_not_a_report_is_refused(tmp_path):
     np.save(pickled, np.array([{}]), allow_pickle=True)
     with pytest.raises(ValueError, match="allow_pickle=False"):
         read_report(rewritten(path, "0.npy", pickled.getvalue()))
+
+
+def test_damage_anywhere_is_named_or_harmless(tmp_path):
+    path = tmp_path / "a.report"
+    report = report_on(*classes(12), accuracy)
+    report.save(path)
+    whole = path.read_bytes()
+    for place in range(0, len(whole), 7):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x45]) + whole[place + 1 :])
+        try:
+            assert read_report(path).items.equals(report.items)
+        except ValueError as error:
+            assert str(path) in str(error) and "damaged" in str(error)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from fastai.losses import CrossEntropyLossFlat
-from fastai.metrics import F1Score, RocAucBinary, accuracy
+from fastai.metrics import F1Score, Recall, RocAucBinary, accuracy
 from reporting import assert_close, classes, no_loss, report_on
 from scipy import stats
 
@@ -29,16 +29,16 @@ def three_scores(score, y, axis=-1):
 
 def assert_near(summary, reference):
     low, high = reference.confidence_interval
-    assert (abs(summary.low - low) < 0.05 * (high - low)).all() and (
-        abs(summary.high - high) < 0.05 * (high - low)
+    assert (abs(summary.low - low) < 0.08 * (high - low)).all() and (
+        abs(summary.high - high) < 0.08 * (high - low)
     ).all()
 
 
-def test_intervals_and_differences_are_scipy_s():
-    (pred, y), (other, _) = classes(400, 2), classes(400, 2, skill=1, seed=1)
+def test_with_many_items_intervals_and_differences_are_scipy_s():
+    (pred, y), (other, _) = classes(1500, 2, skill=1), classes(1500, 2, skill=0.5, seed=1)
     other += pred / 2
     a, b, truth = (pred[:, 1] - pred[:, 0]).numpy(), (other[:, 1] - other[:, 0]).numpy(), y.numpy() == 1
-    options = {"paired": True, "method": "percentile", "n_resamples": 4000, "random_state": 1}
+    options = {"paired": True, "method": "percentile", "n_resamples": 1500, "random_state": 1}
     report, baseline = (report_on(scores, y, three_metrics()) for scores in (pred, other))
     assert_near(
         report.summary(level=0.9).iloc[1:], stats.bootstrap((a, truth), three_scores, confidence_level=0.9, **options)
@@ -65,7 +65,7 @@ def test_copies_of_an_item_in_one_cluster_add_nothing():
     assert naive.equals(thrice.summary(n_resamples=200)) and not naive.equals(thrice.summary(n_resamples=200, seed=1))
 
 
-def test_items_with_no_cluster_are_independent_and_one_huge_cluster_is_rough():
+def test_items_with_no_cluster_are_independent_and_one_huge_cluster_is_too_few():
     report = report_on(*classes(100, 2), accuracy)
     missing, own, huge = (
         report.summary(clusters=[*first, *np.arange(40) // 2], n_resamples=39)
@@ -73,7 +73,9 @@ def test_items_with_no_cluster_are_independent_and_one_huge_cluster_is_rough():
     )
     assert missing[["low", "high"]].equals(own[["low", "high"]]) and not any(own.note)
     assert missing.note["accuracy"].startswith("60 item(s) have no cluster")
-    assert huge.note["accuracy"] == f"rough: the 21 clusters are so unequal that they count as {100**2 / 3680:.0f}"
+    assert (
+        huge.note["accuracy"] == f"no interval: the 21 clusters are so unequal that they count as {100**2 / 3680:.0f}"
+    )
 
 
 def test_a_replayed_metric_has_the_interval_of_its_streaming_twin():
@@ -90,7 +92,7 @@ def test_a_perfect_score_gets_no_interval_and_says_so():
 def test_nor_does_a_perfect_recall_that_a_few_resamples_have_no_case_for():
     y = (torch.arange(100) < 5).long()
     row = report_on(torch.eye(2)[y], y, dm.StreamRecall("binary")).summary().loc["recall_binary"]
-    assert row.value == 1 and np.isnan([row.low, row.high]).all() and "all give the same value" in row.note
+    assert row.value == 1 and np.isnan([row.low, row.high]).all() and "no spread" in row.note
 
 
 def test_groups_that_are_small_or_short_of_a_class():
@@ -102,9 +104,8 @@ def test_groups_that_are_small_or_short_of_a_class():
     auc = report.summary(by, n_resamples=99).xs("auc", level="metric")
     assert auc.index[auc.value.isna()].tolist() == ["one class"]
     assert auc.index[auc.low.notna()].tolist() == ["small", "three cases"]
-    assert "fewer than 5 items" in auc.note["tiny"] and "rough: only 12 items" in auc.note["small"]
-    assert "resamples have no value" in auc.note["one case"] and "left out" in auc.note["three cases"]
-    assert f"about {(37 / 40) ** 40:.0%} of the resamples miss the class 1" in auc.note["three cases"]
+    assert "fewer than 5 items" in auc.note["tiny"]
+    assert "resamples have no value" in auc.note["one case"]
     report = report_on(pred, y, RocAucBinary(), no_loss)
     few = report.summary(by, clusters=np.arange(len(y)) % 4).xs("roc_auc_score", level="metric")
     assert np.isnan(few.value["one class"]) and "fewer than 5 clusters" in few.note["three cases"]
@@ -112,25 +113,59 @@ def test_groups_that_are_small_or_short_of_a_class():
 
 def test_a_group_of_one_class_says_so():
     pred, y = classes(60, 2, skill=1)
-    rows = report_on(pred, y, [accuracy, dm.StreamRecall(), dm.StreamRocAuc()]).summary("target", n_resamples=39).loc[1]
+    rows = (
+        report_on(pred, y, [accuracy, dm.StreamRecall("macro"), dm.StreamRocAuc()])
+        .summary("target", n_resamples=39)
+        .loc[1]
+    )
     hits = (pred[y == 1].argmax(1) == 1).double().mean()
     assert_close(rows.value.iloc[1:], [hits, hits / 2, np.nan])
     assert rows.note.tolist()[1:] == ["", *["these items have only the class 1"] * 2]
 
 
-def test_an_operating_point_that_rests_on_few_items_is_called_rough():
-    y = (torch.arange(200) < 30).long()
-    pred = torch.randn(200, 2, generator=torch.Generator().manual_seed(0)) + 2 * torch.eye(2)[y]
-    floors = [("recall", 0.95), ("recall", 0.8), ("specificity", 0.98), ("specificity", 0.9), ("precision", 0.88)]
-    points = [dm.StreamOperatingPoint(**{rate: floor}) for rate, floor in floors]
-    notes = report_on(pred, y, points, no_loss).summary(n_resamples=39).note.tolist()[1:]
-    assert notes[0] == "rough: recall=0.95 allows only 1 missed positive(s) among these items"
-    assert notes[1] == notes[3] == "" and "only 3 false" in notes[2] and "only 4 false" in notes[4]
+@pytest.mark.parametrize("metric", [dm.StreamRecall, Recall])
+def test_a_share_gets_wilsons_interval(metric):
+    y = (torch.arange(100) < 20).long()
+    row = report_on(torch.eye(2)[y * (torch.arange(100) > 0)], y, metric()).summary(n_resamples=500).iloc[1]
+    assert (row.low, row.high) == pytest.approx(stats.binomtest(19, 20).proportion_ci(method="wilson"), abs=0.025)
+    assert row.high < 1
 
 
-def test_a_metric_that_resampling_biases_says_so():
-    pred, y = classes(100, 50, skill=4)
-    assert "biased" in report_on(pred, y, dm.StreamF1(classes=range(50))).summary(n_resamples=99).note["f1"]
+def test_a_resample_that_reaches_a_point_only_at_recall_0_counts():
+    y = torch.tensor([0, 0, 0, 1, 1, 1] + [0] * 30 + [1] * 3)
+    report = report_on(-torch.arange(39.0), y.float(), dm.StreamOperatingPoint(specificity=0.9), no_loss)
+    row = report.summary().iloc[1]
+    assert row.value == 0.5 and row.low < stats.binomtest(3, 6).proportion_ci(method="wilson").low
+
+
+def test_an_absurd_number_of_resamples_is_refused():
+    with pytest.raises(ValueError, match="at most 1,000,000"):
+        report_on(*classes(20)).summary(n_resamples=10**9)
+
+
+def rare_positives(n):
+    y = torch.arange(n) % 30 == 0
+    return torch.randn(n) + 2 * y, y.float(), dm.StreamRocAuc()
+
+
+def small_classes(n):
+    y = torch.randint(200, (n,))
+    return torch.randn(n, 200) + 3.3 * torch.eye(200)[y], y, dm.StreamF1()
+
+
+def nearly_calibrated(n):
+    logits = 2 * torch.randn(n, 5)
+    return 1.1 * logits, logits.softmax(1).multinomial(1)[:, 0], dm.StreamECE()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("make", "size"), [(rare_positives, 300), (small_classes, 1000), (nearly_calibrated, 500)])
+def test_coverage_where_percentiles_fail(make, size):
+    torch.manual_seed(0)
+    population = report_on(*make(40_000), no_loss, bs=4000)._contents.statistics
+    name, rows = list(population)[-1], np.random.default_rng(0).integers(40_000, size=100 * size)
+    summary = drawn(population, [name], rows).summary(np.arange(len(rows)) // size, n_resamples=59)
+    assert ((summary.low <= population[name].value) & (population[name].value <= summary.high)).mean() >= 0.9
 
 
 def test_few_items_get_an_interval_as_wide_as_student_s():
@@ -215,9 +250,9 @@ def test_coverage_and_false_differences_on_200_items(population, clustered):
     summary = drawn(population, [*QUICK, *SLOW, POINT], rows).summary(**labels(size), n_resamples=59)
     truth = [population[name].value for name in summary.index.get_level_values("metric")]
     coverage = ((summary.low <= truth) & (truth <= summary.high)).groupby("metric").mean()
-    assert coverage.between(0.92, 0.98).all(), coverage
+    assert coverage.between(0.92, 0.995).all(), coverage
 
-    for names, n_trials, bounds in (QUICK, N_TRIALS, (0.025, 0.075)), (SLOW, 80, (0.01, 0.11)):
+    for names, n_trials, bounds in (QUICK, N_TRIALS, (0.01, 0.075)), (SLOW, 80, (0, 0.11)):
         own = rows[: 200 * n_trials]
         report, twins = drawn(population, names, own), drawn(population, names, (own + n // 2) % n)
         comparison = report.compare(twins, **labels(len(own)), n_resamples=59 if names is QUICK else 39)

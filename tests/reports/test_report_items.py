@@ -2,7 +2,6 @@
 
 import gc
 import pickle
-import warnings
 import weakref
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 import torch
 from applications import LEARNERS, seeded
 from fastai.callback.core import CancelBatchException, CancelValidException
-from fastai.callback.data import WeightedDL
+from fastai.callback.data import PartialDL, WeightedDL
 from fastai.callback.tracker import EarlyStoppingCallback
 from fastai.data.block import CategoryBlock, DataBlock, TransformBlock
 from fastai.data.core import TfmdDL
@@ -21,7 +20,7 @@ from fastai.data.transforms import IndexSplitter, parent_label
 from fastai.learner import Learner
 from fastai.losses import BCEWithLogitsLossFlat, MSELossFlat
 from fastai.metrics import F1Score, accuracy, accuracy_multi, error_rate
-from fastai.tabular.all import TabularDataLoaders, tabular_learner
+from fastai.tabular.all import Categorify, Normalize, TabularDataLoaders, tabular_learner
 from feeding import PassOn
 from learners import On, classifier, raising, weights
 from reporting import assert_close, classes, given, no_loss, quick, quiet
@@ -196,13 +195,13 @@ def test_items_that_cannot_be_told_apart_are_refused():
         dist_report(learn, [])
 
 
-def test_a_shuffle_that_hides_its_order_gives_a_warning():
+def test_a_shuffle_that_hides_its_order_is_refused():
     class OwnOrder(TfmdDL):
         def sample(self):
             return super().sample()
 
     pred, y = classes(12)
-    with pytest.warns(UserWarning, match="OwnOrder shuffles"):
+    with pytest.raises(ValueError, match="OwnOrder shuffles"):
         dist_report(given(pred, y), OwnOrder(list(zip(pred, y, strict=True)), bs=4, shuffle=True, num_workers=0))
 
 
@@ -284,19 +283,6 @@ def test_a_shuffled_frame_s_index_is_not_taken_for_positions(subset):
     assert quick(report, column.reset_index(drop=True)).value.tolist() == quick(report, "target").value.tolist()
 
 
-def test_a_draw_with_replacement_says_how_many_items_it_has_missed():
-    pred, y = classes(30)
-    items, wgts = list(zip(pred, y, strict=True)), [1.0] * 3 + [0.0] * 27
-    drawing = data.DataLoader(items, 8, sampler=data.WeightedRandomSampler(wgts, 300))
-    for loader in (drawing, WeightedDL(items, 8, wgts=[1.0] + [0.0] * 29, shuffle=True, num_workers=0)):
-        n_items = 3 if loader is drawing else 1
-        with pytest.warns(UserWarning, match=f"only {n_items} of the dataset's 30"):
-            assert dist_report(given(pred, y), loader).items.index.tolist() == list(range(n_items))
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        for sampler in ([4, 2, 9], [*range(30), 0]):
-            dist_report(given(pred, y), data.DataLoader(items, 8, sampler=sampler))
-
-
 def test_the_prediction_goes_by_the_loss_s_threshold():
     pred, y = torch.tensor([[0.95], [0.7], [0.2]]).logit(), torch.ones(3, 1)
     items = dist_report(given(pred, y, loss=BCEWithLogitsLossFlat(thresh=0.9), vocab=["no", "yes"])).items
@@ -352,26 +338,72 @@ def test_a_mistaken_argument_is_answered_with_what_to_write():
         quick(report, "loss")
 
 
-def test_a_column_that_pandas_would_match_to_the_wrong_items_warns():
-    df = pd.DataFrame({"x": np.linspace(0, 1, 30), "y": ["no", "yes"] * 15, "site": list("abc") * 10})
-    valid = list(range(29, 9, -2))
-    dls = TabularDataLoaders.from_df(df[["x", "y"]], y_names="y", cont_names=["x"], valid_idx=valid, bs=4, device="cpu")
-    report = pickle.loads(pickle.dumps(dist_report(quiet(tabular_learner(dls, layers=[3])))))
-    for assign in (
-        lambda: report.items.__setitem__("site", df.site),
-        lambda: report.items.__setitem__(["site", "x"], df[["site", "x"]]),
-        lambda: report.items.assign(site=df.site),
-        lambda: report.worst(3).assign(site=df.site),
+def test_a_loader_that_draws_gives_every_item_once_in_its_place():
+    pred, y = classes(30)
+    items, wgts = list(zip(pred, y, strict=True)), np.linspace(0.1, 1, 30)
+    for loader in (
+        data.DataLoader(items, 8, sampler=data.WeightedRandomSampler(wgts, 30)),
+        data.DataLoader(items, 8, sampler=data.RandomSampler(items, num_samples=9)),
+        data.DataLoader(items, 8, sampler=[*range(30), 0]),
+        WeightedDL(items, 8, wgts=wgts, shuffle=True, num_workers=0),
+        PartialDL(items, 8, partial_n=9, shuffle=True, num_workers=0),
     ):
-        with pytest.warns(UserWarning, match=r"other rows.*report\.add\(site=df\.site\)"):
-            assign()
-    assert report.items.site.tolist() != df.site[valid].tolist()  # what the warning is about
+        assert_close(dist_report(given(pred, y), loader).items.loss, -pred.log_softmax(1)[range(30), y])
+    chosen = data.DataLoader(items, 8, sampler=data.SubsetRandomSampler([4, 2, 9]))
+    assert dist_report(given(pred, y), chosen).items.index.tolist() == [2, 4, 9]
+    with pytest.raises(ValueError, match="draws some at random"):
+        dist_report(given(pred, y), data.DataLoader(items, 8, sampler=[4, 4, 9, 2]))
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        report.add(site=df.site)
-        report.items["is_hard"] = report.items.loss.sort_values() > 0.7
-        report.items["x"] = df.x[valid].to_numpy()
+
+def people(n, seed):
+    rng = np.random.default_rng(seed)
+    columns = {"x": rng.random(n), "y": rng.choice(["no", "yes"], n), "sex": rng.choice(["f", "m"], n)}
+    return pd.DataFrame(columns | {"site": rng.choice(list("abc"), n)})
+
+
+def learner_on(df, valid):
+    dls = TabularDataLoaders.from_df(df, ".", [Categorify, Normalize], ["sex"], ["x"], "y", valid_idx=valid, bs=4)
+    return quiet(tabular_learner(dls.cpu(), layers=[3]))
+
+
+def test_a_column_is_matched_by_item_however_it_is_assigned():
+    df, valid = people(30, 0), list(range(29, 9, -2))
+    report = pickle.loads(pickle.dumps(dist_report(learner_on(df, valid))))
+    report.items["site"] = df.site
+    report.items[["sex", "x"]] = df[["sex", "x"]]
+    report.items.insert(0, "y", df.y)
+    report.items["is_hard"] = report.items.loss.sort_values() > 0.7
+    assert report.items[list(df)].to_numpy().tolist() == df.loc[valid].to_numpy().tolist()
+    worst = report.worst(3).assign(again=df.site)
+    assert worst.again.tolist() == df.site[worst.item].tolist()
+    with pytest.raises(ValueError, match="lacks 10 of the 10 items"):
         report.items["count"] = pd.Series(range(10))
-        report.items.groupby("site").loss.mean().to_frame().assign(n=df.site.value_counts())
-    assert report.items.site.tolist() == df.site[valid].tolist()
+    assert report.items.groupby("site").loss.mean().to_frame().assign(n=df.site.value_counts()).n.notna().all()
+
+
+def test_a_name_finds_a_column_of_the_loaders_own_table():
+    df, valid = people(30, 0), list(range(29, 9, -2))
+    report = dist_report(learner_on(df, valid))
+    for name in ("sex", "site"):
+        assert quick(report, name).equals(quick(report, df[name]))
+    with pytest.raises(ValueError, match="pass the column itself"):  # the loader has only its normalised values
+        quick(report, "x")
+
+
+@pytest.mark.parametrize("n_test", [12, 30])
+def test_the_training_tables_column_is_refused_for_a_test_set(n_test, tmp_path):
+    df, test = people(30, 0), people(n_test, 1)
+    learn = learner_on(df, list(range(10)))
+    report = dist_report(learn, learn.dls.test_dl(test))
+    for column in (test.site, test.site.str.upper(), pd.cut(test.x, 2)):
+        assert quick(report, column).n.tolist() == column.value_counts().sort_index().tolist()
+    report.save(tmp_path / "a.report")
+    for refusing in (report, read_report(tmp_path / "a.report"))[: 2 if n_test == 12 else 1]:
+        with pytest.raises(ValueError, match="another table"):
+            quick(refusing, df.site)
+
+
+def test_a_table_of_which_the_split_uses_a_part():
+    df = people(40, 0)
+    report = dist_report(learner_on(df[:30], list(range(10))))
+    assert quick(report, df.site).equals(quick(report, "site"))

@@ -12,6 +12,7 @@ from fastai import metrics as fm
 from fastai.callback.hook import hook_output
 from fastai.learner import Metric, ValueMetric
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, DiceLoss, MSELossFlat
+from harness import distributed, run_ranks
 from learners import On, Trail, classifier
 from reporting import assert_close, classes, given, kinds, no_loss, quick, report_on
 from sklearn import metrics as skm
@@ -86,7 +87,8 @@ def masks():
     pred, y = classes(45, shape=(4, 5))
     y[:, 0, :2] = torch.where(y[:, 0, :2] == 0, 255, y[:, 0, :2])
     sums = [dm.StreamDice(ignore_index=255), dm.StreamJaccard(ignore_index=255, per_item=True), fm.DiceMulti()]
-    metrics = {"means": [fm.foreground_acc], "sums": sums, "replayed": [batch_dice, dm.StreamRocAuc(ignore_index=255)]}
+    metrics = {"means": [fm.foreground_acc], "sums": sums, "binned": [dm.StreamRocAuc(ignore_index=255)]}
+    metrics["replayed"] = [batch_dice]
     return pred, y, CrossEntropyLossFlat(axis=1, ignore_index=255), metrics
 
 
@@ -147,7 +149,7 @@ def test_values_against_scikit_learn():
 
 def test_a_curve_that_has_binned_its_scores_is_exact_in_the_report():
     pred, y = classes(600, 2)
-    report = report_on(pred, y, dm.StreamRocAuc("binary", max_mib=0.001))
+    report = report_on(pred, y, dm.StreamRocAuc("binary", max_mib=0.001, tolerance=1))
     assert kinds(report)["roc_auc_binary"] == "ranked"
     assert_close(quick(report).value.iloc[1], skm.roc_auc_score(y, pred[:, 1] - pred[:, 0]), 1e-12)
 
@@ -159,7 +161,7 @@ def test_a_loss_that_is_no_mean_is_replayed_and_still_has_a_column():
     summary = quick(report)
     assert_close(summary.value, learn.validate())
     assert "share a batch" in summary.note["loss"] and kinds(report) == {"loss": "replayed"}
-    assert_close(report.items.loss, [DiceLoss()(pred[[i]], y[[i]]) for i in range(20)])
+    assert_close(report.items.loss, learn.get_preds(with_loss=True)[2])
 
 
 def test_a_function_that_is_a_mean_only_in_the_first_batches():
@@ -179,7 +181,7 @@ def test_what_reads_more_than_the_batch_has_its_value_only(bs):
     def with_activity(pred, y):
         return fm.accuracy(pred, y) + hook.stored.abs().mean()
 
-    learn.metrics = [with_activity, Trail(), ValueMetric(lambda: 3.0, "three"), fm.perplexity]
+    learn.metrics = [with_activity, Trail(), ValueMetric(lambda: 3.0, "three")]
     want = learn.validate()
     report = dist_report(learn)
     summary = quick(report)
@@ -190,11 +192,78 @@ def test_what_reads_more_than_the_batch_has_its_value_only(bs):
     assert quick(report, by="target").value.drop("loss", level="metric").isna().all()
 
 
-def test_a_loss_that_a_callback_adds_to_has_its_value_only():
-    learn = classifier(cbs=On(after_loss=lambda learn: setattr(learn, "loss", learn.loss + 1)))
-    summary = quick(dist_report(learn))
-    assert_close(summary.value, learn.validate())
-    assert np.isnan(summary.low["loss"]) and "another value" in summary.note["loss"]
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_loss_that_a_callback_sets_is_found_for_each_item(size):
+    pred, y = classes(21)
+    want = nn.functional.cross_entropy(pred, y, reduction="none") + pred[:, 0]
+
+    def set_loss(learn):
+        learn.loss = nn.functional.cross_entropy(learn.pred, learn.y) + learn.x[:, 0].mean()
+
+    def run(rank):
+        with distributed(given(pred, y, fm.Perplexity(), no_loss).add_cb(On(after_loss=set_loss))) as learn:
+            return dist_report(learn)
+
+    for report in run_ranks(size, run):
+        assert_close(report.items.loss, want)
+        assert_close(quick(report, np.arange(21) % 2).value[1], [want[1::2].mean(), want[1::2].mean().exp()])
+
+
+@pytest.mark.parametrize("shape", [(), (3, 4)])
+def test_an_items_loss_is_that_of_top_losses(shape):
+    loss = CrossEntropyLossFlat(weight=torch.tensor([1.0, 1, 10]), axis=1 if shape else -1)
+    learn = given(*classes(30, shape=shape), loss=loss)
+    losses = learn.get_preds(with_loss=True)[2]
+    report = dist_report(learn)
+    assert_close(report.items.loss, losses)
+    assert report.worst(5).index.tolist() == losses.topk(5).indices.tolist()
+
+
+class TwoParts(nn.Module):
+    def forward(self, pred, y):
+        self.size = pred.abs().mean()
+        return nn.functional.cross_entropy(pred, y) + self.size
+
+
+def test_metrics_that_come_from_the_loss_have_groups_and_intervals(tmp_path):
+    pred, y = classes(60)
+
+    def learner(rows):
+        return given(pred[rows], y[rows], [fm.Perplexity(), *fm.LossMetrics("size")], TwoParts())
+
+    dist_report(learner(slice(None))).save(tmp_path / "a.report")
+    odd = read_report(tmp_path / "a.report").summary(np.arange(60) % 2, n_resamples=99).loc[1]
+    assert_close(odd.value, learner(slice(1, None, 2)).validate())
+    assert ((odd.low < odd.value) & (odd.value < odd.high)).all()
+
+
+@pytest.mark.parametrize("scores", ["spread", "packed", "bfloat16"])
+@pytest.mark.parametrize("side", [16, 128])  # the metrics keep their scores, or bin them
+def test_a_curve_of_pixels_is_within_its_tolerance_for_each_group(scores, side):
+    torch.manual_seed(0)
+    y = (torch.rand(20, 1, side, side) < torch.rand(20, 1, 1, 1) / 3).float()
+    pred = torch.randn(y.shape) + 2 * y
+    pred = {"spread": pred, "packed": pred / 500 - 9, "bfloat16": (pred + 9).bfloat16().float()}[scores]
+    report = report_on(pred, y, [dm.StreamRocAuc(), dm.StreamAveragePrecision()], BCEWithLogitsLossFlat(), bs=3)
+    assert list(kinds(report).values()) == ["means", "binned", "binned"]
+    odd, flat = quick(report, np.arange(20) % 2).loc[1], (y[1::2].flatten(), pred[1::2].flatten())
+    assert odd.value.tolist()[1:] == pytest.approx(
+        [skm.roc_auc_score(*flat), skm.average_precision_score(*flat)], abs=1e-3
+    )
+    assert odd.low.notna().all()
+
+
+def test_a_report_reads_the_predictions_as_the_validation_does():
+    pred, y = classes(40, 2)
+    probs, y = pred.softmax(1)[:, 1], y.float()
+    report = dist_report(given(probs, y, [dm.StreamF1(), dm.StreamBrier()], nn.BCELoss()))
+    odd = y[1::2], probs[1::2]
+    assert_close(
+        quick(report, np.arange(40) % 2).value[1][1:], [skm.f1_score(odd[0], odd[1] >= 0.5), skm.brier_score_loss(*odd)]
+    )
+    assert report.items.prediction.tolist() == (probs >= 0.5).tolist()
+    doubtful = dist_report(given(probs, y, dm.StreamF1(), nn.MSELoss()))
+    assert "prediction" not in doubtful.items and "cell empty" in quick(doubtful).note["f1"]
 
 
 def test_an_output_that_belongs_to_the_whole_batch_is_not_shared_out():
@@ -202,9 +271,7 @@ def test_an_output_that_belongs_to_the_whole_batch_is_not_shared_out():
     learn.model.forward = lambda x: (x, x.std())
     report = dist_report(learn)
     assert_close(quick(report).value, learn.validate())
-    assert "a row for each item" in quick(report).note["loss"]
-    with pytest.raises(ValueError, match="No item has a value for 'loss'"):
-        report.worst()
+    assert "do not add up" in quick(report).note["loss"]
 
 
 def test_several_heads_and_a_value_for_each_class():

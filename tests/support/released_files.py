@@ -123,7 +123,10 @@ def class_metrics():
 
 
 def number_metrics():
-    return [dm.StreamRMSE(), dm.StreamR2(multioutput=[1, 2, 3]), dm.StreamExplainedVariance(), dm.StreamPearson()]
+    rmse, *others = (
+        make(multioutput="pooled") for make in (dm.StreamRMSE, dm.StreamExplainedVariance, dm.StreamPearson)
+    )
+    return [rmse, dm.StreamR2(multioutput=[1, 2, 3]), *others]
 
 
 def classifier():
