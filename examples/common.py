@@ -51,7 +51,7 @@ def callbacks(monitor: str, trace: bool) -> list[Callback]:
         *([TraceMalloc()] if trace else []),
         *(DistEarlyStopping(monitor, patience=3), DistReduceLROnPlateau(monitor, patience=2)),
         *(DistSaveModel(monitor, fname="last", at_end=True), DistSaveModel(monitor, fname="best", reset_on_fit=False)),
-        *(DistTerminateOnNaN(), DistStop(exit=True)),
+        *(DistTerminateOnNaN(), DistStop()),
     ]
 
 

@@ -69,11 +69,10 @@ def main(args: argparse.Namespace) -> Learner:
     learn = make_learner(args).add_cbs(callbacks("avg_precision", args.trace))
     with learn.distrib_ctx(sync_bn=sync_bn):
         learn.fit(args.epochs, 1e-3)
-        learn.validate()  # the fit has ended by restoring the best weights, which the curves should be of
     curves = learn.metrics[-1]
     say(curves.per_class().join(curves.best_threshold()[["threshold", "f1"]]))
     if rank_distrib() == 0:
-        curves.plot().figure.savefig(args.out / "pr_curves.png")
+        curves.plot().savefig(args.out / "pr_curves.png")
     return learn
 
 

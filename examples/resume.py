@@ -82,7 +82,7 @@ def main(args: argparse.Namespace) -> vision.Learner:
     cbs = [vision.GradientAccumulation(2 * learn.dls.bs), vision.MixUp(), Preempt(args.sigterm_at)]
     with learn.distrib_ctx(sync_bn=sync_bn):
         learn.fine_tune(args.epochs, LR, lr_mult=4, cbs=cbs)
-    learn.export()  # a stopped run never gets here, since `callbacks` has DistStop(exit=True)
+    learn.export()  # a stopped run never gets here, since DistStop ends the script
     say(f"Exported the best model to {args.out / 'export.pkl'}")
     return learn
 

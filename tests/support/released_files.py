@@ -256,7 +256,7 @@ def report_metrics(task):
         return [accuracy, *class_metrics(), DiceMulti(), F1Score(average="macro"), ValueMetric(lambda: 7, "seven")]
     if task == "labels":
         return [accuracy_multi, dm.StreamF1("samples", thresh=0.45), dm.StreamMCC(), dm.StreamRocAuc("micro")]
-    return [mae, *number_metrics(), dm.StreamR2(name="pooled_r2")]
+    return [mae, *number_metrics(), dm.StreamR2(name="pooled_r2", multioutput="pooled")]
 
 
 REPORTS = ["classes", "labels", "numbers"]
