@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from common import replaying, show
-from fastai.metrics import Perplexity, Recall, accuracy
+from fastai.metrics import Perplexity, accuracy
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -66,8 +66,6 @@ def cases() -> Iterator[Case]:
     yield Case("Accuracy of 0.98", report(*classes(2, 2.9), accuracy, entropy), (100, 2000))
     recall = binary(0.2, 3.3)
     yield Case("Recall of 0.95, a fifth positive", report(*recall, dm.StreamRecall()), (100, 2000))
-    two = torch.stack([0 * recall[0], recall[0]], 1), recall[1].long()
-    yield Case("The same, replayed by fastai's Recall", report(*two, Recall(), entropy), (100,))
     yield Case("F1, 1 in 30 positive", report(*rare, dm.StreamF1()), (300, 3000))
     yield Case("Macro F1 of 5 classes", report(*classes(5, 2), dm.StreamF1(), entropy), (30, 2000))
     yield Case("Macro F1 of 200 classes", report(*classes(200, 3.3), dm.StreamF1(), entropy), (200, 400, 1000, 5000))
