@@ -68,8 +68,9 @@ def cases() -> Iterator[Case]:
     yield Case("Recall of 0.95, a fifth positive", report(*recall, dm.StreamRecall()), (100, 2000))
     yield Case("F1, 1 in 30 positive", report(*rare, dm.StreamF1()), (300, 3000))
     yield Case("Macro F1 of 5 classes", report(*classes(5, 2), dm.StreamF1(), entropy), (30, 2000))
-    yield Case("Macro F1 of 200 classes", report(*classes(200, 3.3), dm.StreamF1(), entropy), (200, 400, 1000, 5000))
-    yield Case("Macro F1 of 1,000 classes", report(*classes(1000, 3.8), dm.StreamF1(), entropy), (2000, 5000))
+    yield Case("Macro F1 of 200 classes", report(*classes(200, 3.3), dm.StreamF1(), entropy), (400, 1000, 5000))
+    yield Case("Macro F1 of 1,000 classes", report(*classes(1000, 3.8), dm.StreamF1(), entropy), (5000,))
+    yield Case("Macro F1 of 30 classes", report(*classes(30, 2.7), dm.StreamF1(), entropy), (60, 150))
     yield Case("MCC", report(*common, dm.StreamMCC()), (30, 2000))
     yield Case("Quadratic kappa", report(*classes(5, 2), dm.StreamKappa(weights="quadratic"), entropy), (30, 2000))
     yield Case("AUC of 0.92, 1 in 30 positive", report(*rare, dm.StreamRocAuc()), (150, 300, 3000))
@@ -95,7 +96,8 @@ def cases() -> Iterator[Case]:
 def drawn(case: Case, rows: np.ndarray) -> ItemReport:
     """The report that a validation of those items would give."""
     statistic = list(case.population._contents.statistics.values())[-1].take(rows)
-    return ItemReport(Contents(np.arange(len(rows)), None, np.zeros(len(rows)), False, {}, {"metric": statistic}))
+    table = {name: column.to_numpy()[rows] for name, column in case.population.items.filter(["target"]).items()}
+    return ItemReport(Contents(np.arange(len(rows)), None, np.zeros(len(rows)), False, table, {"metric": statistic}))
 
 
 def twins(case: Case, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -8,6 +8,7 @@
 __all__ = []
 
 # %% ../../nbs/api/core/models.ipynb #14299abe
+import zlib
 from types import ModuleType
 
 import torch
@@ -63,3 +64,16 @@ def stream_module(device: torch.device) -> ModuleType | None:
         return None
     module: ModuleType | None = getattr(torch, device.type, None)
     return module if hasattr(module, "current_stream") else None
+
+# %% ../../nbs/api/core/models.ipynb #68b472ea
+def mark_of_weights(model: nn.Module) -> str:
+    "A text that differs for other weights. A tensor's sum alone would not: a softmax's gradients add up to 0."
+    weights = [
+        weight.detach() for weight in model.parameters() if type(weight) is nn.Parameter and weight.is_floating_point()
+    ]
+    marks = [
+        mark.to(weights[0].device)
+        for weight in weights
+        for mark in (weight.sum(dtype=torch.float32), weight.float().norm())
+    ]
+    return f"{zlib.crc32(torch.stack(marks).cpu().numpy().tobytes()):08x}" if marks else ""

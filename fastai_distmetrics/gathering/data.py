@@ -29,8 +29,8 @@ from fastai_distmetrics.ranks.ranks import Ranks, mark_as_shared
 
 _MAX_LOADED = 8  # items
 SEED_THE_SPLIT = (
-    "Give the split a seed, as in RandomSplitter(seed=42) or valid_pct=0.2, seed=42, sort a list of files, and give "
-    "every rank all the items: they are shared out for you."
+    "Give the split a seed, as in RandomSplitter(seed=42) or seed=42 (TabularDataLoaders ignores that: pass it "
+    "valid_idx=), sort a list of files, and give every rank all the items: they are shared out for you."
 )
 
 # %% ../../nbs/api/gathering/data.ipynb #5d6dcb64

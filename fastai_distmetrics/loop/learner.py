@@ -51,7 +51,7 @@ def _install(name: str, ours: _Method) -> None:
     setattr(Learner, name, ours)
 
 
-def _wraps(name: str) -> Callable[[_Method], _Method]:
+def wraps_method(name: str) -> Callable[[_Method], _Method]:
     "Put the decorated function in the place of a public method, under its signature. It gets fastai's method first."
 
     def decorate(ours: _Method) -> _Method:
@@ -118,7 +118,7 @@ def _evaluate(fastais: _Method, learn: Learner, /, *args: Any, **kwargs: Any) ->
 
 
 for _name in ("validate", "get_preds", "tta", "summary"):
-    _wraps(_name)(_evaluate)
+    wraps_method(_name)(_evaluate)
 
 # %% ../../nbs/api/loop/learner.ipynb #5002b1dc
 def _broadcast(dl: DistributedDL, indices: Sequence[Any], sender: int) -> list[Any]:
@@ -133,7 +133,7 @@ def _broadcast(dl: DistributedDL, indices: Sequence[Any], sender: int) -> list[A
 DistributedDL._broadcast = _broadcast
 
 # %% ../../nbs/api/loop/learner.ipynb #163ddba3
-@_wraps("export")
+@wraps_method("export")
 def _export(fastais: _Method, learn: Learner, /, *args: Any, **kwargs: Any) -> None:
     with ExitStack() as stack:
         if has_ours(learn) and writes_files(learn):
@@ -145,7 +145,7 @@ def _export(fastais: _Method, learn: Learner, /, *args: Any, **kwargs: Any) -> N
         fastais(learn, *args, **kwargs)
 
 
-@_wraps("save")
+@wraps_method("save")
 def _save(fastais: _Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
     with as_first_rank() if writes_files(learn) else ExitStack():
         return fastais(learn, *args, **kwargs)
@@ -194,7 +194,7 @@ def _replaced_by(cbs: Sequence[Callback], learn: Learner) -> list[Callback]:
     return [old for old in earlier if any(_are_equal(new, old) for new in newcomers)]
 
 
-@_wraps("add_cb")
+@wraps_method("add_cb")
 def _add_cb(fastais: _Method, learn: Learner, cb: Any) -> Any:
     cb = cb() if isinstance(cb, type) else cb
     for old in _replaced_by([cb], learn)[:1]:
@@ -205,7 +205,7 @@ def _add_cb(fastais: _Method, learn: Learner, cb: Any) -> Any:
     return fastais(learn, cb)
 
 
-@_wraps("add_cbs")
+@wraps_method("add_cbs")
 def _add_cbs(fastais: _Method, learn: Learner, cbs: Any) -> Any:
     "Equal callbacks in one list are meant twice."
     cbs = [cb() if isinstance(cb, type) else cb for cb in L(cbs)]
@@ -213,7 +213,7 @@ def _add_cbs(fastais: _Method, learn: Learner, cbs: Any) -> Any:
         return fastais(learn, cbs)
 
 
-@_wraps("added_cbs")
+@wraps_method("added_cbs")
 @contextmanager
 def _added_cbs(fastais: _Method, learn: Learner, cbs: Any) -> Iterator[None]:
     "One that is replaced for a call, as by `fit(cbs=)`, comes back afterwards."

@@ -29,6 +29,7 @@ class ProbabilityMetric(StreamMetric):
 
     states = Probabilities.declared()
     _state: Probabilities
+    _averages = ("macro",)
     higher_is_better = False
 
     def __init__(

@@ -56,7 +56,7 @@ class CountMetric(StreamMetric):
     states = Counts.declared()
     classes: list[int | str] | None
     _state: Counts
-    _averages = (*StreamMetric._averages, "samples")
+    _averages: tuple[str | None, ...] = (*StreamMetric._averages, "samples")
 
     def __init__(
         self,

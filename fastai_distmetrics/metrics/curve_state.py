@@ -134,8 +134,7 @@ class Scores(State):
     def with_three_axes(self, task: Task, pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         "The batch as `N,C,M`. Each score comes through here once, so this also notes their range."
         is_multi_class = task.kind == TaskKind.MULTI_CLASS
-        if is_multi_class and task.size > 2:  # only such a softmax changes the order of probabilities
-            self.note_range(pred)
+        self.note_range(pred)
         if pred.ndim == 3:
             return pred, target
         return pred.reshape(-1, task.size, 1), target.reshape(-1, 1 if is_multi_class else task.size, 1)
@@ -213,6 +212,13 @@ class Scores(State):
             bytes_each = 1.5 * max(4, pred.itemsize) + 12 / task.size
             return min(task.size << 18, int((pred.nbytes + self._histogram.nbytes) / bytes_each))
         return piece
+
+    def may_be_probabilities(self) -> bool:
+        "Only a softmax of more than two would change their order."
+        return self.scale.classes > 2 and self.has_doubtful_thresholds()
+
+    def has_doubtful_thresholds(self) -> bool:
+        return super().may_be_probabilities()
 
     def counted(self) -> ExactScores | Histogram:
         "The state, ready to be read."

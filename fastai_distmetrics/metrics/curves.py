@@ -106,7 +106,7 @@ class CurveMetric(StreamMetric):
 
     def best_threshold(self) -> pd.DataFrame:
         "For each label, the point of its precision-recall curve with the best F1."
-        points = [self._point_of_best_f1(*totals) for totals in self._totals(range(self._checked_task().size))]
+        points = [self._point_of_best_f1(*totals) for totals in self._with_thresholds()]
         return pd.DataFrame(points, self._labels(), ["precision", "recall", "f1", "threshold", "logit"])
 
     def threshold_for(
@@ -213,7 +213,7 @@ class CurveMetric(StreamMetric):
         return cast(Histogram, state.counted()).crowded(are_pooled=self.average == "micro")
 
     def _thresholds(self, goal: Goal) -> pd.DataFrame:
-        points = [self._point(goal, *totals) for totals in self._totals(range(self._checked_task().size))]
+        points = [self._point(goal, *totals) for totals in self._with_thresholds()]
         return pd.DataFrame(points, self._labels(), ["threshold", *RATES, "logit"])
 
     def _point(self, goal: Goal, logit: Array, false: Array, true: Array) -> dict[str, Any]:
@@ -230,7 +230,7 @@ class CurveMetric(StreamMetric):
             return {}
         cut, below = logit[place], logit[place + 1] if place + 1 < len(logit) else -math.inf
         if self._state.logits and not self._state.is_binned:  # the edge of a bin has to stay where it is
-            cut = max(cut - 1, (cut + below) / 2) if math.isfinite(cut + below) else min(cut - 1, max(below + 1, 0))
+            cut = max(cut - 1, (cut + below) / 2) if math.isfinite(cut + below) else cut - 1
         threshold = _exact_probability(cut) if self._state.logits else float(_probability(cut))
         return {name: rate[place] for name, rate in rates.items()} | {"threshold": threshold, "logit": cut}
 
@@ -260,7 +260,13 @@ class CurveMetric(StreamMetric):
             yield _Totals(self._state.scale.logit(scores), negatives.cumsum(), positives.cumsum())
 
     def _totals_of(self, label: Any) -> _Totals:
-        return next(self._totals([self._index(label)]))
+        return next(self._with_thresholds([self._index(label)]))
+
+    def _with_thresholds(self, labels: Sequence[int] | None = None) -> Iterator[_Totals]:
+        size = self._checked_task().size
+        if self._state.has_doubtful_thresholds():
+            raise self._either_scale("thresholds")
+        return self._totals(labels or range(size))
 
 # %% ../../nbs/api/metrics/curves.ipynb #c8911a26
 def _probability(logit: Array) -> Array:

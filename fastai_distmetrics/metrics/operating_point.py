@@ -51,6 +51,7 @@ class StreamOperatingPoint(CurveMetric):
         return Goal(self.maximize, self.limited, self.floor)
 
     def _average_for(self, task: Task) -> str | None:
+        "Also where release 0.3 has stored it."
         return "binary" if self.average == "auto" and task.has_two_classes else super()._average_for(task)
 
     def _settled(self, task: Task) -> dict[str, Any]:

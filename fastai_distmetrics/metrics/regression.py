@@ -43,6 +43,7 @@ class RegressionMetric(StreamMetric):
     "The base of the regression metrics, whose arguments they share."
 
     states = Moments.declared()
+    _averages = ("macro",)
     multioutput: str | tuple[float, ...] | None
     _multioutputs: tuple[str | None, ...] = (None, "pooled", "uniform_average", "raw_values")
 

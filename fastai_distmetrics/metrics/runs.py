@@ -8,20 +8,20 @@ A metric gets no events, so two things are done for it in every run. Both decide
 __all__ = []
 
 # %% ../../nbs/api/metrics/runs.ipynb #c4f79752
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import torch
 from fastai.callback.core import Callback, GatherPredsCallback
 from fastai.learner import Learner
-from torch.nn import Parameter
 
+from fastai_distmetrics.core.models import mark_of_weights
 from fastai_distmetrics.core.patching import get_own, patched, set_own
 from fastai_distmetrics.gathering.gather import Gathering, options_of
 from fastai_distmetrics.gathering.pool import is_local
 from fastai_distmetrics.gathering.validation import rewinder
 from fastai_distmetrics.loop.hooks import Hooks, Kind, StartAgain, Step, callbacks_of
+from fastai_distmetrics.loop.learner import wraps_method
 from fastai_distmetrics.loop.run import Run, in_every_run
 from fastai_distmetrics.metrics.curves import CurveMetric
 from fastai_distmetrics.metrics.stream import StreamMetric, stream_metric_in
@@ -32,7 +32,11 @@ def _streaming(learn: Learner) -> list[StreamMetric]:
 
 
 def keep_meaning_of_0_3(learn: Learner) -> None:
-    "For a run that an earlier release has begun, whose trackers hold values under its defaults."
+    """For a run that an earlier release has begun, whose trackers hold values under its defaults.
+
+    Those are: logits, whatever the loss; multi-label for equal shapes; the macro average of two classes; pooled
+    outputs; no gap in a weighted kappa; an average precision of 0 for an absent class; and idle arguments pass.
+    """
     for metric in _streaming(learn):
         metric._is_of_0_3 = True
 
@@ -84,13 +88,6 @@ class _Scored(NamedTuple):
     states: list[dict[str, Any]]  # the attributes that hold each streaming metric's
 
 
-def _mark_of_weights(learn: Learner) -> str:
-    sums = [
-        weight.detach().sum(dtype=torch.float32) for weight in learn.model.parameters() if type(weight) is Parameter
-    ]
-    return str(torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else [])
-
-
 @in_every_run
 class RestoredModel(Hooks):
     "If a fit ends with other weights than its last epoch's, the metrics go back to the validation of those."
@@ -107,19 +104,19 @@ class RestoredModel(Hooks):
         work()
         if self._metrics and self._run.now.kind == Kind.VALIDATE and self._run.now.recorded:
             states = [{k: v for k, v in vars(m).items() if k == "_state" or k in m.states} for m in self._metrics]
-            self._scored[None] = _Scored(_mark_of_weights(self.learn), states)
+            self._scored[None] = _Scored(mark_of_weights(self.learn.model), states)
 
     def around_epoch(self, work: Step) -> None:
         try:
             work()
         finally:
             if None in self._scored:
-                self._last_weights = _mark_of_weights(self.learn)
+                self._last_weights = mark_of_weights(self.learn.model)
                 self._scored |= {cb: self._scored[None] for cb in self.learn.cbs if get_own(cb, "new_best")}
 
     def around_run(self, work: Step) -> None:
         work()
-        if self._last_weights is None or (weights := _mark_of_weights(self.learn)) == self._last_weights:
+        if self._last_weights is None or (weights := mark_of_weights(self.learn.model)) == self._last_weights:
             return
         scored = next((each for each in self._scored.values() if each.weights == weights), None)
         for i, metric in enumerate(self._metrics):
@@ -127,3 +124,14 @@ class RestoredModel(Hooks):
                 metric._state.is_stale = True
             else:
                 set_own(metric, **scored.states[i])
+                metric._state.is_stale = False
+
+
+@wraps_method("load")
+def _load(fastais: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+    metrics = [metric for metric in _streaming(learn) if metric.task is not None]
+    before = mark_of_weights(learn.model) if metrics else None
+    result = fastais(learn, *args, **kwargs)
+    for metric in metrics if metrics and mark_of_weights(learn.model) != before else ():
+        metric._state.is_stale = True
+    return result

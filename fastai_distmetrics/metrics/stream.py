@@ -176,7 +176,9 @@ class StreamMetric(MergeableMetric):
         ours = [m for m in getattr(learn, "metrics", ()) if isinstance(m, StreamMetric) and not is_users_class(type(m))]
         states = [m._state for m in ours if m.merge_plan() and not is_local(m, marks)]
         batch = [id(tensor) for tensor in _batch_tensors(learn)]
-        for state in states if batch and any(state is self._state for state in states) else ():
+        if not batch or not any(state is self._state for state in states):
+            return None
+        for state in states:
             if state == self._state and state.n_batches == 1 and [id(ref()) for ref in state.first_batch] == batch:
                 return cast(State, state)
         return None
@@ -250,10 +252,13 @@ class StreamMetric(MergeableMetric):
                 cause = "NaN. The model may have diverged; check the inputs, or lower the learning rate"
             raise FloatingPointError(f"{self.name} is NaN, because {bad_scores} score(s) are {cause}")
         if self._state.may_be_probabilities():
-            raise NoValue(
-                f"{self.name} has no value, because all predictions lie between 0 and 1, and the loss does not say "
-                "what they are. Pass logits=False if the model ends in a sigmoid or softmax, and else logits=True."
-            )
+            raise self._either_scale("value")
+
+    def _either_scale(self, what: str) -> NoValue:
+        return NoValue(
+            f"{self.name} has no {what}, because all predictions lie between 0 and 1, and the loss does not say what "
+            "they are. Pass logits=False if the model ends in a sigmoid or softmax, and else logits=True."
+        )
 
     @property
     def value(self) -> Any:
@@ -276,7 +281,7 @@ class StreamMetric(MergeableMetric):
             raise ValueError(f"{self.name} has seen no batch yet: run learn.validate() first")
         if self._state.is_stale:
             raise ValueError(
-                f"The fit has restored other weights than {self.name} has seen: run learn.validate() again"
+                f"The model has been given other weights since {self.name} saw it: run learn.validate() again"
             )
         self._require_no_fault(self.task)
         return self.task

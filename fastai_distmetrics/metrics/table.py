@@ -25,6 +25,7 @@ from fastai_distmetrics.metrics.states import MAX_CLASSES, Counts, Pairs, State
 class TableMetric(CountMetric):
     "The base of the three metrics below and of `StreamConfusion`, whose arguments they share."
 
+    _averages = ("macro",)
     _takes_multi_label = False
 
     def __init__(

@@ -253,14 +253,15 @@ class Assembly:
             read, reader = None, StepLossReader(self.learn.loss_func)
             with suppress(Exception):  # on all ranks; a model may need a certain batch size
                 read = self._again(OneByOne(self.loader, len(self.order)), {"loss": reader})
-            self.reasons["loss"] = _LOSS_OF_BATCH
         statistic = self._from_pass(read, "loss", reader)
+        if statistic is None and read is not self.first:
+            self.reasons["loss"] = _LOSS_OF_BATCH
         columns = {} if read is None else read.columns("loss", self.order)
         return statistic, columns.get("listed", np.full(len(self.order), math.nan))
 
     def _from_loss(self, name: str, loss: Statistic | None) -> Statistic | None:
-        self.reasons[name] = "it comes from the loss, which is not a mean over items"
         if loss is None:
+            self.reasons[name] = "it comes from the loss, which is not a mean over items"
             return None
         base, twin = self._base(name), copy_without(self.metrics[name], self.learn, self.learn.model)
         return replace(loss, settings=base.settings | {"of_loss": True}, metric=twin).matching(base.value)
@@ -277,7 +278,7 @@ class Assembly:
         "The items' positions in the dataset, sorted, and the place at which the loader gave each."
         sizes = [record.n_items for record in self.first.records]
         if not sizes:
-            raise ValueError("dist_report got no batch from the loader, so there is nothing to report")
+            raise ValueError("dist_report got no batch from the loader. After load_learner, pass dl= a test_dl")
         expected = sizes if self.batches is None else [len(batch) for batch in self.batches]
         if sizes != expected or self.first.batch_numbers != list(range(len(sizes))):
             raise ValueError(

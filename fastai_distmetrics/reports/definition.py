@@ -78,6 +78,8 @@ def _settings_of(obj: Any) -> dict[str, Any]:
     settings = {name: read(obj, name, _ABSENT) for name in sorted(names)}
     if isinstance(obj, StreamMetric) and obj.task is not None:
         settings |= obj._settled(obj.task)
+        if len(obj._averages) == 1:  # it has no such argument
+            del settings["average"]
     return {name: value for name, value in settings.items() if value is not _ABSENT}
 
 
@@ -95,6 +97,13 @@ def definition_of(obj: Any, depth: int = 0) -> Definition:
                 for path, part in definition_of(value, depth + 1).items():
                     definition[name if path == "code" else f"{name}.{path}"] = part
     return definition
+
+
+def is_mean_over_classes(definition: Definition) -> bool:
+    "Whether a rare class counts as much as a common one."
+    return not {"'macro'", "'auto'", "StreamBalancedAccuracy", "balanced_accuracy_score"}.isdisjoint(
+        definition.values()
+    )
 
 
 def difference_note(own: Definition, other: Definition) -> tuple[str, ...]:

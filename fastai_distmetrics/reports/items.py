@@ -67,10 +67,10 @@ def _is_a_draw(drawn: list[Any], again: list[Any], n_items: int) -> bool:
 def _torch_batches(loader: Any) -> list[list[int]]:
     batch_sampler, n_items = loader.batch_sampler, len(loader.dataset)
     sampler: Any = getattr(batch_sampler, "sampler", None)
-    if isinstance(sampler, data.DistributedSampler | data.RandomSampler):  # the first hides the other ranks' items
+    if isinstance(sampler, data.RandomSampler):
+        return _in_batches(range(len(sampler.data_source)), batch_sampler.batch_size)
+    if isinstance(sampler, data.DistributedSampler | data.WeightedRandomSampler):  # the first hides the others' items
         return _in_batches(range(n_items), batch_sampler.batch_size)
-    if isinstance(sampler, data.WeightedRandomSampler):
-        return _in_batches(sampler.weights.nonzero()[:, 0], batch_sampler.batch_size)
     is_plain = type(batch_sampler) is data.BatchSampler
     passes = [[list(batch) for batch in ([sampler] if is_plain else batch_sampler)] for _ in range(2)]
     drawn, again = ([operator.index(index) for batch in batches for index in batch] for batches in passes)
@@ -152,9 +152,9 @@ def frame_of(dataset: Any, indices: Sequence[int]) -> pd.DataFrame | None:
     if not isinstance(items, pd.DataFrame) or len(items) != len(dataset) or not items.columns.is_unique:
         return None
     frame = items.iloc[list(indices)].reset_index(drop=True)
-    if "procs" in vars(dataset):  # fastai's `Tabular` has codes, of which 0 is both a missing and an unknown category
+    if "procs" in vars(dataset):  # fastai's `Tabular` has codes. "#na#" is a missing category, or one that is new
         classes = getattr(dataset, "classes", {})
-        known = {name: np.array(list(classes[name]), object)[frame[name]] for name in classes if frame[name].all()}
+        known = {name: np.array(list(classes[name]), object)[frame[name]] for name in classes}
         frame = frame.drop(columns=[*classes, *dataset.cont_names, *dataset.y_names], errors="ignore")
         frame = frame.join(pd.DataFrame(known, frame.index).infer_objects())
     return frame[[name for name in frame if pd.api.types.is_scalar(frame[name].iloc[0])]]

@@ -54,8 +54,35 @@ class ItemTable(pd.DataFrame):
     def __setitem__(self, key: Any, value: Any) -> None:
         super().__setitem__(key, self._by_item(key, value))
 
+    @property
+    def loc(self) -> Any:
+        return _Loc(self, super().loc)
+
+    def join(self, other: Any, on: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().join(self._by_item("join", other) if on is None else other, on, *args, **kwargs)
+
     def insert(self, loc: int, column: Any, value: Any, *args: Any, **kwargs: Any) -> None:
         super().insert(loc, column, self._by_item(column, value), *args, **kwargs)
+
+
+class _Loc:
+    "An `ItemTable`'s `loc`."
+
+    def __init__(self, table: ItemTable, pandas: Any) -> None:
+        self._table, self._pandas = table, pandas
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pandas, name)
+
+    def __call__(self, axis: Any = None) -> Any:
+        return self._pandas(axis)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._pandas[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        is_column = isinstance(key, tuple) and not pd.api.types.is_scalar(key[0])
+        self._pandas[key] = self._table._by_item(key[1], value) if is_column else value
 
 
 def item_names(contents: Contents) -> list[int | str]:
@@ -115,7 +142,8 @@ def _of_the_same_table(
         own, given = (column.astype(object).reset_index(drop=True) for column in (contents.frame[series.name], found))
         if own.equals(given):
             return found
-        is_known &= set(own.dropna()) != set(given.dropna())  # else it is that column, and not one made from it
+        pairs = pd.DataFrame({"own": pd.factorize(own)[0], "given": pd.factorize(given)[0]}).drop_duplicates()
+        is_known = is_known and pairs.own.is_unique  # as it is for one that was made from that column, as by `map`
     if not is_known:
         raise ValueError(
             f"{argument}= seems to come from another table than the items do, so its row numbers are other rows. Pass "
@@ -138,7 +166,8 @@ def labels_of(
         if given not in items:
             raise ValueError(
                 f"{argument}={given!r} is not a column of the report's items: {list(items.columns)}. "
-                f"For a column of your DataFrame, pass the column itself: {argument}=df[{given!r}]"
+                f"If the loader has changed it, or the report is from a file, pass the column itself: "
+                f"{argument}=df[{given!r}]"
             )
         return items[given]
     if isinstance(given, pd.Series):

@@ -41,7 +41,7 @@ class _CurveStatistic(Statistic):
     def _curve(self) -> Curve:
         settings = self.settings
         goal = Goal(**settings["goal"]) if settings.get("goal") else None
-        scores_absent = settings.get("scores_absent", settings["curve"] == "average_precision")
+        scores_absent = settings.get("scores_absent", settings["curve"] == "average_precision")  # as 0.3 had it
         return Curve(settings["curve"], settings["average"], goal, scores_absent)
 
     def _of_labels(self, weights: Array, formula: Callable[[Steps], Array]) -> tuple[Array, Array]:
@@ -126,7 +126,7 @@ class RankedReader(Reader):
         if pred.shape != (len(batch), pred.shape[1], 1):
             self.settings |= {"layout": "masks"}
             return {}
-        if 9 * pred.shape[1] > self.bytes_each:
+        if 9 * pred.shape[1] > self.bytes_each:  # a float64 and a mark for each label
             raise NotPerItem("it has too many scores")
         scale, pred = self.curve._state.scale, pred.double()
         if scale.classes <= 2:  # by the very steps that the metric takes for its kept rows, so that the same ones tie

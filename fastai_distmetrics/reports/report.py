@@ -32,7 +32,7 @@ from fastai_distmetrics.core.snapshot import Snapshot
 from fastai_distmetrics.loop.guard import evaluation
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.reports.assemble import Assembly, Contents
-from fastai_distmetrics.reports.definition import difference_note
+from fastai_distmetrics.reports.definition import difference_note, is_mean_over_classes
 from fastai_distmetrics.reports.file import as_stored, read_contents, write_contents
 from fastai_distmetrics.reports.labels import (
     POSITION,
@@ -82,7 +82,11 @@ def _results(statistics: Sequence[Statistic], group: _Group, bootstrap: Bootstra
         is_whole = len(group.rows) == len(statistic.columns["place"])
         value = statistic.value if is_whole else parts[i].on_all_items() if i in parts else math.nan
         values = resampled.get(i, (np.full(1, math.nan),) * 2)
-        estimate = Estimate(value, *values, is_score=statistic.settings.get("higher_is_better", False))
+        is_score, definition = (
+            statistic.settings.get("higher_is_better", False),
+            statistic.settings.get("definition", {}),
+        )
+        estimate = Estimate(value, *values, is_score, is_mean_over_classes(definition))
         results.append(_Result(estimate, statistic.why_not_resampled or parts[i].why_no_value))
     return results
 
@@ -276,13 +280,17 @@ class ItemReport:
                 stacklevel=3,
             )
         codes = None if clusters is None else cluster_numbers(columns(clusters, "clusters"))
-        has_classes = "confidence" in items and "target" in items and not self._contents.is_multi_label
+        has_classes = "target" in items and ("confidence" in items or items.target.dtype != float)
         for label, rows in groups:
-            units = Units.of(len(rows), None if codes is None else codes[rows])
-            classes = items.target.iloc[rows].dropna().unique() if has_classes else []
-            # AUC then has no value, and a macro average counts each other class that is predicted as a 0.
-            note = (f"these items have only the class {classes[0]}",) if len(classes) == 1 else ()
-            yield _Group(label, rows, units, note)
+            units, note = Units.of(len(rows), None if codes is None else codes[rows]), []
+            if has_classes:
+                classes = items.target.iloc[rows].reset_index(drop=True).dropna()
+                if self._contents.is_multi_label:
+                    classes = classes.str.split(";").explode()
+                elif classes.nunique() == 1:  # AUC then has no value, and a macro average counts the others as 0
+                    note = [f"these items have only the class {classes.iloc[0]}"]
+                units = units.with_classes(classes)
+            yield _Group(label, rows, units, tuple(note))
 
     def _statistics_beside(self, report: "ItemReport") -> dict[str, Statistic]:
         "Ours for each of `report`'s metrics, in its order of items."

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -40,6 +40,7 @@ class Units(NamedTuple):
     word: str  # "items" or "clusters"
     n_effective: float  # the number of equally large ones that would say as much
     n_unlabelled: int = 0  # items that have no cluster
+    n_lone_classes: int = 0  # that only one unit has, if there are many such
 
     @classmethod
     def of(cls, n_items: int, clusters: Array | None) -> "Units":
@@ -51,6 +52,12 @@ class Units(NamedTuple):
         codes, distinct = pd.factorize(clusters)  # in the items' order, so that the clusters' names do not matter
         n_effective = n_items**2 / float((np.bincount(codes) ** 2).sum())
         return cls(codes, len(distinct), "clusters", n_effective, int(is_unlabelled.sum()))
+
+    def with_classes(self, classes: "pd.Series[Any]") -> "Units":
+        "`classes` has those of each item, under the item's number. Resamples cannot show the bias that lone ones give."
+        n_units = pd.Series(self.of_item[classes.index]).groupby(classes.to_numpy(), sort=False).nunique()
+        n_lone = int((n_units == 1).sum())
+        return self._replace(n_lone_classes=n_lone * (n_lone > max(1, min(len(n_units) / 8, 2 * len(n_units) ** 0.5))))
 
     @property
     def why_too_few(self) -> str:
@@ -68,12 +75,15 @@ class Estimate(NamedTuple):
     resampled: Array
     left_out: Array  # the value without each part of the items in turn
     is_score: bool = False  # higher is better, so that it may end at 1
+    is_mean_over_classes: bool = False
     is_difference: bool = False
 
     def minus(self, other: "Estimate") -> "Estimate":
         with np.errstate(invalid="ignore"):
             resampled, left_out = self.resampled - other.resampled, self.left_out - other.left_out
-        return Estimate(self.value - other.value, resampled, left_out, is_difference=True)
+        return Estimate(
+            self.value - other.value, resampled, left_out, False, self.is_mean_over_classes, is_difference=True
+        )
 
 
 class Interval(NamedTuple):
@@ -108,8 +118,10 @@ def _bounds(estimate: Estimate, resampled: Array, n: float, level: float) -> tup
     t = float(stdtrit(max(2, min(n - 1, 1 / max(unexplained, 1e-9))), (1 + level) / 2))
     has_floor = not estimate.is_difference and min(value, resampled.min()) >= 0
     has_ceiling = estimate.is_score and max(value, resampled.max()) <= 1
+    # A share's variance is `p * (1 - p) / n`. These are its bend and its slope, for the `n` that gives this variance.
     bend = variance / (value * (1 - value)) if has_floor and has_ceiling else 0.0
     slope_of_share = (variance / value if has_floor else 0) - (variance / (1 - value) if has_ceiling else 0)
+    # Each side takes the slope that reaches furthest. The factors 10 and 2 were chosen by the benchmark of coverage.
     slopes = skew * math.sqrt(variance), slope_of_share, slope_of_share * min(2, 1 + 10 * unexplained)
 
     def distance(slope: float, side: int) -> float:
@@ -186,8 +198,8 @@ class Bootstrap:
             return no_interval("the two score the same on every resample")
         is_at_end = value == 0 <= defined.min() or (estimate.is_score and value == 1 >= defined.max())
         if np.ptp(defined) <= 1e-12 * abs(value) or (is_at_end and not estimate.is_difference):
-            unseen = 1 - ((1 - self.level) / 2) ** (1 / units.n)  # the Clopper-Pearson bound for none in so many
-            limit = f"{units.n} {units.word} can miss a kind of case as common as {100 * unseen:.2g}%"
-            return no_interval(f"the items show no spread, but {limit}")
+            return no_interval("these items show no spread, which does not prove that others would not")
+        if units.n_lone_classes and estimate.is_mean_over_classes:
+            return no_interval(f"{units.n_lone_classes} classes have only one of the {units.word}, which biases it")
         alone = f"{units.n_unlabelled} item(s) have no cluster, and are taken to be independent"
         return Interval(*_bounds(estimate, defined, units.n_effective, self.level), (alone,) * bool(units.n_unlabelled))

@@ -284,11 +284,11 @@ class MomentsReader(Reader):
         pred, target = self.metric._read(batch.as_learner(Hints()))
         state = self.metric._state
         outputs = state.counts.shape[:-2]
-        if outputs and (pred.shape[1:2] != outputs or 104 * pred.shape[1] > self._bytes_each):
+        if outputs and (pred.shape[1:2] != outputs or 13 * 8 * pred.shape[1] > self._bytes_each):  # 13 float64
             raise NotPerItem("its outputs vary, or are too many")
         target = relabelled(state.task, target, state.reading.ignored)
         pred, target = (part.reshape(len(batch), *outputs, -1) for part in (pred, target))
         tables = moments_of(pred, target, self.metric.ignore_index).cpu().numpy()
-        task, has_many_targets = [str(state.task.kind), state.task.size], pred.numel() > len(batch)
+        task, has_many_targets = [str(state.task.kind), state.task.size], pred.shape[-1] > 1
         self.settings = {"layout": str(outputs), "task": task, "vocab": None, "has_many_targets": has_many_targets}
         return {"count": tables[..., COUNT, 0], "means": tables[..., MEANS, :], "products": tables[..., PRODUCTS, :]}

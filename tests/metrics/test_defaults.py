@@ -79,6 +79,8 @@ def test_the_loss_says_what_scores_between_0_and_1_are(loss, logits):
     if logits is None:
         with pytest.raises(ValueError, match="logits="):
             metrics[0].per_class()
+        with pytest.raises(ValueError, match=r"no thresholds.*logits="):
+            metrics[2].best_threshold()
 
 
 def test_under_an_unknown_loss_a_value_is_given_wherever_it_is_certain():
@@ -190,6 +192,17 @@ def test_after_the_best_model_is_restored_the_metrics_describe_it(restoring, siz
         assert last[-1] != after_fit == all_that_they_show(learn)
 
     run_ranks(size, run)
+
+
+def test_loading_other_weights_asks_for_a_validation():
+    learn = classifier(metrics=[dm.StreamConfusion(), dm.StreamRocAuc()])
+    learn.save("first")
+    learn.fit(1)
+    shown = all_that_they_show(learn)
+    learn.save("trained")
+    assert all_that_they_show(learn.load("trained")) == shown
+    with pytest.raises(ValueError, match="other weights"):
+        all_that_they_show(learn.load("first"))
 
 
 def test_weights_that_no_validation_has_seen_ask_for_one():

@@ -85,8 +85,7 @@ def test_a_replayed_metric_has_the_interval_of_its_streaming_twin():
 
 def test_a_perfect_score_gets_no_interval_and_says_so():
     row = report_on(*classes(20, skill=50), accuracy).summary().loc["accuracy"]
-    worst = stats.binomtest(20, 20).proportion_ci().low
-    assert row.value == 1 and np.isnan([row.low, row.high]).all() and f"as common as {1 - worst:.0%}" in row.note
+    assert row.value == 1 and np.isnan([row.low, row.high]).all() and "no spread" in row.note
 
 
 def test_nor_does_a_perfect_recall_that_a_few_resamples_have_no_case_for():
@@ -136,6 +135,11 @@ def test_a_resample_that_reaches_a_point_only_at_recall_0_counts():
     report = report_on(-torch.arange(39.0), y.float(), dm.StreamOperatingPoint(specificity=0.9), no_loss)
     row = report.summary().iloc[1]
     assert row.value == 0.5 and row.low < stats.binomtest(3, 6).proportion_ci(method="wilson").low
+
+
+def test_a_mean_over_classes_of_one_or_two_items_has_none():
+    summary = report_on(*classes(300, 200, skill=3.3), [accuracy, dm.StreamF1()]).summary(n_resamples=200)
+    assert summary.low.isna().tolist() == [False, False, True] and "only one of the items" in summary.note["f1"]
 
 
 def test_an_absurd_number_of_resamples_is_refused():

@@ -374,6 +374,9 @@ def test_a_column_is_matched_by_item_however_it_is_assigned():
     report.items.insert(0, "y", df.y)
     report.items["is_hard"] = report.items.loss.sort_values() > 0.7
     assert report.items[list(df)].to_numpy().tolist() == df.loc[valid].to_numpy().tolist()
+    report.items.loc[report.items.index < 4, "some"] = df.site
+    assert report.items.some[:4].tolist() == df.site[valid[:4]].tolist()
+    assert report.items[["loss"]].join(df.site).site.tolist() == df.site[valid].tolist()
     worst = report.worst(3).assign(again=df.site)
     assert worst.again.tolist() == df.site[worst.item].tolist()
     with pytest.raises(ValueError, match="lacks 10 of the 10 items"):
@@ -395,12 +398,13 @@ def test_the_training_tables_column_is_refused_for_a_test_set(n_test, tmp_path):
     df, test = people(30, 0), people(n_test, 1)
     learn = learner_on(df, list(range(10)))
     report = dist_report(learn, learn.dls.test_dl(test))
-    for column in (test.site, test.site.str.upper(), pd.cut(test.x, 2)):
+    for column in (test.site, test.site.map({"a": "b", "b": "c", "c": "a"}), pd.cut(test.x, 2)):
         assert quick(report, column).n.tolist() == column.value_counts().sort_index().tolist()
     report.save(tmp_path / "a.report")
     for refusing in (report, read_report(tmp_path / "a.report"))[: 2 if n_test == 12 else 1]:
-        with pytest.raises(ValueError, match="another table"):
-            quick(refusing, df.site)
+        for column in (df.site, df.site == "a"):
+            with pytest.raises(ValueError, match="another table"):
+                quick(refusing, column)
 
 
 def test_a_table_of_which_the_split_uses_a_part():
