@@ -20,8 +20,9 @@ from torch import Tensor
 
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.metrics.inputs import Array, Ignored, Inputs, Reading, Task, TaskKind, ratio
-from fastai_distmetrics.metrics.states import Counts, ItemCounts, State
+from fastai_distmetrics.metrics.states import Counts, SampleCounts, State
 from fastai_distmetrics.metrics.stream import StreamMetric
+from fastai_distmetrics.metrics.tally import Masks
 
 # %% ../../nbs/api/metrics/counts.ipynb #49969f95
 Classes = Iterable[int | str] | None
@@ -121,7 +122,7 @@ class CountMetric(StreamMetric):
 
     def _new_state(self, reading: Reading) -> State:
         if self.average == "samples":
-            return ItemCounts(reading=reading, thresh=self.thresh, score=self._sample_scores, is_per_position=True)
+            return SampleCounts(reading=reading, thresh=self.thresh, score=self._sample_scores)
         return Counts(reading=reading, thresh=self.thresh)
 
     def _require_fit(self, task: Task) -> None:
@@ -134,11 +135,11 @@ class CountMetric(StreamMetric):
         if task.kind == TaskKind.MULTI_CLASS and task.size > 2 and self.thresh != 0.5:
             self._refuse_ignored(f"thresh={self.thresh:g}", f"the highest of {task.size} scores is the prediction")
 
-    def _sample_scores(self, table: Tensor) -> Tensor:
-        "Each item's score over its labels."
-        hits, predicted, actual, counted = chosen_columns(table, self._chosen(self._state.task), 2).sum(2).double().T
-        numerator, denominator = self.fraction(hits, predicted, actual)
-        return torch.where(denominator > 0, numerator / denominator, 0).masked_fill(counted == 0, math.nan)
+    def _sample_scores(self, masks: Masks) -> Tensor:
+        chosen = self._chosen(self._state.task)
+        yes, truth, valid = (chosen_columns(mask, chosen, 1) for mask in masks)
+        numerator, denominator = self.fraction(*(mask.sum(1).double() for mask in (yes & truth, yes, truth)))
+        return torch.where(denominator > 0, numerator / denominator, 0).masked_fill_(~valid.any(1), math.nan)
 
     def _compute(self, task: Task) -> float | Array:
         average = self._average_for(task)

@@ -11,8 +11,8 @@ __all__ = []
 import math
 import operator
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -67,6 +67,7 @@ class Scores(State):
     max_mib: float
     center: float  # a logit
     crowded: float | tuple[float, ...] | None = None  # the scores that take its place in a second pass
+    known: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)  # what metrics have read of it
     _rows: KeptRows = merged_by(operator.add)
     _histogram: Tensor = merged_by("sum")
     rounded: Tensor = merged_by("max")  # whether each bin may hold unequal scores; at first one zero

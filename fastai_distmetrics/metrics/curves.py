@@ -182,10 +182,13 @@ class CurveMetric(StreamMetric):
 
     def _averaged(self, task: Task) -> tuple[float | Array, float | Array]:
         "The value and its error bound. Both are means with the same weights, so the bound still holds."
-        curve = self._curve(task)
-        values, bounds, support = self._areas(task, None if curve.average == "micro" else self._scored(task))
+        curve, known = self._curve(task), self._state.known
+        key = curve, self._state._rows.nbytes  # which grows with each batch and each merge
+        if key not in known:
+            known[key] = self._areas(task, None if curve.average == "micro" else self._scored(task))
+        values, bounds, support = known[key]
         if curve.average is None:
-            return values, bounds
+            return values.copy(), bounds.copy()
         return float(curve.mean(values, support)), float(np.nan_to_num(curve.mean(values, support, of=bounds)))
 
     def _compute(self, task: Task) -> float | Array:

@@ -21,7 +21,7 @@ from torch import Tensor
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.metrics.counts import CountMetric, Numbers, StreamF1, chosen_columns
 from fastai_distmetrics.metrics.inputs import Array, Ignored, Reading, Task, ratio
-from fastai_distmetrics.metrics.states import ItemCounts, State
+from fastai_distmetrics.metrics.states import ImageCounts, State
 
 # %% ../../nbs/api/metrics/overlap.ipynb #32dee2b9
 class OverlapMetric(CountMetric):
@@ -70,7 +70,7 @@ class OverlapMetric(CountMetric):
     def _new_state(self, reading: Reading) -> State:
         if not self.per_item:
             return super()._new_state(reading)
-        return ItemCounts(reading=reading, thresh=self.thresh, score=self._image_scores, is_per_position=False)
+        return ImageCounts(reading=reading, thresh=self.thresh, score=self._image_scores)
 
     def _image_scores(self, table: Tensor) -> Tensor:
         "For each image, its average and then its classes' scores. A NaN is a score that is left out."

@@ -283,24 +283,42 @@ class Pairs(Counts):
 
 # %% ../../nbs/api/metrics/states.ipynb #5b5ef1df
 @dataclass(kw_only=True)
-class ItemCounts(Counts):
-    "`Counts`, and the sums of each item's own scores, so that the state does not grow with the data."
+class SampleCounts(Counts):
+    "In multi-label: `Counts`, and the sum of the scores that each item, pixel or token has over its labels."
+
+    score: Callable[[Masks], Tensor]  # gives `N,M`; NaN leaves one out
+
+    def start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
+        self.item_scores = torch.zeros(2, dtype=torch.float64, device=device)
+        return super().start(task, pred, device)
+
+    def _masks(self, pred: Tensor, target: Tensor) -> Masks:
+        masks = super()._masks(pred, target)
+        scores = self.score(masks)
+        self._by_row = torch.stack([scores.nansum(1), (~scores.isnan()).sum(1).double()], 1)
+        self.item_scores += self._by_row.sum(0).to(self.item_scores.device)
+        return masks
+
+    def terms(self, pred: Tensor, target: Tensor) -> Terms:
+        return super().terms(pred, target) | {"item_scores": (None, self._by_row)}
+
+
+@dataclass(kw_only=True)
+class ImageCounts(Counts):
+    "`Counts`, and the sums of each image's own scores, so that the state does not grow with the data."
 
     # From `N,4,C`, each item's hits, predictions, labels and positions that count, to `N,K` scores; NaN leaves one out.
     score: Callable[[Tensor], Tensor]
-    is_per_position: bool  # each pixel or token is an item, and not each entry of the batch
 
     def arranged(self, pred: Tensor, target: Tensor, hints: Hints) -> tuple[Task, Tensor, Tensor]:
         "With a row for each item."
         task, scores, labels = super().arranged(pred, target, hints)
-        if self.is_per_position:
-            return task, scores.mT.reshape(-1, scores.shape[1], 1), labels.mT.reshape(-1, labels.shape[1], 1)
         if len(scores) != len(pred):  # the classes are last
             scores, labels = (t.unflatten(0, (len(pred), -1)).transpose(1, 2).flatten(2) for t in (scores, labels))
         return task, scores, labels
 
     def parts(self, pred: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        "Whole items, which `_of_rows` relabels."
+        "Whole items, which `terms` relabels."
         _, n_classes, n_positions = pred.shape
         if pred.is_cpu and n_positions >= 1024:
             n_items = 1  # the CPU's fast kernels cannot keep items apart

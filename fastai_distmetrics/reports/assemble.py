@@ -248,14 +248,14 @@ class Assembly:
     def _loss(self) -> tuple[Statistic | None, Array]:
         "Its statistic, and each item's. Where the loss function does not give those, each item is validated alone."
         read: _Pass | None = self.first
-        reader = self.readers["loss"]
-        if "loss" in self.reasons or not self.first.columns("loss", self.order):
+        statistic = None if "loss" in self.reasons else self._from_pass(read, "loss", self.readers["loss"])
+        is_no_mean = self.first.columns("loss", self.order) and any("loss" in s.inexact for s in self.first.shares)
+        if statistic is None and ("loss" in self.reasons or not is_no_mean):  # one that is no mean is replayed
             read, reader = None, StepLossReader(self.learn.loss_func)
             with suppress(Exception):  # on all ranks; a model may need a certain batch size
                 read = self._again(OneByOne(self.loader, len(self.order)), {"loss": reader})
-        statistic = self._from_pass(read, "loss", reader)
-        if statistic is None and read is not self.first:
-            self.reasons["loss"] = _LOSS_OF_BATCH
+            if (statistic := self._from_pass(read, "loss", reader)) is None:
+                self.reasons["loss"] = _LOSS_OF_BATCH
         columns = {} if read is None else read.columns("loss", self.order)
         return statistic, columns.get("listed", np.full(len(self.order), math.nan))
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
+import torch
 from fastai.data.load import DataLoader
 from fastai.distributed import DistributedDL
 from fastai.learner import Learner, Metric
@@ -217,7 +218,7 @@ class Describer:
         if pred.ndim > 2 or target.ndim > 2 or not batch.has_a_row_for_each_item():
             return {}
         pred, target = (part.reshape(len(batch), -1).cpu() for part in (pred, target))
-        return self._described(pred.double(), target)
+        return self._described(pred.to(torch.promote_types(pred.dtype, torch.float32)), target)
 
     def digests(self, batch: Batch) -> Array:
         "They do not depend on the targets' type, nor on padding that the loss ignores."
@@ -241,13 +242,13 @@ class Describer:
             task = Task(TaskKind.MULTI_CLASS, size)
             target = target[:, 0]
         elif target.shape == pred.shape and (self._says_yes_or_no or has_classes):
-            chance = pred.sigmoid() if self._logits is not False else pred
+            chance = pred.double().sigmoid() if self._logits is not False else pred
             is_yes = chance >= self._thresh
             confidence, guess = chance.where(is_yes, 1 - chance).amin(1), is_yes.squeeze(1)
             task = yes_or_no
             target = target.squeeze(1)
         elif size == target.shape[1] == 1:
-            return {"target": target[:, 0].double().numpy().copy(), "prediction": pred[:, 0].numpy().copy()}
+            return {"target": target[:, 0].double().numpy().copy(), "prediction": pred[:, 0].double().numpy().copy()}
         else:
             return {}
         named = {"target": self._named(task, target), "prediction": self._named(task, guess)}
@@ -255,7 +256,7 @@ class Describer:
             named["is_multi_label"] = np.ones(len(pred), bool)
         if self._logits is None and pred.min() >= 0 and pred.max() <= 1:  # if all batches have this, those are dropped
             named["in_doubt"] = np.full(len(pred), task.kind != TaskKind.MULTI_CLASS)  # whether the prediction is too
-        return named | {"confidence": confidence.numpy()}
+        return named | {"confidence": confidence.double().numpy()}
 
     def _vocab(self, task: Task) -> list[Any] | None:
         if task not in self._vocabs:

@@ -56,6 +56,12 @@ def _totals(values: Array, sizes: Array) -> Array:
     "An item with nothing to score has the size 0, and the value NaN."
     return np.where(sizes > 0, values, 0) * sizes
 
+
+def _have_mean(values: Array, sizes: Array, whole: float) -> bool:
+    totals = _totals(values, sizes)
+    slack = 2e-5 * np.abs(totals).sum() / sizes.sum() + 1e-7
+    return bool(np.isclose(totals.sum() / sizes.sum(), whole, 0, np.nan_to_num(slack), equal_nan=True))
+
 # %% ../../nbs/api/reports/means.ipynb #cccb6a08
 class Means(Statistic):
     "The columns are each item's `value` and `size`. With `settings['of_loss']`, the metric is a function of the mean."
@@ -117,16 +123,14 @@ class MeansReader(Reader):
         callables = [self.func, getattr(self.func, "func", None)]
         before = Snapshot([each for each in callables if not isinstance(each, FunctionType | None)], SMALL)
         try:
-            return self._read(batch, float(self._call(batch.pred, batch.yb)))
+            return self._read(batch)
         finally:
             before.restore()
 
-    def _read(self, batch: Batch, whole: float) -> Columns:
+    def _read(self, batch: Batch) -> Columns:
+        whole = float(self._call(batch.pred, batch.yb))
         values, sizes = self._of_each_item(batch), _sizes(self.func, batch)
-        totals = _totals(values, sizes)
-        slack = 2e-5 * np.abs(totals).sum() / sizes.sum() + 1e-7
-        if not np.isclose(totals.sum() / sizes.sum(), whole, 0, np.nan_to_num(slack), equal_nan=True):
-            self.is_exact = False
+        self.is_exact = self.is_exact and _have_mean(values, sizes, whole)
         return {"value": values, "size": sizes}
 
     def _call(self, pred: Any, yb: tuple[Any, ...]) -> Tensor:
@@ -149,18 +153,29 @@ class MeansReader(Reader):
 class LossReader(MeansReader):
     "Adds the column `listed`, as `top_losses` has it. There are no columns where the step's loss is not this one's."
 
-    def _read(self, batch: Batch, whole: float) -> Columns:
-        if batch.loss is None or not np.isclose(float(batch.loss.float().mean()), whole, 1e-2, 1e-6, equal_nan=True):
-            raise NotPerItem("a callback sets the loss")  # the room is for mixed precision
-        try:
-            columns = super()._read(batch, whole)
-        except Exception:  # it cannot take a batch of one, and will be replayed
-            columns, self.is_exact = {}, False
-        listed = columns.get("value", np.full(len(batch), math.nan))  # if it cannot leave its values unreduced
-        with suppress(Exception), NoneReduce(self.func) as unreduced:
+    def _read(self, batch: Batch) -> Columns:
+        assert batch.loss is not None
+        whole, listed = float(batch.loss.float().mean()), None
+        with suppress(Exception), NoneReduce(self.func) as unreduced:  # not every loss can
             losses = as_plain_tensor(unreduced(batch.pred, *batch.yb))
             listed = losses.reshape(len(batch), -1).cpu().double().mean(1).numpy()
-        return columns | {"listed": listed}
+        if listed is not None:
+            sizes = _sizes(self.func, batch)
+            values = listed * _n_positions(batch, sizes) / sizes
+            if _have_mean(values, sizes, whole):
+                return {"value": values, "size": sizes, "listed": listed}
+        if not np.isclose(float(self._call(batch.pred, batch.yb)), whole, 1e-2, 1e-6, equal_nan=True):
+            raise NotPerItem("a callback sets the loss")  # the room is for mixed precision
+        try:
+            columns = super()._read(batch)
+        except Exception:  # it cannot take a batch of one, and will be replayed
+            columns, self.is_exact = {}, False
+        return columns | {"listed": columns.get("value", np.full(len(batch), math.nan)) if listed is None else listed}
+
+
+def _n_positions(batch: Batch, sizes: Array) -> int:
+    "Over how many values `top_losses` spreads an item's total."
+    return 1 if (sizes == 1).all() else batch.yb[0][0].numel()
 
 
 class StepLossReader(MeansReader):
@@ -169,8 +184,7 @@ class StepLossReader(MeansReader):
     def read(self, batch: Batch) -> Columns:
         assert batch.loss is not None and len(batch) == 1
         values, sizes = np.array([float(batch.loss.float().mean())]), _sizes(self.func, batch)
-        n_positions = 1 if (sizes == 1).all() else batch.yb[0].numel()
-        return {"value": values, "size": sizes, "listed": _totals(values, sizes) / n_positions}
+        return {"value": values, "size": sizes, "listed": _totals(values, sizes) / _n_positions(batch, sizes)}
 
 
 @dataclass

@@ -68,10 +68,12 @@ class _Sorted(NamedTuple):
     above: Array | None  # `None` if it is the same, since no negative ties with a positive
 
     @classmethod
-    def of(cls, items: Array, scores: Array, marks: Array) -> "_Sorted":
+    def of(cls, items: Array, scores: Array, marks: Array, joins_ties: bool) -> "_Sorted":
         order = np.argsort(-scores, kind="stable")
         positives, negatives = order[marks[order] == 1], order[marks[order] == 0]
-        (thresholds, firsts), others = np.unique(-scores[positives], return_index=True), -scores[negatives]
+        thresholds, firsts, others = -scores[positives], np.arange(len(positives)), -scores[negatives]
+        if joins_ties:
+            thresholds, firsts = np.unique(thresholds, return_index=True)
         reaching, above = others.searchsorted(thresholds, "right"), others.searchsorted(thresholds, "left")
         return cls(items[positives], items[negatives], firsts, reaching, None if (above == reaching).all() else above)
 
@@ -93,10 +95,13 @@ class Ranked(_CurveStatistic):
     @cached_property
     def _labels(self) -> list[_Sorted]:
         scores, marks = self.columns["scores"], self.columns["marks"]
-        items = np.arange(len(scores))
+        items, joins_ties = (
+            np.arange(len(scores)),
+            self._curve.curve != "roc_auc",
+        )  # which ties of positives leave alone
         if self.settings["average"] == "micro":
-            return [_Sorted.of(items.repeat(scores.shape[1]), scores.ravel(), marks.ravel())]
-        return [_Sorted.of(items, *label) for label in zip(scores.T, marks.T, strict=True)]
+            return [_Sorted.of(items.repeat(scores.shape[1]), scores.ravel(), marks.ravel(), joins_ties)]
+        return [_Sorted.of(items, *label, joins_ties) for label in zip(scores.T, marks.T, strict=True)]
 
     def _steps(self, weights: Array) -> Iterator[Steps]:
         whole = weights.astype(np.int64)  # which add several times faster than floats

@@ -86,7 +86,7 @@ class Rows:
         )
         # Dense is faster unless most are zero. But BLAS adds in an order of its own, so that is only for whole numbers.
         is_dense = math.prod(self.rows.shape) <= 8 * rows.nnz and not (rows.data % 1).any()
-        self._by_place = self.rows.T.astype(float).toarray() if is_dense else self.rows.T.tocsr()
+        self._by_place = self.rows.T.astype(float).toarray("C") if is_dense else self.rows.T.tocsr()
 
     def totals(self, weights: Array) -> Array:
         "At the `used` places, for each row of weights."
