@@ -51,7 +51,7 @@ for _path in _GONE.split():
 
 # %% ../nbs/api/old_exports.ipynb #6e2e62c0
 _ADDED: dict[str, dict[str, Any]] = {  # by class: attributes that old exports lack, with the values that they meant
-    "Tracker": {"best_step": None, "_comp_is_guessed": False},
+    "Tracker": {"best_step": None, "_comp_is_guessed": False, "_may_be_maximised_by_default": True},
     "DistSaveModel": {"best_digest": None},
     "DistStop": {"exit": False},
     "DistCheckpoint": {"strict": True},

@@ -90,6 +90,10 @@ class DistCheckpoint(LoopCallback):
         "Where rank 0 keeps the checkpoint."
         return Path(Path(self.learn.path) / self.learn.model_dir / f"{self.fname}.pth")
 
+    def judges_the_run(self) -> bool:
+        "For `NamedRun`: whether it will compare the run with the saved one, or has been told to go ahead."
+        return self.file.exists() or not (self.resume and self.strict)
+
     def _fit_in(self, phase: Kind) -> SavedFit | None:
         "The fit, if this is that phase of its epoch. A callback's own evaluation calls the same hooks."
         return self._fit if self.phase == phase else None

@@ -14,7 +14,7 @@ import re
 import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from enum import StrEnum
@@ -28,7 +28,7 @@ from fastai_distmetrics.checkpoint.fingerprint import Fingerprint
 from fastai_distmetrics.checkpoint.format1 import from_format_1, is_whole_in_format_1
 from fastai_distmetrics.checkpoint.packing import unpacked
 from fastai_distmetrics.checkpoint.pieces import PiecewiseWriter, note_mapping
-from fastai_distmetrics.core.files import replacing
+from fastai_distmetrics.core.files import locked, replacing
 from fastai_distmetrics.core.nested import StateDict
 
 # %% ../../nbs/api/checkpoint/checkpoint_file.ipynb #d9a0af5b
@@ -165,7 +165,6 @@ def load_safely(path: Path) -> Any:
 # %% ../../nbs/api/checkpoint/checkpoint_file.ipynb #bb4a7d94
 BEFORE_END = "before_end"
 _WITH_OPTIMISER = 4  # how many of the last finished fits keep theirs
-_WAIT_S = 3.0  # for the lock of a job that is about to end, or only skips its fits
 
 
 @dataclass(frozen=True)
@@ -214,33 +213,17 @@ class CheckpointFile:
             f"NamedRun of its own, or pass resume=False, which keeps this file once as {self.replaced.path.name}."
         )
 
-    @contextmanager
     def locked(
         self,
         advice: str,  # For different runs
-    ) -> Iterator[None]:
-        """Keep other jobs away from it, or raise `CheckpointError` if one is there.
-
-        The lock is the operating system's, so it goes with a killed process. filelock closes it in a forked loader's
-        worker, which may outlive that process.
-        """
-        import filelock  # here, since it is slow to import
-
+    ) -> AbstractContextManager[None]:
+        "Keep other jobs away from it, or raise `CheckpointError` if one is there."
         real = self.path.resolve()
-        lock = real.with_name(f".{real.name}.lock")
-        with ExitStack() as held:
-            try:
-                real.parent.mkdir(parents=True, exist_ok=True)
-                held.enter_context(filelock.FileLock(lock, timeout=_WAIT_S, fallback_to_soft=False))
-            except filelock.Timeout:
-                raise CheckpointError(
-                    f"Another job is training with {self.path} right now, and two would overwrite each other's "
-                    f"checkpoints. If they are different runs, {advice}. If it is this run, wait for that job or end "
-                    f"it. If you are sure that it has ended, NFS has kept its lock: delete {lock}."
-                ) from None
-            except (NotImplementedError, OSError):
-                pass  # no locks here; or a folder that cannot be written, which the first save reports
-            yield
+        refusal = CheckpointError(
+            f"Another job is training with {self.path} right now, and two would overwrite each other's checkpoints. "
+            f"If they are different runs, {advice}. If it is this run, wait for that job or end it."
+        )
+        return locked(real.with_name(f".{real.name}.lock"), refusal)
 
     # The run's other files.
 

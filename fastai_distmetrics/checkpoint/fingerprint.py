@@ -169,7 +169,7 @@ def _of_callbacks(learn: Learner) -> Facts:
     "A user's own may come and go, but one that may act on the training must keep its numbers."
     cbs = with_members(callbacks_of(learn, Callback))
     training = [cb for cb in cbs if isinstance(cb, CHANGE_TRAINING)]
-    keeping = [cb for cb in cbs if loads_at_the_end(cb) or (isinstance(cb, DistSaveModel) and cb._keeps_best)]
+    keeping = [cb for cb in cbs if loads_at_the_end(cb) or (isinstance(cb, DistSaveModel) and cb.keeps_best_model)]
     facts = {
         CALLBACKS: _listed(sorted({type(cb).__name__ for cb in training})),
         "the list of callbacks that keep the best model": _listed(sorted({type(cb).__name__ for cb in keeping})),

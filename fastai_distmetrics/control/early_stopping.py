@@ -69,6 +69,10 @@ class DistEarlyStopping(Tracker):
     def needs_whole_model(self) -> bool:  # type: ignore[override]
         return self.restore_best
 
+    @property
+    def keeps_best_model(self) -> bool:
+        return self.restore_best
+
     def _empty_state(self) -> StateDict:
         return super()._empty_state() | {"best_weights": None}
 
@@ -82,8 +86,6 @@ class DistEarlyStopping(Tracker):
     def before_training(self) -> None:
         super().before_training()
         self.reason = self.stopped_epoch = self.stopped_step = None
-        if self.restore_best:
-            current_run(self.learn).shared(ScoredWeights).is_wanted = True
 
     def after_row(self, row: Row) -> None:
         super().after_row(row)
@@ -95,8 +97,8 @@ class DistEarlyStopping(Tracker):
         if value is None:
             return
         if self.improves(value) and self.restore_best and self.ranks.rank == 0:
-            current_run(self.learn).shared(ScoredWeights).warn_if_changed(self, "the weights that it restores are")
-            self.best_weights = copied(unwrapped(self.learn.model).state_dict(), "cpu")
+            scored = current_run(self.learn).shared(ScoredWeights).model_for(self.monitor)
+            self.best_weights = copied(scored.state_dict(), "cpu")
         if self.learn.epoch < self.warmup:
             self.wait = 0
             return

@@ -8,13 +8,10 @@ It takes the arguments of fastai's `ReduceLROnPlateau`, in the same order, and d
 __all__ = ['DistReduceLROnPlateau']
 
 # %% ../../nbs/api/control/reduce_lr.ipynb #f0b064fb
-import warnings
-
 from fastai.callback.schedule import ParamScheduler
-from fastai.torch_core import rank_distrib
 
 from fastai_distmetrics.control.tracker import Comp, Tracker
-from fastai_distmetrics.core.arguments import number
+from fastai_distmetrics.core.arguments import ArgumentError, number
 from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.ranks.ranks import warn_once
@@ -43,11 +40,10 @@ class DistReduceLROnPlateau(Tracker):
         self.patience = number("patience", patience, unit="validations")
         self.factor = number("factor", factor, above=0)
         self.min_lr = number("min_lr", min_lr)
-        if self.factor < 1 and rank_distrib() == 0:
-            warnings.warn(
+        if self.factor < 1:
+            raise ArgumentError(
                 f"DistReduceLROnPlateau divides the learning rate by factor, as fastai does, so factor={self.factor:g} "
-                f"raises it on each plateau. For what torch and Keras mean by that, pass factor={1 / self.factor:g}.",
-                stacklevel=2,
+                f"would raise it. For what torch and Keras mean by that, pass factor={1 / self.factor:g}."
             )
 
     def _empty_state(self) -> StateDict:
@@ -83,4 +79,4 @@ class DistReduceLROnPlateau(Tracker):
         self.learn.opt.set_hyper("lr", self.reduced_lrs)
         changed = [new for new, old in zip(self.reduced_lrs, lrs, strict=True) if new != old]
         if changed:
-            self.say(f"{plateau}, {'raising' if self.factor < 1 else 'reducing'} lr to {changed[-1]:g}.")
+            self.say(f"{plateau}, reducing lr to {changed[-1]:g}.")

@@ -22,6 +22,7 @@ from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner, load_model, save_model
 from fastcore.imports import noop
 
+from fastai_distmetrics.control.rank_zero import with_members
 from fastai_distmetrics.control.scored import ScoredWeights
 from fastai_distmetrics.control.spare_copy import SpareCopy, digest_of
 from fastai_distmetrics.control.tracker import Comp, Tracker
@@ -78,7 +79,7 @@ class DistSaveModel(Tracker):
             self.order = Tracker.order  # so that it saves before another callback restores the best weights
 
     @property
-    def _keeps_best(self) -> bool:
+    def keeps_best_model(self) -> bool:
         return not (self.every_epoch or self.at_end)
 
     def _path_of(self, name: str) -> Path:
@@ -86,9 +87,21 @@ class DistSaveModel(Tracker):
 
     def before_training(self) -> None:
         super().before_training()
-        if self._keeps_best:
-            current_run(self.learn).shared(ScoredWeights).is_wanted = True
-            self.until_run_ends(patched(self, _spare=self.until_run_ends(closing(SpareCopy()))))
+        self.ranks.together("starting DistSaveModel", self._require_own_file)
+        if self.keeps_best_model:
+            self.until_run_ends(
+                patched(self, _spare=self.until_run_ends(closing(SpareCopy(self._path_of(self.fname)))))
+            )
+
+    def _require_own_file(self) -> None:
+        path, idle = self._path_of(self.fname).resolve(), _added_by_wandb(self.learn)
+        for cb in with_members(self.learn.cbs):
+            is_saver = isinstance(cb, DistSaveModel | SaveModelCallback) and cb is not self and cb not in idle
+            if is_saver and (self._path_of(cb.fname).resolve(), not cb.every_epoch) == (path, not self.every_epoch):
+                raise ValueError(
+                    f"DistSaveModel and another {type(cb).__name__} both have the fname {self.fname!r}, and would "
+                    "overwrite each other's model. Give one of them another."
+                )
 
     def around_phases(self, work: Step) -> None:
         "The best model may be an earlier fit's, or one that a checkpoint has just put back."
@@ -116,7 +129,6 @@ class DistSaveModel(Tracker):
             set_own(self, **earlier_best)  # the file still holds that one
             raise
         self.say(f"Better model found at {self._place} with {self.goal} at {self.best:g}: {self.fname}.pth")
-        current_run(self.learn).shared(ScoredWeights).warn_if_changed(self, f"{self.fname}.pth is")
 
     def _save(self, name: str) -> tuple[str, str | None]:
         "Return the file, and its digest if it is to be loaded."
@@ -128,8 +140,11 @@ class DistSaveModel(Tracker):
     def _write(self, path: Path) -> str | None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file, as_first_rank():
-            save_model(file, unwrapped(self.learn.model), self.learn.opt, self.with_opt)
-            if not self._keeps_best:
+            model = unwrapped(self.learn.model)
+            if self.keeps_best_model:
+                model = current_run(self.learn).shared(ScoredWeights).model_for(self.monitor)
+            save_model(file, model, self.learn.opt, self.with_opt)
+            if not self.keeps_best_model:
                 return None
             file.flush()
             draft = Path(file.name)  # nobody else writes to that, as they may to `path`
@@ -143,7 +158,7 @@ class DistSaveModel(Tracker):
             return
         if self.at_end:
             self._save(self.fname)
-        elif self._keeps_best and self.best_file is not None:
+        elif self.keeps_best_model and self.best_file is not None:
             learn = self.learn
             file = io.BytesIO(self.ranks.from_first("loading the best model", self._read_best))
             load_model(file, unwrapped(learn.model), learn.opt, self.with_opt, device_of(learn), weights_only=False)
@@ -196,7 +211,7 @@ class DistSaveModel(Tracker):
 
     def best_model_file(self) -> Path | None:
         "Where its best model belongs under the learner's present path; `None` if it keeps none, or has saved none yet."
-        if self._keeps_best and (self.best_file or self.last_saved_path):
+        if self.keeps_best_model and (self.best_file or self.last_saved_path):
             return self._path_of(self.fname)
         return None
 
@@ -223,7 +238,7 @@ class DistSaveModel(Tracker):
     def _outranks(self, holder: Callback | None) -> bool:
         "The later of two gets the name, unless only the earlier keeps the best model. A user's own saver keeps it."
         if isinstance(holder, DistSaveModel):
-            return self._keeps_best or not holder._keeps_best
+            return self.keeps_best_model or not holder.keeps_best_model
         return holder is None or holder in _added_by_wandb(self.learn)
 
     def _give_up_name(self, learn: Learner) -> None:

@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastai_distmetrics.control.scored import ScoredWeights
 from fastai_distmetrics.core.arguments import flag, function, number, one_of, optional, text
 from fastai_distmetrics.core.combining import combine
 from fastai_distmetrics.core.names import higher_by_name
 from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.loop.hooks import Kind
-from fastai_distmetrics.loop.run import run_of
+from fastai_distmetrics.loop.run import current_run, run_of
 from fastai_distmetrics.ranks.ranks import require_same
 from fastai_distmetrics.recording.columns import declared_direction
 from fastai_distmetrics.recording.rows import Row, RowCallback, headings, place
@@ -38,7 +39,7 @@ def default_comp(
     higher = declared_direction(monitor)
     if higher is None:
         higher = higher_by_name(monitor)
-    return np.greater if higher else np.less
+    return np.less if higher is False else np.greater
 
 # %% ../../nbs/api/control/tracker.ipynb #b846e919
 class _Origin(StrEnum):
@@ -99,6 +100,7 @@ class Tracker(RowCallback):
         self.rank_reduce = one_of("reduce", reduce, ("mean", "min", "max", "rank0"))
         self.comp = optional(function, "comp", comp) or default_comp(monitor)
         self._comp_is_guessed = comp is None
+        self._may_be_maximised_by_default = False  # as it was up to release 0.3
         self.minimises = bool(self.comp(0.0, 1.0))
         set_own(self, **self._empty_state(), new_best=False)
 
@@ -123,6 +125,9 @@ class Tracker(RowCallback):
         require_same(f"the arguments of {name}", [start.settings for start in starts])
         require_same("their columns", [start.columns for start in starts])
         self._require_monitor_among([*starts[0].columns, "epoch_s"])
+        self._require_direction()
+        if self.keeps_best_model:
+            current_run(self.learn).shared(ScoredWeights).is_wanted = True
         set_own(self, **starts[0].learnt)  # so that it is enough to load a state on rank 0
         self._resume()
 
@@ -136,14 +141,23 @@ class Tracker(RowCallback):
             f"{type(self).__name__}: the monitor {self.monitor!r} {problem}. There are: {', '.join(columns)}.{hint}"
         )
 
+    def _require_direction(self) -> None:
+        directions = self.row_builder.higher_is_better
+        is_known = self.monitor in directions or higher_by_name(self.monitor) is not None
+        if self._comp_is_guessed and not (is_known or self._may_be_maximised_by_default):
+            raise ValueError(
+                f"{type(self).__name__} cannot tell whether a higher or a lower {self.monitor!r} is better. Pass "
+                "comp=np.greater or comp=np.less, or give the metric the attribute higher_is_better."
+            )
+
     def _settle_direction(self) -> None:
         "Ask the column for its direction, and drop a best value that was found in the other."
         best_is_lowest = self._best_is_lowest
         self._state_minimises = None
         if self._comp_is_guessed:
             higher = self.row_builder.higher_is_better.get(self.monitor, higher_by_name(self.monitor))
-            self.comp = np.greater if higher else np.less
-            self.minimises = not higher
+            self.minimises = higher is False
+            self.comp = np.less if self.minimises else np.greater
         if best_is_lowest == self.minimises:
             return
         if self._state_is_loaded and self.best_epoch is not None and self.ranks.rank == 0:
@@ -171,6 +185,8 @@ class Tracker(RowCallback):
         self._decides_after_epoch = row.ends_epoch  # where fastai's trackers decide, among the other callbacks
         if self._in_mid_epoch:
             self.decide(self._row_value)
+        elif self.keeps_best_model and self._row_value is not None and self._beats_best(self._row_value):
+            current_run(self.learn).shared(ScoredWeights).copy_before("after_epoch")
 
     def _after_repeat(self) -> None:
         "The epoch ends with a row that has been decided on already, so `decide` gets no value."
@@ -194,13 +210,15 @@ class Tracker(RowCallback):
         agreed = values[0] if takes_first else combine(self.rank_reduce, values)
         return None if agreed is None else float(agreed)
 
+    def _beats_best(self, value: float) -> bool:
+        return bool(self.comp(value + self.min_delta if self.minimises else value - self.min_delta, self.best))
+
     def improves(
         self,
         value: float,  # This row's agreed value
     ) -> bool:
         "Compare `value` with the best, and update `best`, `best_epoch` and `wait`."
-        handicapped = value + self.min_delta if self.minimises else value - self.min_delta
-        self.new_best = bool(self.comp(handicapped, self.best))
+        self.new_best = self._beats_best(value)
         if self.new_best:
             set_own(self, best=value, best_epoch=self.learn.epoch, best_step=self._row_step, wait=0)
         else:

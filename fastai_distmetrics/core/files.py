@@ -17,7 +17,7 @@ import socket
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -97,6 +97,30 @@ class _Draft(io.FileIO):
             raise self.failure from None
 
 # %% ../../nbs/api/core/files.ipynb #f360ddc0
+@contextmanager
+def locked(
+    lock: Path,  # The lock's own file
+    refusal: Exception,  # Raised if another process has it
+) -> Iterator[None]:
+    """Keep other jobs away, where the file system has locks.
+
+    The lock is the operating system's, so it goes with a killed process. filelock closes it in a forked loader's
+    worker, which may outlive that process.
+    """
+    import filelock  # here, since it is slow to import
+
+    with ExitStack() as held:
+        try:
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(filelock.FileLock(lock, timeout=_WAIT_S, fallback_to_soft=False))
+        except filelock.Timeout:
+            refusal.args = (f"{refusal} If you are sure that it has ended, NFS has kept its lock: delete {lock}.",)
+            raise refusal from None
+        except (NotImplementedError, OSError):
+            pass  # no locks here; or a folder that cannot be written, which the first write reports
+        yield
+
+
 def clear_drafts(path: Path) -> None:
     "Delete the drafts in its folder that nobody is writing any more."
     path = path.resolve()
@@ -113,6 +137,7 @@ def clear_drafts(path: Path) -> None:
 
 # %% ../../nbs/api/core/files.ipynb #ee30261b
 _SIGNED = re.compile(r"\..+\.(?P<machine>[0-9a-f]{12})-(?P<pid>[0-9]{1,9})-(?P<start>[0-9]+)-[0-9a-f]{8}\.tmp")
+_WAIT_S = 3.0  # for the lock of a job that is about to end, or only skips its fits
 _DAY = 24 * 3600
 
 

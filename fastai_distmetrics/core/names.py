@@ -55,12 +55,27 @@ _WORDS = "ece wer cer fid kl kld kl_div nll ppl bce epoch_s"  # too short to be 
 _LOWER = re.compile(rf"({'|'.join(_ENDINGS.split())}|(^|_)({'|'.join(_WORDS.split())}))(_[0-9]+)*$")
 
 
+def _as_words(name: str) -> str:
+    return re.sub("(?<=[a-z])(?=[A-Z])|[^a-zA-Z0-9]+", "_", name).lower()
+
+
 def ends_like_an_error(name: str) -> bool:
     "Whether `name` ends with that of a measure that is better when lower, in any letter case."
-    words = re.sub("(?<=[a-z])(?=[A-Z])|[^a-zA-Z0-9]+", "_", name)
-    return any(_LOWER.search(form.lower()) for form in (name, words))
+    return any(_LOWER.search(form) for form in (name.lower(), _as_words(name)))
 
 # %% ../../nbs/api/core/names.ipynb #820524ce
-def higher_by_name(name: str) -> bool:
-    "Whether higher is better, to judge by `name` alone."
-    return not ("loss" in name.lower() or "error" in name.lower() or ends_like_an_error(name))
+_SCORES = "accuracy score dice auc auroc auprc precision recall jaccard kappa corr(coef|elation)? explained_?variance"
+_SCORE_WORDS = "b?acc f[0-9]+ f_?beta top_?([0-9]+|k) m?iou m?ap[0-9]* mcc r2 pearsonr? spearmanr? psnr ssim"
+_SCORE_WORDS += " ndcg mrr hits?"
+_SCORES += " sensitivity specificity bleu rouge"
+_HIGHER = re.compile(rf"{'|'.join(_SCORES.split())}|(^|_)({'|'.join(_SCORE_WORDS.split())})(_|$)")
+
+
+def higher_by_name(name: str) -> bool | None:
+    "Whether higher is better, to judge by `name` alone; `None` if it does not say."
+    if "loss" in name.lower() or "error" in name.lower() or ends_like_an_error(name):
+        return False
+    words = _as_words(name)
+    is_of_an_error = any(_LOWER.search(word) or word == "err" for word in words.split("_"))  # as `mae_score` is
+    is_a_score = _HIGHER.search(words) or _HIGHER.search(name.lower())
+    return True if is_a_score and not is_of_an_error else None

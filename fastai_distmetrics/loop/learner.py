@@ -70,6 +70,8 @@ def _with_events(self: Learner, f: Step, event_type: str, ex: type, final: Step 
     run = run_of(self)
     with_events = partial(_fastai_with_events, self, event_type=event_type, ex=ex, final=final)
     if event_type == "fit":
+        if n_fits := get_own(self, "_n_fits_to_come"):
+            set_own(self, _n_fits_to_come=n_fits - 1)
         Run(self, Call.LR_FIND if hasattr(self, "lr_finder") else Call.FIT).follow(partial(with_events, f))
     elif run is None and event_type == "validate":  # an evaluation of the user's own, built on `validation_context`
         Run(self, Call.VALIDATE).follow(partial(_with_events, self, f, event_type, ex, final))
@@ -133,6 +135,12 @@ def _broadcast(dl: DistributedDL, indices: Sequence[Any], sender: int) -> list[A
 DistributedDL._broadcast = _broadcast
 
 # %% ../../nbs/api/loop/learner.ipynb #163ddba3
+@wraps_method("fine_tune")
+def _fine_tune(fastais: _Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+    with patched(learn, _n_fits_to_come=2):
+        return fastais(learn, *args, **kwargs)
+
+
 @wraps_method("export")
 def _export(fastais: _Method, learn: Learner, /, *args: Any, **kwargs: Any) -> None:
     with ExitStack() as stack:

@@ -85,6 +85,7 @@ class Run:
         self.started: list[Hooks] = []  # the members that have had `before_training`
         self.cleanup = ExitStack()  # unwound when the run ends
         self.endings: list[Step] = []  # called after that, unless an exception has ended it
+        self.unwritten: list[str] = []  # what this rank has failed to record, which a fit raises last of all
         self.roster = Roster(learn, call)
         self._shared: dict[type, Any] = {}
         self._step_hooks: list[Callable[[Step], None]] = []  # looked up once for a pass, not for each step
@@ -148,8 +149,12 @@ class Run:
             stack.callback(self.cleanup.close)
             hooks = [hook for hook in self._hooks("around_run") if not hasattr(hook, "is_outermost")]
             nested_in(hooks, call)()
+        is_fit = self.is_ours and self.call == Call.FIT
+        unwritten = ranks_of(self.learn).gather("ending a fit", self.unwritten) if is_fit and not is_alone else []
         for ending in self.endings:
             ending()
+        if problems := [problem for of_rank in unwritten or [self.unwritten] for problem in of_rank]:
+            raise OSError(f"The fit has ended, and its model is safe. But {' '.join(problems)}")
 
     def _take_off_ddp(self, error: type | None, *details: object) -> None:
         "No `after_fit` follows an exception, so the model would stay wrapped, and the loaders distributed."

@@ -81,7 +81,7 @@ class PeakMem(ColumnsCallback):
 
     @property
     def df(self) -> pd.DataFrame:
-        "Each rank's own figures, with a row for each epoch's `train`, `valid` and whole `epoch`."
+        "Each rank's own figures for each epoch's `train`, `valid` and whole `epoch`, with the history's `fit`."
         return pd.DataFrame(self._records)
 
     def before_run(self) -> None:
@@ -167,7 +167,7 @@ class PeakMem(ColumnsCallback):
         del self._records[self._n_earlier :]  # what an earlier row of this epoch has said
         for rank, (phases, warning) in enumerate(reports):
             for phase, figures in phases.items():
-                self._records.append({"epoch": self.learn.epoch, "rank": rank, "phase": phase} | figures)
+                self._records.append(self.row_builder.record(rank=rank, phase=phase, **figures))
             if warning:
                 self._has_warned = True
                 warn_once(self.learn, "growth", warning)

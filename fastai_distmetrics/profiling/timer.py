@@ -247,8 +247,8 @@ class EpochTimer(ColumnsCallback):
 
     @property
     def df(self) -> pd.DataFrame:
-        "The seconds of each metric, for each epoch and rank."
-        return pd.DataFrame(self._records, columns=["epoch", "rank", "metric", "seconds"])
+        "The seconds of each metric, for each epoch and rank, with the history's `fit`."
+        return pd.DataFrame(self._records, columns=["epoch", "rank", "metric", "seconds", "fit"])
 
     def before_training(self) -> None:
         super().before_training()
@@ -356,7 +356,7 @@ class EpochTimer(ColumnsCallback):
             if phase is None or part != _Part.METRIC:
                 continue
             if (rank, metric) not in self._epoch_records:
-                record = {"epoch": self.learn.epoch, "rank": rank, "metric": metric, "seconds": 0.0}
+                record = self.row_builder.record(rank=rank, metric=metric, seconds=0.0)
                 self._epoch_records[rank, metric] = record
                 self._records.append(record)
             self._epoch_records[rank, metric]["seconds"] += seconds

@@ -81,7 +81,7 @@ class TraceMalloc(ColumnsCallback):
     @property
     def top_lines(self) -> pd.DataFrame:
         "The source lines that grew most. What a library allocates is charged to the line of yours that called it."
-        return pd.DataFrame(self._records, columns=["epoch", "rank", "line", "grew_mib"])
+        return pd.DataFrame(self._records, columns=["epoch", "rank", "line", "grew_mib", "fit"])
 
     def before_training(self) -> None:
         super().before_training()
@@ -117,4 +117,4 @@ class TraceMalloc(ColumnsCallback):
         del self._records[self._n_earlier :]  # what an earlier row of this epoch has said
         for rank, lines in enumerate(reports):
             for size, line in lines:
-                self._records.append({"epoch": self.learn.epoch, "rank": rank, "line": line, "grew_mib": size / MIB})
+                self._records.append(self.row_builder.record(rank=rank, line=line, grew_mib=size / MIB))

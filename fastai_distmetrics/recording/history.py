@@ -8,19 +8,30 @@
 __all__ = ['read_history']
 
 # %% ../../nbs/api/recording/history.ipynb #2478623c
+import codecs
 import os
 from pathlib import Path
 
 import pandas as pd
 
-from fastai_distmetrics.core.arguments import file_name
+from fastai_distmetrics.core.arguments import ArgumentError, file_name, text
+from fastai_distmetrics.recording.store import FOLLOWS, HistoryFile
 from fastai_distmetrics.recording.tables import as_frame, read_table
 
 # %% ../../nbs/api/recording/history.ipynb #b4ccdcb2
 def read_history(
     path: str | os.PathLike[str],  # A CSV file
     decimal: str | None = None,  # The decimal mark, "." or ","; needed only where the file leaves it in doubt
+    encoding: str = "utf-8-sig",  # Such as "cp1252" or "utf-16", for a file that is not UTF-8
 ) -> pd.DataFrame:
     "A history file as a typed DataFrame, with one row for each row of the file."
-    table = read_table(Path(file_name("path", path)), decimal, needs_epochs=False)
-    return as_frame(table.rows, table.columns)
+    file = Path(file_name("path", path))
+    try:
+        codecs.lookup(text("encoding", encoding))
+    except LookupError:
+        raise ArgumentError.about("encoding", "the name of one, such as 'cp1252'", encoding) from None
+    table = read_table(file, decimal, encoding, needs_epochs=False)
+    frame = as_frame(table.rows, table.columns)
+    if follows := HistoryFile(file).what_fits_follow(table):
+        frame.attrs[FOLLOWS] = follows
+    return frame

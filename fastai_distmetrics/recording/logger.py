@@ -15,16 +15,20 @@ import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, cast
+from weakref import WeakKeyDictionary
 
 import pandas as pd
 from fastai.callback.progress import CSVLogger
+from fastai.learner import Learner
 
 from fastai_distmetrics.core.arguments import file_name, flag
 from fastai_distmetrics.core.patching import get_own, set_own
-from fastai_distmetrics.loop.run import run_of
-from fastai_distmetrics.ranks.ranks import warn_once
+from fastai_distmetrics.loop.hooks import Call, Step, callbacks_of
+from fastai_distmetrics.loop.run import current_run, run_of
+from fastai_distmetrics.ranks.ranks import mark_as_shared
 from fastai_distmetrics.recording.rows import Row, RowCallback
 from fastai_distmetrics.recording.sheets import HistoryError
 from fastai_distmetrics.recording.store import Fit, HistoryFile
@@ -56,6 +60,10 @@ class _Start(NamedTuple):
     fresh: bool
     earlier_rows: list[Record] | None = None  # if the fit resumes; their columns are in `earlier_columns`
     earlier_columns: tuple[str, ...] = ()
+
+
+# Each learner's last fit in each file. It is not the logger's, since each fit may bring a new logger.
+_last_fits: WeakKeyDictionary[Learner, dict[Path, Fit]] = WeakKeyDictionary()
 
 
 def _recall(file: HistoryFile, state: _State) -> _Recalled:
@@ -143,9 +151,8 @@ class HistoryLogger(RowCallback):
 
     def before_training(self) -> None:
         self._is_resuming = False
-        self._warn_if_csv_logger_has_the_file()
         self._start()
-        self.until_run_ends(ExitStack()).callback(self._flush)  # an exception skips `after_training`
+        self.until_run_ends(ExitStack()).callback(self._flush, is_last=True)  # also after an exception
 
     def after_row(self, row: Row) -> None:
         record = row.by_rank[0]
@@ -153,21 +160,22 @@ class HistoryLogger(RowCallback):
         self._rows.append(record | {"fit": self._fits[-1].number})
         self._columns |= dict.fromkeys(self._rows[-1])
         self._is_resuming = False
-
-    def after_training(self) -> None:
-        self._flush()
+        if self is callbacks_of(self.learn, HistoryLogger)[0]:
+            self.row_builder.fit_number = self._fits[-1].number
 
     def _path(self) -> Path:
         return Path(self.learn.path) / self.fname
 
-    def _warn_if_csv_logger_has_the_file(self) -> None:
-        path = self._path().resolve()
-        for cb in self.learn.cbs:
-            inner = get_own(cb, "cb", cb)  # what a `RankZero` holds counts too
-            if isinstance(inner, CSVLogger) and (Path(self.learn.path) / inner.fname).resolve() == path:
-                problem = f"HistoryLogger and CSVLogger both write {path}, and will overwrite each other's rows"
-                advice = "Remove CSVLogger, or give it a file of its own: CSVLogger('log.csv')"
-                warn_once(self.learn, f"CSVLogger {path}", f"{problem}. {advice}.")
+    def around_run(self, work: Step) -> None:
+        "A `CSVLogger` empties its file at the start of a validation too."
+        run, path = current_run(self.learn), self._path().resolve()
+        loggers = [(cb, inner) for cb in self.learn.cbs if isinstance(inner := get_own(cb, "cb", cb), CSVLogger)]
+        rivals = [cb for cb, inner in loggers if Path(self.learn.path, inner.fname).resolve() == path]
+        if run.call == Call.FIT and any(self.ranks.gather("starting HistoryLogger", bool(rivals))):
+            problem = f"HistoryLogger and CSVLogger would both write {path}, and overwrite each other's rows"
+            raise mark_as_shared(ValueError(f"{problem}. Remove CSVLogger, or give it its own: CSVLogger('log.csv')"))
+        with self.learn.removed_cbs(rivals):
+            work()
 
     def _start(self) -> None:
         start = self.ranks.from_first("HistoryLogger", self._start_on_rank_0)
@@ -217,6 +225,8 @@ class HistoryLogger(RowCallback):
             problem = f"{self._path()} no longer has {n_lost} earlier row(s) of the run that resumes"
             advice = "Training goes on, and the history will lack them. Keep this file with the checkpoint"
             warnings.warn(f"{problem}. {advice}.", stacklevel=2)
+        for fit in filter(attrgetter("has_rows"), fits):
+            _last_fits.setdefault(self.learn, {})[self._path()] = fit
         return _Start(state["id"], fits, self._fresh, rows, tuple(state["columns"]))
 
     def _begin_fit(self) -> None:
@@ -234,11 +244,16 @@ class HistoryLogger(RowCallback):
         "Returns `_fits` and `_fresh`, for the other ranks."
         if self._is_resuming and self._fits[-1].has_rows and not _follows(record, self._rows[-1]):
             self._begin_fit()  # the state was that of a fit that had finished
-        self._fits[-1].waiting.append(record)
+        fit, last_fits = self._fits[-1], _last_fits.setdefault(self.learn, {})
+        if not fit.has_rows:
+            earlier = last_fits.get(self._path())
+            fit.follows = None if earlier is None else earlier.number
+        last_fits[self._path()] = fit
+        fit.waiting.append(record)
         self._flush()
         return self._fits, self._fresh
 
-    def _flush(self) -> None:
+    def _flush(self, is_last: bool = False) -> None:
         "Write the rows that are waiting. If that fails they go on waiting, for a full disk must not end the training."
         if self._file is None:
             return
@@ -249,6 +264,8 @@ class HistoryLogger(RowCallback):
                     self._fresh = False
         except (OSError, HistoryError) as error:
             n_waiting = sum(len(fit.waiting) for fit in self._fits)
-            problem = f"HistoryLogger could not write {self._file.path} ({error})"
-            outlook = f"Training goes on, and {n_waiting} row(s) will go out with the next write"
-            warnings.warn(f"{problem}. {outlook}. They are in learn.history_logger.df too.", stacklevel=2)
+            problem = f"HistoryLogger could not write {n_waiting} row(s) to {self._file.path} ({error})"
+            if is_last:
+                current_run(self.learn).unwritten.append(f"{problem}. They are in learn.history_logger.df.")
+            else:
+                warnings.warn(f"{problem}. Training goes on, and it will try again.", stacklevel=2)

@@ -10,24 +10,34 @@ __all__ = ['NamedRun']
 # %% ../../nbs/api/recording/named_run.ipynb #e0b423f8
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from fastai.callback.progress import CSVLogger
+from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 
 from fastai_distmetrics.core.arguments import ArgumentError, file_name
-from fastai_distmetrics.core.patching import patched, set_own
+from fastai_distmetrics.core.files import locked
+from fastai_distmetrics.core.patching import get_own, patched, set_own
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Call, Step, callbacks_of
+from fastai_distmetrics.loop.hooks import Call, Kind, Step, callbacks_of
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
 from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.ranks.ranks import require_same
+from fastai_distmetrics.recording.logger import HistoryLogger
 from fastai_distmetrics.recording.rows import RowBuilder
-from fastai_distmetrics.recording.run_files import require_files_inside
-from fastai_distmetrics.recording.run_fits import RecordedFit
-from fastai_distmetrics.recording.run_params import canonical, checked_name, differences, name_for, plain_params
+from fastai_distmetrics.recording.run_fits import RecordedFit, why_another_run
+from fastai_distmetrics.recording.run_params import (
+    canonical,
+    checked_name,
+    differences,
+    name_for,
+    packages_of,
+    plain_params,
+)
 from fastai_distmetrics.recording.run_record import RunRecord, read_record
 
 # %% ../../nbs/api/recording/named_run.ipynb #cdaf84a0
@@ -40,9 +50,11 @@ class NamedRun(LoopCallback):
     order = 20  # the ranks are set up by then, and `CSVLogger` has not yet emptied its file
     shares = (FitOutcome,)
     on_every_rank = True
-    _stateattrs = ("_fit",)
+    _stateattrs = ("_fit", "_is_locked")
     _base = Path()  # the learner's path without any `NamedRun`
     _fit: RecordedFit | None = None  # only during a fit, on rank 0
+    _is_locked = False
+    _packages: dict[str, str] = {}
 
     def __init__(
         self,
@@ -54,7 +66,7 @@ class NamedRun(LoopCallback):
         if name is None and not params:
             raise ArgumentError("NamedRun needs a name or some params, as in NamedRun('baseline') or NamedRun(fold=0)")
         self.folder = Path(file_name("NamedRun's folder", folder))
-        self.params = plain_params(params)
+        self.params, self._packages = plain_params(params), packages_of(params)
         self.run_name = name_for(self.params) if name is None else checked_name(name)
 
     def __repr__(self) -> str:
@@ -116,14 +128,36 @@ class NamedRun(LoopCallback):
         self.ranks.from_first("NamedRun", lambda: bool(work()))
 
     def _check_folder(self) -> None:
-        require_files_inside(self.learn, self.run_path)
-        self._existing_record()
+        _require_files_inside(self.learn, self.run_path)
+        checkpoints = [cb for cb in self.learn.cbs if hasattr(type(cb), "judges_the_run")]
+        if not checkpoints:  # whose own lock comes first
+            self._lock()
+        record = self._existing_record()
+        if record is None or any(cb.judges_the_run() for cb in checkpoints):
+            return
+        if why := why_another_run(self.learn, record):
+            raise ValueError(
+                f"This fit would overwrite the run in {self.run_path}, which is another: {why}. For a new run, add "
+                "what differs to NamedRun's params, or give it another name. To replace that one, delete its folder."
+            )
+
+    def _lock(self) -> None:
+        if not self._is_locked:
+            refusal = ValueError(
+                f"Another job is training the run in {self.run_path} right now. Wait for that job, or end it, or give "
+                "this NamedRun other params."
+            )
+            self.until_run_ends(locked(self.run_path / ".run.lock", refusal))
+            self.until_run_ends(patched(self, _is_locked=True))
 
     def _existing_record(self) -> RunRecord | None:
         record = read_record(self.run_path)
         if record is None:
             return None
         found = differences(record.params, self.params)
+        for key, package in self._packages.items():
+            if record.packages.get(key, package) != package:
+                found.append(f"{key} was from {record.packages[key]} and is from {package}")
         if record.name != self.run_name and record.name.casefold() == self.run_name.casefold():
             found.append(f"the name was {record.name!r}, which some file systems take for {self.run_name!r}")
         if found:
@@ -134,9 +168,10 @@ class NamedRun(LoopCallback):
         return record
 
     def _open_record(self) -> None:
+        self._lock()
         record = self._existing_record()
         if record is None:
-            record = RunRecord(self.run_name, self.params)
+            record = RunRecord(self.run_name, self.params, packages=self._packages)
             record.describe_this_job(self.ranks.size)
             try:
                 record.write(self.run_path)
@@ -161,6 +196,61 @@ class NamedRun(LoopCallback):
             fit.start_training(current_run(self.learn).shared(RowBuilder).higher_is_better)
         work()
         fit.entry.epochs_done = self.learn.epoch + 1
+
+    def around_epoch(self, work: Step) -> None:
+        work()
+        if self._fit is not None and self._fit.is_training:
+            self._fit.note_progress()
+
+    def around_step(self, work: Step) -> None:
+        work()
+        if self._fit is not None and self._fit.is_training and self.phase == Kind.TRAIN:
+            self._fit.note_progress(only_if_kept=True)
+
+# %% ../../nbs/api/recording/named_run.ipynb #f8b2d00b
+class _Place(NamedTuple):
+    setting: str  # as the user knows it
+    path: Path
+
+
+def _places(learn: Learner) -> Iterator[_Place]:
+    "Where the learner and its callbacks write. A `HistoryLogger` is left out, since runs can share its file."
+    models = Path(learn.path, learn.model_dir)
+    yield _Place("The learner's model_dir", models)
+    for outer in learn.cbs:
+        cb = get_own(outer, "cb", outer)  # what a `RankZero` holds counts too
+        fname = get_own(cb, "fname")
+        if not isinstance(fname, str | os.PathLike) or isinstance(cb, HistoryLogger):
+            continue
+        setting = f"{type(cb).__name__}'s fname"
+        if isinstance(cb, CSVLogger):
+            yield _Place(setting, Path(learn.path, fname))
+        elif isinstance(cb, SaveModelCallback | LoopCallback):  # ours are `DistSaveModel` and `DistCheckpoint`
+            yield _Place(setting, models / f"{fname}.pth")
+
+
+def _belongs_to(run_path: Path, path: Path) -> bool:
+    if Path(os.path.abspath(path)).is_relative_to(os.path.abspath(run_path)):  # even if a link there leads elsewhere
+        return True
+    real, run = path.resolve(), run_path.resolve()
+    if real.is_relative_to(run):
+        return True
+    shared = next((parent for parent in real.parents if run.is_relative_to(parent)), Path(real.anchor))
+    return run_path.name in (*real.relative_to(shared).parts, real.stem)
+
+
+def _require_files_inside(
+    learn: Learner,  # With the run's folder as its path
+    run_path: Path,  # That folder
+) -> None:
+    "Raise if it would write a file that every other run writes too."
+    for setting, path in _places(learn):
+        if not _belongs_to(run_path, path):
+            raise ValueError(
+                f"{setting} leads to {os.path.abspath(path)}, outside this run's folder {run_path}, so the runs would "
+                "load and overwrite each other's files. Make it a relative path with no '..', or leave it out. To keep "
+                "the runs somewhere else, pass that place to NamedRun as folder=."
+            )
 
 # %% ../../nbs/api/recording/named_run.ipynb #5854dfc8
 def _end(fit: RecordedFit, outcome: FitOutcome, handled_at_start: BaseException | None) -> None:

@@ -12,7 +12,6 @@ import itertools
 import math
 import os
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +33,7 @@ from fastai_distmetrics.recording.history import read_history
 from fastai_distmetrics.recording.logger import HistoryLogger
 from fastai_distmetrics.recording.rows import headings
 from fastai_distmetrics.recording.runs import histories_of, is_table_of_runs, read_runs
+from fastai_distmetrics.recording.store import FOLLOWS
 from fastai_distmetrics.recording.tables import as_frame
 
 # %% ../../nbs/api/recording/plots.ipynb #96f6d5de
@@ -97,6 +97,19 @@ def _frames_by_name(arguments: tuple[Any, ...]) -> dict[str, pd.DataFrame]:
     return dict(zip(unique(names), map(_frame, runs), strict=True))
 
 
+def _by_model(frames: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+    "A history that several learners have written is several runs."
+    split: dict[str, pd.DataFrame] = {}
+    for name, frame in frames.items():
+        follows = frame.attrs.get(FOLLOWS, {}) if "fit" in frame else {}
+        first_of: dict[int, int] = {}  # for each fit, its model's first
+        for fit in range(int(frame["fit"].max()) + 1) if follows and len(frame) else ():
+            first_of[fit] = first_of.get(follows.get(fit, fit - 1), fit)
+        models = list(frame.groupby(frame["fit"].map(first_of))) if first_of else []
+        split |= {f"{name}, from fit {first}": rows for first, rows in models} if len(models) > 1 else {name: frame}
+    return split
+
+
 def _table_of_runs(arguments: tuple[Any, ...]) -> pd.DataFrame | None:
     "The table from `read_runs`, if the one argument is such a table or its folder."
     if len(arguments) != 1:
@@ -152,6 +165,7 @@ class _Curves:
     borders: list[float]  # the places where a further fit starts
     axis: str = "epoch"  # or "step"
     spread: pd.DataFrame | None = None  # for a group of runs, whose mean is in `numbers`
+    n_runs: pd.DataFrame | None = None  # how many of them have each number
 
     @classmethod
     def by_step(cls, frame: pd.DataFrame) -> "_Curves":
@@ -191,7 +205,7 @@ class _Curves:
         "Where some runs have a row and another has none, that one counts with the line between its own two rows."
         places = sorted({place for curves in members for place in curves.numbers.index})
         by_place = pd.concat([_at_places(curves.numbers, places) for curves in members]).groupby(level=0)
-        return cls(by_place.mean(), [], members[0].axis, spread=by_place.std())
+        return cls(by_place.mean(), [], members[0].axis, by_place.std(), by_place.count())
 
 
 def _at_places(numbers: pd.DataFrame, places: list[float]) -> pd.DataFrame:
@@ -220,8 +234,8 @@ def _curves_of(frames: dict[str, pd.DataFrame]) -> dict[str, _Curves]:
     no_steps = [name for name in frames if "step" not in counters[name]]
     if no_steps:
         problem = f"Some histories have only steps, and {no_steps} only epochs, so their lines cannot be compared"
-        warnings.warn(f"{problem}. Give them all a column 'epoch', or all a column 'step'.", stacklevel=3)
-    return {name: (_Curves.by_epoch if name in no_steps else _Curves.by_step)(frame) for name, frame in frames.items()}
+        raise ValueError(f"{problem}. Give them all a column 'epoch', or all a column 'step'")
+    return {name: _Curves.by_step(frame) for name, frame in frames.items()}
 
 
 def _grouped(runs: dict[str, _Curves], table: pd.DataFrame, by: list[str]) -> dict[str, _Curves]:
@@ -236,16 +250,19 @@ def _grouped(runs: dict[str, _Curves], table: pd.DataFrame, by: list[str]) -> di
             values = [None if row[column] != row[column] else row[column] for column in columns]  # an empty cell is NaN
             label = ", ".join(f"{name}={value}" for name, value in zip(by, values, strict=True))
             groups.setdefault(label, []).append(runs[row["name"]])
-    return {f"{label} ({_what_is_drawn(len(members))})": _Curves.of_group(members) for label, members in groups.items()}
-
-
-def _what_is_drawn(n_runs: int) -> str:
-    return "1 run" if n_runs == 1 else f"mean ± sd, {n_runs} runs"
+    return {label: _Curves.of_group(members) for label, members in groups.items()}
 
 # %% ../../nbs/api/recording/plots.ipynb #c721086a
 class _Panel(NamedTuple):
     title: str
     columns: list[str]
+
+
+def _what_is_drawn(group: _Curves, panels: list[_Panel]) -> str:
+    assert group.n_runs is not None
+    counts = group.n_runs.filter([name for panel in panels for name in panel.columns]).to_numpy()
+    fewest, most = counts[counts > 0].min(initial=counts.max(initial=0)), counts.max(initial=0)
+    return f"{most} run" if most < 2 else f"mean ± sd, {f'{fewest} to ' * int(fewest < most)}{most} runs"
 
 
 def _listed(argument: str, names: str | Iterable[str]) -> list[str]:
@@ -319,7 +336,7 @@ def _draw_panel(ax: Axes, panel: _Panel, runs: dict[str, _Curves], names_runs: b
             for border in curves.borders:
                 ax.axvline(border, color="0.7", linestyle=":", linewidth=1)
     ax.set_title(panel.title, parse_math=False)
-    ax.set_xlabel(" or ".join(sorted({curves.axis for curves in runs.values()})))
+    ax.set_xlabel(next(iter(runs.values())).axis)
     ax.set_ylabel(_unit_of(panel.title))
     several_rows = any(len(curves.numbers) > 1 for curves in runs.values())
     least_ticks = 2 if several_rows else 1  # so rows within one epoch get fractions, and a lone row does not
@@ -367,12 +384,14 @@ def plot_history(
     "Draw one history, or several to compare."
     ncols = whole_number("ncols", ncols, at_least=1)
     table = _table_of_runs(runs)
-    curves = _curves_of(_frames_by_name(runs) if table is None else histories_of(table))
+    curves = _curves_of(_by_model(_frames_by_name(runs)) if table is None else histories_of(table))
     if by is not None:
         if table is None:
             raise ValueError("by= groups the runs of NamedRun. Pass their folder, or the table from read_runs")
         curves = _grouped(curves, table, _listed("by", by))
     panels = _panels(columns, curves)
+    if by is not None:
+        curves = {f"{label} ({_what_is_drawn(group, panels)})": group for label, group in curves.items()}
     ncols = min(ncols, len(panels))
     nrows = math.ceil(len(panels) / ncols)
     figure = plt.figure(figsize=(4 * ncols, 2.8 * nrows), layout="constrained")

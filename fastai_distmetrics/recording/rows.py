@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from fastai.callback.core import CancelEpochException, CancelFitException
-from fastai.imports import noop
-from fastai.learner import Recorder
+from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
+from fastcore.imports import noop
 from fastprogress.fastprogress import format_time
 
 from fastai_distmetrics.core.combining import EMPTY
@@ -108,6 +109,9 @@ def place(
     return f"epoch {epoch}" if step is None else f"epoch {epoch}, step {step}"
 
 # %% ../../nbs/api/recording/rows.ipynb #6cbce805
+_n_fits: WeakKeyDictionary[Learner, int] = WeakKeyDictionary()  # that have had a row
+
+
 class RowBuilder(Hooks):
     """Builds each row of a real fit, and hands it to every `RowCallback`.
 
@@ -132,6 +136,8 @@ class RowBuilder(Hooks):
         # A callback that adds columns makes this object before `CSVLogger` and the bar replace the learner's logger.
         self._original_logger = self.learn.logger
         self._is_repeat = False
+        self.fit_number = _n_fits.get(self.learn, 0)  # the history's `fit`; a `HistoryLogger` sets it at each row
+        self._unnumbered: list[dict[str, Any]] = []
         self._start_clock()
 
     # Before the first epoch.
@@ -211,6 +217,7 @@ class RowBuilder(Hooks):
                 cb._after_repeat()
             else:
                 cb.after_row(row)
+        self._number_records()
 
     def _log_epoch(self, log: Sequence[Any]) -> None:
         "What the Recorder calls with its row. The learner's logger prints it, and may be `CSVLogger`'s as well."
@@ -245,6 +252,7 @@ class RowBuilder(Hooks):
                 cb.after_row(row)
             except CancelFitException as stop:
                 stops.append(stop)
+        self._number_records()
         if stops:
             self.learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
             raise stops[0]
@@ -259,6 +267,16 @@ class RowBuilder(Hooks):
         show(_printable(log))
 
     # What both kinds share.
+
+    def record(self, **cells: Any) -> dict[str, Any]:
+        "For a callback's own table, with this row's `epoch` and, once the history has settled it, its `fit`."
+        self._unnumbered.append({"epoch": self.learn.epoch, **cells})
+        return self._unnumbered[-1]
+
+    def _number_records(self) -> None:
+        _n_fits[self.learn] = self.fit_number + 1
+        while self._unnumbered:
+            self._unnumbered.pop()["fit"] = self.fit_number
 
     def _start_clock(self) -> None:
         self._started = datetime.now().astimezone()
@@ -324,6 +342,11 @@ class RowCallback(LoopCallback):
     order = 52  # after the Recorder; before the progress bar and `CSVLogger` write their headers
     shares: tuple[type[Hooks], ...] = (RowBuilder,)
     on_every_rank = True  # a subclass that only reads rank 0's row, on rank 0, can set this to `False`
+
+    @property
+    def keeps_best_model(self) -> bool:
+        "Whether it is a tracker that ends the fit with the weights of its best row."
+        return False
 
     @property
     def row_builder(self) -> RowBuilder:

@@ -8,21 +8,28 @@ A script that is started again makes its fits again, and `DistCheckpoint` skips,
 __all__ = []
 
 # %% ../../nbs/api/recording/run_fits.ipynb #536f46f1
+import math
 import time
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner
 
+from fastai_distmetrics.core.patching import get_own
 from fastai_distmetrics.loop.hooks import callbacks_of
-from fastai_distmetrics.loop.outcome import FitState
-from fastai_distmetrics.loop.roster import settings_of_fit
+from fastai_distmetrics.loop.outcome import FitState, total_steps
+from fastai_distmetrics.loop.roster import loads_at_the_end, settings_of_fit
 from fastai_distmetrics.ranks.ranks import ranks_of, warn_once
 from fastai_distmetrics.recording.logger import HistoryLogger
-from fastai_distmetrics.recording.run_record import RECORD_NAME, FitEntry, RunRecord, Status
+from fastai_distmetrics.recording.rows import RowCallback
+from fastai_distmetrics.recording.run_params import differences
+from fastai_distmetrics.recording.run_record import RECORD_NAME, FitEntry, Kept, RunRecord, Status
 from fastai_distmetrics.recording.sheets import HistoryError
 from fastai_distmetrics.recording.store import HistoryFile
 
@@ -42,14 +49,32 @@ def _settings(learn: Learner) -> dict[str, Any]:
     return settings | {name: setting.shown for name, setting in settings_of_fit(learn).items() if name in hypers}
 
 
-def _history_name(learn: Learner) -> str:
-    "The file of its `HistoryLogger`, unless that is outside the run's folder, where other runs may write too."
+def _own_logger(learn: Learner) -> HistoryLogger | None:
+    "The first whose file is in the run's folder. Other runs may write to any other."
     folder = Path(learn.path).resolve()
-    for logger in callbacks_of(learn, HistoryLogger):
-        path = (folder / logger.fname).resolve()
-        if path.is_relative_to(folder):
-            return path.relative_to(folder).as_posix()
-    return RunRecord.history
+    return next((cb for cb in callbacks_of(learn, HistoryLogger) if cb._path().resolve().is_relative_to(folder)), None)
+
+
+def _keepers(learn: Learner) -> list[Any]:
+    "The callbacks that end a fit by loading its best model. That of the last one stays."
+    cbs = sorted(learn.cbs, key=attrgetter("order"))
+    return [cb for cb in cbs if loads_at_the_end(cb) or (isinstance(cb, RowCallback) and cb.keeps_best_model)]
+
+
+def _kept_by(keepers: list[Any]) -> Kept | None:
+    for cb in reversed(keepers):
+        best = get_own(cb, "best")
+        if best is not None and math.isfinite(best):
+            return Kept(
+                cb.monitor, float(best), get_own(cb, "best_epoch"), get_own(cb, "best_step"), not cb.reset_on_fit
+            )
+    return None
+
+
+def _directions(learn: Learner) -> dict[str, bool]:
+    "As the trackers have them."
+    trackers = [cb for cb in learn.cbs if isinstance(cb, TrackerCallback | RowCallback) and get_own(cb, "comp")]
+    return {cb.monitor: bool(cb.comp(1.0, 0.0)) for cb in trackers}
 
 
 def _status_after(state: FitState, error: BaseException | None) -> Status:
@@ -66,13 +91,38 @@ class _Count:
 
     n_fits: int = 0
     is_interrupted: bool = False  # whether the last has not finished
+    start: str = ""  # the record's, at that fit
 
 
 _counts: WeakKeyDictionary[Learner, dict[Path, _Count]] = WeakKeyDictionary()
 
 
+def _count_of(learn: Learner, record: RunRecord) -> _Count:
+    "A copy of the run's learner, such as `dist_launch` returns, is known by its steps, and goes on from there."
+    count = _counts.setdefault(learn, {}).setdefault(Path(learn.path).absolute(), _Count())
+    if count.n_fits == 0 and record.fits and 0 < get_own(learn, "earlier_steps", 0) == record.fits[-1].total_steps:
+        count.n_fits, count.start = len(record.fits), record.start
+    return count
+
+
+def why_another_run(learn: Learner, record: RunRecord) -> str:
+    "What shows that this fit would overwrite another run, if anything does. More or fewer epochs are the same run."
+    count = _count_of(learn, record)
+    if count.n_fits:
+        return "another job or learner has started it over since this learner's last fit" * (
+            count.start != record.start
+        )
+    if not any(fit.epochs_done or fit.kept for fit in record.fits):
+        return ""
+    was, now = record.fits[0].settings, _settings(learn)
+    names = [name for name in was if name in now and name != "epochs"]
+    return "; ".join(differences({name: was[name] for name in names}, {name: now[name] for name in names}))
+
+
 class RecordedFit:
-    """Writes a fit's entry when its training starts, and again when the fit ends. Only rank 0 has one.
+    """Writes a fit's entry when its training starts, after each epoch or better model, and when the fit ends.
+
+    Only rank 0 has one.
 
     A fit gets the learner's next number. But after an interruption, one with the interrupted fit's settings repeats or
     resumes it, as when a notebook's cell is run again, and takes its number.
@@ -86,9 +136,11 @@ class RecordedFit:
         self.learn = learn
         self.record = record
         self.folder = Path(learn.path).absolute()
-        self.entry = FitEntry(_settings(learn), Status.RUNNING)
+        self.entry = FitEntry(_settings(learn), Status.RUNNING, is_followed=bool(get_own(learn, "_n_fits_to_come")))
+        self._keepers = _keepers(learn)
         self.is_training = False
-        self._count = _counts.setdefault(learn, {}).setdefault(self.folder, _Count())
+        self._count = _count_of(learn, record)
+        self._count.start = record.start
         self._clock = time.perf_counter()
         self._file_seen = self._file_now()  # as this fit has last read or written it
         self._finished: FitEntry | None = None  # the entry that this fit has turned to finished
@@ -102,19 +154,34 @@ class RecordedFit:
     def start_training(self, higher_is_better: dict[str, bool]) -> None:
         "Call it in the first epoch that runs, when a resumed fit has its position back."
         record = self.record
-        record.history = _history_name(self.learn)
-        record.higher_is_better |= higher_is_better
+        if (logger := _own_logger(self.learn)) is not None:
+            record.history = logger._path().resolve().relative_to(self.folder.resolve()).as_posix()
+        record.higher_is_better |= higher_is_better | _directions(self.learn)
+        record.n_reached = None
         record.describe_this_job(ranks_of(self.learn).size)
         if self.learn.epoch > 0 or self.learn.train_iter > 0:
             self.entry.epochs_done = self.learn.epoch
             if self._number < len(record.fits):
                 self.entry.seconds = record.fits[self._number].seconds
         elif self._count.n_fits == 0:  # the run starts over, so the rows that are there belong to other weights
+            record.start = self._count.start = uuid.uuid4().hex
             with suppress(OSError, HistoryError):
                 record.earlier_fits = HistoryFile(self.folder / record.history).marks()
         record.fits[self._number :] = [self.entry]
         self.is_training = True
-        self._write()
+        self.note_progress()
+
+    def note_progress(self, only_if_kept: bool = False) -> None:
+        "Call it after an epoch, or with `only_if_kept` after a step, whose validation may have saved a model."
+        if not only_if_kept or _kept_by(self._keepers) != self.entry.kept:
+            self._describe()
+            self._write()
+
+    def _describe(self) -> None:
+        entry, logger = self.entry, _own_logger(self.learn)
+        entry.kept, entry.total_steps = _kept_by(self._keepers), total_steps(self.learn)
+        if logger is not None and logger._fits and logger._fits[-1].has_rows:
+            entry.fit = logger._fits[-1].number
 
     def end(self, state: FitState, error: BaseException | None) -> None:
         entry = self.entry
@@ -128,6 +195,7 @@ class RecordedFit:
         if entry.status == Status.FINISHED:
             self._finished = entry
         if self.is_training:
+            self._describe()
             self._write()
         elif self._count.is_interrupted:  # a cell that is run again skips its finished fits, or a stop cancels this one
             self._finish_if_skipped()
@@ -137,10 +205,21 @@ class RecordedFit:
             self._write()
         elif entry.status == Status.FINISHED:
             self._finish_if_skipped()
+            self._note_reached(None if entry.is_followed else self._number + 1)
         else:  # refused, or stopped before its first step: the next fit takes this number
+            self._note_reached(None)
             return
         self._count.n_fits = self._number + 1
         self._count.is_interrupted = entry.status != Status.FINISHED
+
+    def _note_reached(self, n_fits: int | None) -> None:
+        "A finished run's later fits may have been taken out of the script, which then ends with this fit's model."
+        record = self.record
+        if n_fits is not None and (n_fits >= len(record.fits) or record.fits[-1].status != Status.FINISHED):
+            n_fits = None
+        if n_fits != record.n_reached:
+            record.n_reached = n_fits
+            self._write()
 
     def _finish_if_skipped(self) -> None:
         "A job may have been killed after the checkpoint's last save, and before it could write the record."

@@ -12,12 +12,14 @@ import hashlib
 import json
 import os
 import re
+import sys
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+import fastai.optimizer
 import numpy as np
 import torch
 from fastcore.foundation import L
@@ -61,7 +63,8 @@ def _plain(key: str, value: object) -> Any:
     if isinstance(value, torch.dtype):
         return str(value)
     if isinstance(value, type | FunctionType | BuiltinFunctionType) and _is_known_by_name(value):
-        return value.__name__
+        has_a_twin = value.__module__.startswith("torch.optim") and hasattr(fastai.optimizer, value.__name__)
+        return f"torch.optim.{value.__name__}" if has_a_twin else value.__name__
     wanted = "a number, text, a path, None, a class, a named function, or a list or dict of those"
     raise ArgumentError(
         f"NamedRun's param {key} must be {wanted}, not {value!r}. Pass a word that stands for it, such as {key}='wide'"
@@ -70,7 +73,14 @@ def _plain(key: str, value: object) -> Any:
 
 def _is_known_by_name(func: type | FunctionType | BuiltinFunctionType) -> bool:
     "Two lambdas share a name, and so do two functions that one factory has made with other settings."
-    return func.__name__ != "<lambda>" and getattr(func, "__closure__", None) is None
+    is_importable = getattr(sys.modules.get(func.__module__), func.__name__, None) is func  # though it is decorated
+    return is_importable or (func.__name__ != "<lambda>" and getattr(func, "__closure__", None) is None)
+
+
+def packages_of(params: Mapping[str, object]) -> dict[str, str]:
+    "Where each function or class comes from, unless that is a script or a lone module. Two packages may use one name."
+    modules = {key: value.__module__ for key, value in params.items() if isinstance(value, type | FunctionType)}
+    return {key: module.partition(".")[0] for key, module in modules.items() if "." in module}
 
 # %% ../../nbs/api/recording/run_params.ipynb #7a22795e
 def canonical(value: Any) -> str:

@@ -17,7 +17,7 @@ import sys
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, TypeVar, get_origin, get_type_hints
+from typing import Any, TypeVar, cast, get_origin, get_type_hints
 
 import accelerate
 import fastai
@@ -42,6 +42,17 @@ class Status(StrEnum):
 
 
 @dataclass
+class Kept:
+    "The row whose model a tracker has saved, or will restore."
+
+    monitor: str
+    value: float
+    epoch: int | None = None  # fastai's tracker does not say
+    step: int | None = None
+    spans_fits: bool = False  # whether it may be an earlier fit's
+
+
+@dataclass
 class FitEntry:
     "One of a run's fits."
 
@@ -50,6 +61,10 @@ class FitEntry:
     epochs_done: int = 0
     seconds: float = 0.0
     error: str = ""  # why it has failed
+    fit: int | None = None  # its number in the history
+    total_steps: int = 0  # the learner's, at its last row
+    kept: Kept | None = None
+    is_followed: bool = False  # as the first of `fine_tune`'s is
 
 
 @dataclass
@@ -84,6 +99,9 @@ class RunRecord:
     history: str = "history.csv"  # relative to the run's folder
     earlier_fits: list[str] = field(default_factory=list)  # the marks of the history's fits from before a start over
     higher_is_better: dict[str, bool] = field(default_factory=dict)  # by column, where that was declared
+    packages: dict[str, str] = field(default_factory=dict)  # of the params that are functions or classes
+    start: str = ""  # changes whenever the run starts over
+    n_reached: int | None = None  # if the script has last ended before the last of `fits`
     # The rest is about the latest fit that has trained.
     ranks: int = 1
     versions: dict[str, str] = field(default_factory=dict)
@@ -92,7 +110,9 @@ class RunRecord:
 
     @property
     def status(self) -> Status:
-        return Status(self.fits[-1].status) if self.fits else Status.RUNNING
+        last = self.fits[: self.n_reached][-1] if self.fits else None
+        is_between_fits = last is not None and last.is_followed and last.status == Status.FINISHED
+        return Status.RUNNING if last is None or is_between_fits else Status(last.status)
 
     def describe_this_job(self, n_ranks: int) -> None:
         self.ranks = n_ranks
@@ -142,13 +162,13 @@ def _record_from(content: dict[str, Any]) -> RunRecord:
     record = _built(RunRecord, content)
     record.fits = [_built(FitEntry, fit) for fit in content["fits"]]
     for fit in record.fits:
-        fit.status = Status(fit.status)
+        fit.status, fit.kept = Status(fit.status), fit.kept and _built(Kept, cast(Any, fit.kept))
     if content.get("writer") is not None:
         record.writer = _built(Writer, content["writer"])
     return record
 
 
-_FIELD_TYPES: dict[type, dict[str, Any]] = {kind: get_type_hints(kind) for kind in (RunRecord, FitEntry, Writer)}
+_FIELD_TYPES: dict[type, dict[str, Any]] = {kind: get_type_hints(kind) for kind in (RunRecord, FitEntry, Kept, Writer)}
 _JSON_TYPES: dict[Any, Any] = {str: str, int: int, float: int | float, list: list, dict: dict}
 
 

@@ -13,15 +13,24 @@ import math
 import os
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from fastai_distmetrics.core.arguments import file_name, optional, text
+from fastai_distmetrics.core.arguments import ArgumentError, file_name, function, optional, text
 from fastai_distmetrics.core.names import higher_by_name, unique
-from fastai_distmetrics.recording.run_record import RECORD_NAME, RecordError, RunRecord, Status, read_record
+from fastai_distmetrics.recording.run_record import (
+    RECORD_NAME,
+    FitEntry,
+    Kept,
+    RecordError,
+    RunRecord,
+    Status,
+    read_record,
+)
 from fastai_distmetrics.recording.sheets import HistoryError
 from fastai_distmetrics.recording.store import HistoryFile
 from fastai_distmetrics.recording.tables import Record, as_frame, ordered
@@ -56,7 +65,12 @@ class SavedRun:
         except (HistoryError, OSError) as error:
             warnings.warn(f"The history of the run {folder.name!r} is left out: {error}.", stacklevel=4)
             rows = []
-        return cls(folder, record, rows)
+        beyond = {fit.fit for fit in record.fits[len(record.fits[: record.n_reached]) :]}
+        return cls(folder, record, [row for row in rows if type(row["fit"]) is not int or row["fit"] not in beyond])
+
+    @property
+    def fits(self) -> list[FitEntry]:
+        return self.record.fits[: self.record.n_reached]
 
     @property
     def is_killed(self) -> bool:
@@ -64,22 +78,42 @@ class SavedRun:
         return self.record.status is Status.RUNNING and writer is not None and writer.has_gone()
 
     def totals(self) -> Record:
-        "By the history if there is one, since the record has no news of a fit that is under way or was killed."
-        if self.rows:
-            epochs = len({(str(row["fit"]), row["epoch"]) for row in self.rows})
-        else:
-            epochs = sum(fit.epochs_done for fit in self.record.fits)
+        "By the history if there is one, since a fit may have skipped its first epochs."
+        epochs = {(str(row["fit"]), row["epoch"]) for row in self.rows}
+        for fit in self.fits:  # a killed one may have rows of an epoch that it has not finished
+            if fit.status == Status.RUNNING and fit.fit is not None and self.rows[-1:] and self.rows[-1].get("step"):
+                epochs.discard((str(fit.fit), fit.epochs_done))
+        n_epochs = len(epochs) if self.rows else sum(fit.epochs_done for fit in self.fits)
         times = [row["epoch_s"] for row in self.rows if _is_number(row.get("epoch_s"))]
-        seconds = sum(times or [fit.seconds for fit in self.record.fits])
-        return {"status": self.record.status.value, "epochs": epochs, "seconds": float(seconds)}
+        seconds = sum(times or [fit.seconds for fit in self.fits])
+        return {"status": self.record.status.value, "epochs": n_epochs, "seconds": float(seconds)}
 
-    def chosen_row(self, monitor: str | None) -> Record:
-        "The last row, or the first with the best value of `monitor`. It is empty if there is no such row."
-        if monitor is None:
-            return self.rows[-1] if self.rows else {}
-        scored = [row for row in self.rows if _is_number(row.get(monitor))]
-        best = max if self.record.higher_is_better.get(monitor, higher_by_name(monitor)) else min
-        return best(scored, key=lambda row: row[monitor], default={})
+    def chosen_row(self, monitor: str | None, is_higher_better: bool | None = None) -> Record:
+        "That of the kept model or else the last; or the best that it could have kept. It is empty if there is none."
+        kept = next((fit.kept for fit in reversed(self.fits) if fit.kept or fit.epochs_done), None)
+        kept_row = {} if kept is None else self._row_of(kept)
+        if monitor is None or (kept and kept_row and monitor == kept.monitor and is_higher_better is None):
+            return kept_row or (self.rows[-1] if self.rows else {})
+        trained = [row for row in self.rows if row.get("train_loss", 0) is not None] or self.rows
+        fit = (kept_row or trained[-1])["fit"] if trained else None  # each fit's saver overwrites the earlier model
+        rows = [row for row in self.rows if _is_number(row.get(monitor))]
+        rows = [row for row in rows if row["fit"] == fit or (kept and kept.spans_fits)]
+        if is_higher_better is None:
+            is_higher_better = self.record.higher_is_better.get(monitor, higher_by_name(monitor))
+        if is_higher_better is None and rows:
+            raise ValueError(f"Nothing says whether a higher {monitor!r} is better. Pass comp=np.greater or np.less")
+        return (max if is_higher_better else min)(rows, key=lambda row: row[monitor], default={})
+
+    def _row_of(self, kept: Kept) -> Record:
+        "A tracker's value is the mean over the ranks, where those differ, and so need not be the history's."
+        rows = [row for row in self.rows if _is_number(row.get(kept.monitor))]
+        if kept.epoch is not None:
+            rows = [row for row in rows if (row["epoch"], kept.step and row.get("step")) == (kept.epoch, kept.step)]
+        else:  # fastai's sees only the last row of an epoch
+            rows = list({(str(row["fit"]), row["epoch"]): row for row in rows}.values())
+        equal = [row for row in rows if math.isclose(row[kept.monitor], kept.value, rel_tol=1e-9)] or rows[-1:]
+        of_last_fit = [row for row in equal if kept.spans_fits or row["fit"] == equal[-1]["fit"]]
+        return of_last_fit[0] if of_last_fit else {}
 
 
 def _is_number(value: object) -> bool:
@@ -118,10 +152,10 @@ def _no_history(folder: object) -> str:
     return f"No run in {folder} has a history, so there are no scores. Add HistoryLogger() to each learner."
 
 # %% ../../nbs/api/recording/runs.ipynb #d8ea45e1
-def _check_monitor(monitor: str, runs: list[SavedRun]) -> None:
+def _check_monitor(monitor: str, runs: list[SavedRun], chosen: list[Record]) -> None:
     "A typing error must not pass for runs that have no rows yet."
     started = [run for run in runs if run.rows]
-    lacking = [run.folder.name for run in started if not run.chosen_row(monitor)]
+    lacking = [run.folder.name for run, row in zip(runs, chosen, strict=True) if run.rows and not row]
     if not lacking:
         return
     values = [row[monitor] for run in started for row in run.rows if monitor in row]
@@ -140,9 +174,8 @@ def _hashable(value: Any) -> Any:
     return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
-def _table(runs: list[SavedRun], monitor: str | None) -> pd.DataFrame:
+def _table(runs: list[SavedRun], chosen: list[Record]) -> pd.DataFrame:
     "The table's own columns always have their names, and the history's keep theirs against a param."
-    chosen = [run.chosen_row(monitor) for run in runs]
     recorded = ordered([name for run in runs for row in run.rows for name in row])
     heading_of = dict(zip(recorded, unique(recorded, _OWN_COLUMNS), strict=True))
     taken = {*_OWN_COLUMNS, *heading_of.values()}
@@ -162,20 +195,24 @@ def _table(runs: list[SavedRun], monitor: str | None) -> pd.DataFrame:
 def read_runs(
     folder: str | os.PathLike[str],  # Holds the runs' folders, as `path/"runs"` does
     monitor: str | None = None,  # A column of the histories, such as "valid_loss"
+    comp: Callable[[float, float], Any] | None = None,  # `np.less` or `np.greater`, if nothing says which is better
 ) -> pd.DataFrame:
     "A row for each run, in the order of their names."
     path = Path(file_name("folder", folder)).resolve()
     optional(text, "monitor", monitor)
     runs = _runs_in(path)
+    if optional(function, "comp", comp) and monitor is None:
+        raise ArgumentError("comp= says which values of monitor= are better, so it needs that too")
+    chosen = [run.chosen_row(monitor, None if comp is None else bool(comp(1.0, 0.0))) for run in runs]
     if monitor is not None:
-        _check_monitor(monitor, runs)
+        _check_monitor(monitor, runs, chosen)
     killed = [run.folder.name for run in runs if run.is_killed]
     if killed:
         problem = f"The runs {_some(killed)} have the status 'running', but their process was killed"
         warnings.warn(f"{problem}. Start them again to finish them.", stacklevel=2)
     if _lack_a_logger(runs):
         warnings.warn(_no_history(path), stacklevel=2)
-    table = _table(runs, monitor)
+    table = _table(runs, chosen)
     table.attrs[_FOLDER_KEY] = str(runs[0].folder.parent if runs else path)
     return table
 

@@ -9,7 +9,6 @@ __all__ = []
 
 # %% ../../nbs/api/recording/store.ipynb #7f8852db
 import os
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,12 +16,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastai_distmetrics.core.files import clear_drafts, replacing
+from fastai_distmetrics.core.files import clear_drafts, draft_of, replacing
 from fastai_distmetrics.recording.cells import MAX_CELL, csv_line, encode
 from fastai_distmetrics.recording.tables import Record, Table, ordered, read_table
 
 _LOCK_S = 30  # how long to wait for another run's lock
 _BUSY_S = 10  # the same, where the file system has no locks
+FOLLOWS = "fits_follow"  # in a frame's `attrs`: see `what_fits_follow`
 _OLD_MARKS = ".fits"  # the suffix up to 0.2, which fastai's `get_image_files` takes for an image's
 
 # %% ../../nbs/api/recording/store.ipynb #878c8a68
@@ -40,6 +40,7 @@ class Fit:
     n_written: int = 0
     mark: str = ""  # made of the number and the times in its first row
     owner: str = ""  # the id of its run, once that run has a saved state to go back to
+    follows: int | None = None  # the number of the same learner's fit before it
 
     @property
     def has_rows(self) -> bool:
@@ -118,7 +119,9 @@ class HistoryFile:
             if not self.path.is_file():
                 raise OSError(f"{self.path} is not a regular file")
             open(self.path, "ab").close()
-        tempfile.TemporaryFile(dir=self.path.resolve().parent).close()  # a rewrite needs the folder
+        trial = draft_of(self.path.resolve())  # a rewrite needs the folder
+        trial.touch()
+        trial.unlink()
         clear_drafts(self.path)
         if self._beside(_OLD_MARKS).exists():
             with self._locked():
@@ -160,6 +163,14 @@ class HistoryFile:
             fit.mark = _mark(fit.waiting[0] | {"fit": fit.number})
             if fit.owner:  # the line break comes first, in case a crash has cut the last line short
                 _append(self._marks_file(), f"\n{fit.owner} {fit.mark}".encode())
+            if fit.number > 0 and fit.follows != fit.number - 1:
+                _append(self._marks_file(), f"\nafter {fit.follows} {fit.mark}".encode())
+
+    def what_fits_follow(self, table: Table) -> dict[int, int | None]:
+        "For each fit that does not go on from the one before it, the one that it does; `None` for a new model."
+        notes = [note.partition(" ") for note in self._notes("after", self._beside(".marks"))]
+        fits = {mark: rows[0]["fit"] for mark, rows in _rows_by_mark(table).items()} if notes else {}
+        return {fits[mark]: int(other) if other.isdecimal() else None for other, _, mark in notes if mark in fits}
 
     def rows_of(
         self,
@@ -185,7 +196,7 @@ class HistoryFile:
         "Move the rows that the run has written since then to the `.aside` file."
         with self._locked():
             table = self._read()
-            n_kept = dict.fromkeys(self._marks_noted_by(owner), 0)
+            n_kept = dict.fromkeys(self._notes(owner, self._marks_file()), 0)
             n_kept |= {fit.mark: fit.n_written for fit in fits if fit.is_in_file}
             later: list[Record] = []
             for mark, rows in _rows_by_mark(table).items():
@@ -207,12 +218,9 @@ class HistoryFile:
             old.unlink()
         return marks
 
-    def _marks_noted_by(self, owner: str) -> list[str]:
-        notes = self._marks_file()
-        if not notes.exists():
-            return []
-        lines = notes.read_text(errors="replace").splitlines()
-        return [line.removeprefix(f"{owner} ") for line in lines if line.startswith(f"{owner} ")]
+    def _notes(self, word: str, file: Path) -> list[str]:
+        lines = file.read_text(errors="replace").splitlines() if file.is_file() else []
+        return [line.removeprefix(f"{word} ") for line in lines if line.startswith(f"{word} ")]
 
     # Taking turns.
 

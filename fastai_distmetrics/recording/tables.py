@@ -8,13 +8,14 @@ The second half of reading a history: `sheets` gives rows of text, and this modu
 __all__ = []
 
 # %% ../../nbs/api/recording/tables.ipynb #36aa09db
+import itertools
 import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -45,7 +46,7 @@ def ordered(names: Sequence[str]) -> list[str]:
 # %% ../../nbs/api/recording/tables.ipynb #b6884c5a
 _WHOLE_LAST_CELL = {  # what it looks like when it was not cut
     "started": re.compile(r"[0-9]{4}-[0-9-]{5}T[0-9:.]{8,}(?:[+-][0-9]{2}:[0-9]{2}|Z)"),
-    "time": re.compile(r"(?:[0-9]+:)?[0-9]{2}:[0-9]{2}"),
+    "time": re.compile(r"(?:[0-9]+:)?[0-9]{1,2}:[0-9]{2}"),
 }
 _LOSS = re.compile(r"loss(?![a-z])", re.I)
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|Err:[0-9]{3}")
@@ -109,13 +110,23 @@ def _first_stray(values: list[Any], expects_numbers: bool) -> int | None:
 _TIME = re.compile(r"(?:([0-9]{1,6}):)?([0-9]{1,2}):([0-5][0-9])")
 
 
-def _seconds(value: Any) -> float | None:
-    "Of a time such as `01:05` or `1:00:00`; `None` for anything else."
-    match = _TIME.fullmatch(value) if isinstance(value, str) else None
-    if match is None:
-        return None
-    hours, minutes, seconds = match.groups(default="0")
-    return 3600.0 * int(hours) + 60 * int(minutes) + int(seconds)
+def _add_seconds(rows: list[Record]) -> None:
+    """Give `epoch_s` to the rows that have only a time. fastai writes `01:05` and `1:00:07`.
+
+    A spreadsheet takes `01:05` for a time of day, and saves `01:05:00`. Where it has done that, and other epochs have
+    truly taken hours, such a time could be either, and gets no seconds.
+    """
+    matches = ((row, _TIME.fullmatch(str(row.get("time")))) for row in rows if row.get("epoch_s") is None)
+    times: list[Any] = [(row, *match.groups()) for row, match in matches if match]
+    padded = [first for _, first, _, last in times if first and last == "00"]
+    has_hours = any(first and last != "00" for _, first, _, last in times)
+    is_respelled = any(first[0] == "0" or (int(first) > 23 and not has_hours) for first in padded)
+    is_respelled |= 1 < len(padded) == len(times)
+    for row, first, middle, last in times:
+        if not (is_respelled and first and last == "00"):
+            row["epoch_s"] = 3600.0 * int(first or 0) + 60 * int(middle) + int(last)
+        elif not (has_hours and 0 < int(first) < 24):
+            row["epoch_s"] = 60.0 * int(first) + int(middle)
 
 
 def _has_open_bracket(cell: str) -> bool:
@@ -137,28 +148,20 @@ def _with_vectors_joined(cells: list[str], delimiter: str) -> list[str]:
     return [f"{delimiter} ".join(group) for group in groups]
 
 
-class _Placed(NamedTuple):
-    cells: dict[str, str]  # by heading
-    is_guess: bool = False  # whether they would fit the other phase's headings as well
-
-
-def _under_headings(header: list[str], cells: list[str]) -> _Placed:
+def _under_headings(header: list[str], cells: list[str], stands_alone: bool) -> dict[str, str]:
     "Cells go from left to right. But where `CSVLogger` leaves values out, it moves the time up into their place."
     lacks_time = len(cells) < len(header) and "time" not in header[: len(cells)]
-    if header[-1] == "started" or not lacks_time or _seconds(cells[-1].strip()) is None:
-        return _Placed(dict(zip(header, cells, strict=False)))
+    if header[-1] == "started" or not lacks_time or not _TIME.fullmatch(cells[-1].strip()):
+        return dict(zip(header, cells, strict=False))
     *values, time = cells
     names = [name for name in header if name != "time"]
-    is_guess = False
     if names[0] == "epoch" and "valid_loss" in names and "#na#" not in values:  # fastai v1 fills gaps with `#na#`
         # fastai v2 leaves out the phase that did not run: training in `validate()`, or whichever was cancelled.
         split = names.index("valid_loss")
         training, validation = names[:split], ["epoch", *names[split:]]
-        if len(values) == len(validation) == len(training):
-            is_guess = True
-        elif len(values) == len(validation):
+        if len(values) == len(validation) and (len(values) != len(training) or stands_alone):
             names = validation
-    return _Placed(dict(zip(names, values, strict=False)) | {"time": time}, is_guess)
+    return dict(zip(names, values, strict=False)) | {"time": time}
 
 # %% ../../nbs/api/recording/tables.ipynb #a7528546
 _INDEX_HEADINGS = ("", "unnamed: 0", "index")  # pandas's, for its row numbers
@@ -209,8 +212,8 @@ _NOT_TO_ADD_TO = (
 class _TableReader:
     """Goes through a sheet from the top. Each row is a header, a row of values, or a torn last line.
 
-    A header holds for the rows below it. If they have no `fit` of their own, it also starts a new fit, since that is
-    when other loggers repeat their header.
+    A header holds for the rows below it. If they have no `fit` of their own, a new fit starts at each header, and where
+    an epoch comes round again.
     """
 
     def __init__(self, sheet: Sheet, counter: Literal["epoch", "step"], whole_epochs: bool = True) -> None:
@@ -221,21 +224,21 @@ class _TableReader:
         self.header: list[str] = []
         self.n_headers = 0
         self.columns: dict[str, None] = {}  # of all headers, as an ordered set
-        self.header_fit: int | None = None  # for rows with none, once this header has had such a row
+        self.fit: int | None = None  # for rows with none, once this header has had such a row
+        self.epochs: dict[Any, None] = {}  # of that fit so far
         self.next_fit = 0
         self.lines: list[int] = []  # of each of the table's rows
-        self.guessed_lines: list[int] = []
         self.torn_line: int | None = None
 
     def read(self) -> Table:
-        for line, cells in self.sheet.rows:
+        for (line, cells), (_, below) in itertools.pairwise([*self.sheet.rows, (0, [""])]):
             if self._is_torn(line, cells):
                 self.torn_line = line
                 self.table.set_aside += self.sheet.unended + "\n"
             elif self._is_header(cells):
                 self._read_header(line, cells)
             else:
-                self._read_row(line, cells)
+                self._read_row(line, cells, below)
             self.sheet.check_size(line, len(self.table.rows), len(self.columns))
 
         table = self.table
@@ -247,6 +250,7 @@ class _TableReader:
             has_times = "time" in self.columns or any("time" in row for row in table.rows)
             if has_epochs and has_times:
                 names += ["time", "epoch_s"]
+                _add_seconds(table.rows)
             table.columns = ordered(names)
         has_our_header = self.n_headers == 1 and table.columns == self.header
         table.appendable = has_our_header and self.sheet.as_written and not self.sheet.unended
@@ -273,10 +277,10 @@ class _TableReader:
             raise self.sheet.error(line, f"the header has no column {self.counter!r}; add one")
         self.n_headers += 1
         self.columns |= dict.fromkeys(self.header)
-        self.header_fit = None
+        self.fit = None
 
-    def _read_row(self, line: int, cells: list[str]) -> None:
-        placed = self._place(line, cells)
+    def _read_row(self, line: int, cells: list[str], below: list[str]) -> None:
+        placed = self._place(line, cells, below)
         try:
             row = {name: decode(cell) for name, cell in placed.items()}
         except ValueError as error:
@@ -284,27 +288,32 @@ class _TableReader:
         self._check_counters(line, row, placed)
 
         if row.get("fit") is None:
-            if self.header_fit is None:
-                self.header_fit = self.next_fit
-            row["fit"] = self.header_fit
+            if self.fit is None or self._comes_round_again(row.get("epoch")):
+                self.fit, self.epochs = self.next_fit, {}
+            row["fit"] = self.fit
+            if type(row.get("epoch")) is int:
+                self.epochs[row["epoch"]] = None
         if type(row["fit"]) is int:
             self.next_fit = max(self.next_fit, row["fit"] + 1)
-        if self.counter == "epoch" and row.get("epoch_s") is None and "time" in row:
-            row["epoch_s"] = _seconds(row["time"])
         self.table.rows.append(row)
         self.lines.append(line)
 
-    def _place(self, line: int, cells: list[str]) -> dict[str, str]:
+    def _comes_round_again(self, epoch: Any) -> bool:
+        "fastai has one row for each epoch. Other loggers may have several in a row."
+        if self.counter != "epoch" or type(epoch) is not int or epoch not in self.epochs:
+            return False
+        is_fastais = {"train_loss", "time"} <= set(self.header) and not any(map(is_step, self.header))
+        return epoch != next(reversed(self.epochs)) or (is_fastais and epoch == 0)
+
+    def _place(self, line: int, cells: list[str], below: list[str]) -> dict[str, str]:
         cells = _without_padding(cells)
         if self.header[-1] != "started" and any(map(_has_open_bracket, cells)):
             cells = _with_vectors_joined(cells, self.sheet.delimiter)
         if len(cells) > len(self.header):
             cause = f"there are {len(cells)} cells under {len(self.header)} headings"
             raise self.sheet.error(line, f"{cause}; add a heading, or remove a cell")
-        placed = _under_headings(self.header, cells)
-        if placed.is_guess:
-            self.guessed_lines.append(line)
-        return placed.cells
+        is_lone_epoch = cells[0].strip() in ("0", "None") and below[0].strip() != "1"  # as `validate()` writes
+        return _under_headings(self.header, cells, is_lone_epoch)
 
     def _check_counters(self, line: int, row: Record, cells: dict[str, str]) -> None:
         "Make the counter an int, and `fit` too in a file of ours. Another logger's `fit` may be a metric."
@@ -332,9 +341,6 @@ class _TableReader:
             if i is not None:
                 cause = f"{str(values[i])[:40]!r} stands among the numbers of {name!r}, so that column holds objects"
                 yield self.lines[i], f"{cause}. Empty the cell, or put its number back"
-        if self.guessed_lines:
-            cause = "a short row may hold either the training or the validation values; it was read as training"
-            yield self.guessed_lines[0], f"{cause}. To settle it, add empty cells for the values that it lacks"
 
 
 def _has_a_trackers_fractional_epochs(sheet: Sheet) -> bool:
@@ -351,10 +357,11 @@ def _has_a_trackers_fractional_epochs(sheet: Sheet) -> bool:
 def read_table(
     path: Path,
     decimal: str | None = None,
+    encoding: str = "utf-8-sig",
     needs_epochs: bool = True,  # Refuse a file that has only steps, as whoever means to add epochs to it must
 ) -> Table:
     "The rows of a history as Python values, each with its `fit`, and with `epoch_s` where it has a time."
-    sheet = with_plain_numbers(read_sheet(path), decimal)
+    sheet = with_plain_numbers(read_sheet(path, encoding), decimal)
     line, header = sheet.rows[0] if sheet.rows else (1, ["epoch"])
     if sheet.rows and _has_a_trackers_fractional_epochs(sheet):
         if needs_epochs:

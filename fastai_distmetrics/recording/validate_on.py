@@ -57,7 +57,9 @@ class ValidateOn(ColumnsCallback):
         columns = [f"{self.set_name}_{name}" for name in names]
         directions = [False, *map(_is_higher_better, metrics)]
         set_own(self, columns=dict.fromkeys(columns, "rank0"))
-        set_own(self, higher_is_better=dict(zip(columns, directions, strict=True)))
+        set_own(
+            self, higher_is_better={name: up for name, up in zip(columns, directions, strict=True) if up is not None}
+        )
         super().before_run()
 
     def before_training(self) -> None:
@@ -85,6 +87,6 @@ class ValidateOn(ColumnsCallback):
         return values
 
 # %% ../../nbs/api/recording/validate_on.ipynb #5fc3fc7a
-def _is_higher_better(metric: Metric) -> bool:
+def _is_higher_better(metric: Metric) -> bool | None:
     declared = declared_by(metric)
     return higher_by_name(metric.name) if declared is None else declared

@@ -83,7 +83,7 @@ def _results(statistics: Sequence[Statistic], group: _Group, bootstrap: Bootstra
         value = statistic.value if is_whole else parts[i].on_all_items() if i in parts else math.nan
         values = resampled.get(i, (np.full(1, math.nan),) * 2)
         is_score, definition = (
-            statistic.settings.get("higher_is_better", False),
+            bool(statistic.settings.get("higher_is_better")),
             statistic.settings.get("definition", {}),
         )
         estimate = Estimate(value, *values, is_score, is_mean_over_classes(definition))
@@ -174,7 +174,10 @@ class ItemReport:
             raise ValueError(f"No item has a value for {by!r}. The note in summary() says why")
         statistic = self._contents.statistics.get(by)
         if largest is None:
-            largest = by != "confidence" if statistic is None else not statistic.settings["higher_is_better"]
+            higher = by == "confidence" if statistic is None else statistic.settings["higher_is_better"]
+            if higher is None:
+                raise ValueError(f"Nothing says whether a large {by!r} is bad. Pass largest=True or largest=False")
+            largest = not higher
         # A NaN that has made the whole metric NaN is the worst there is. Any other means "nothing to score".
         has_diverged = statistic is not None and math.isnan(statistic.value)
         place: Any = "first" if has_diverged else "last"

@@ -42,6 +42,7 @@ from fastai_distmetrics.all import (
 )
 from fastai_distmetrics.checkpoint import checkpoint_file, fingerprint
 from fastai_distmetrics.checkpoint.packing import packed
+from fastai_distmetrics.core import files
 
 FILE = Path("models/checkpoint.pth")
 FIXTURE = Path(__file__).parents[1] / "fixtures/0.2"
@@ -352,7 +353,7 @@ def test_a_live_job_blocks_and_a_killed_one_does_not(tmp_path):
         os._exit(1)
 
     def run(rank):
-        checkpoint_file._WAIT_S = 0.05
+        files._WAIT_S = 0.05
         reader, writer = os.pipe()
         if not (job := os.fork()):
             try:
@@ -407,7 +408,7 @@ def test_training_that_another_job_has_saved_between_two_fits():
 
 
 def test_a_refused_job_leaves_the_live_jobs_log(monkeypatch):
-    monkeypatch.setattr(checkpoint_file, "_WAIT_S", 0.01)
+    monkeypatch.setattr(files, "_WAIT_S", 0.01)
     noisy_learner(".", [CSVLogger(append=True), DistCheckpoint()], n=8).fit(1)
     second = noisy_learner(".", [CSVLogger(append=True), DistCheckpoint()], n=8)
     with checkpoint_file.CheckpointFile(FILE).locked(""):
