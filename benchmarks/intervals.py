@@ -82,6 +82,7 @@ def cases() -> Iterator[Case]:
     yield Case("Precision at a recall of 0.95", report(*common, point(recall=0.95)), (100, 400, 2000))
     yield Case("Recall at a precision of 0.9", report(*common, point(precision=0.9)), (100, 400, 2000))
     yield Case("Brier score", report(*classes(5, 2), dm.StreamBrier(), entropy), (30, 2000))
+    yield Case("ECE of a calibrated model", report(*classes(5, 2), dm.StreamECE(), entropy), (100, 2000))
     yield Case("ECE of 0.02", report(*classes(5, 2, 1.09), dm.StreamECE(), entropy), (100, 500, 5000))
     yield Case("ECE of 0.1", report(*classes(5, 2, 1.85), dm.StreamECE(), entropy), (100, 5000))
     yield Case("RMSE", report(*numbers, dm.StreamRMSE(), F.mse_loss), (10, 30, 2000))

@@ -484,9 +484,12 @@ class MetricState:
         state = state if "objects" in state else metric_from_0_2(state)
         for path, obj in _objects_behind(self.metric, set()).items():
             entry = state["objects"].get(path, {})
-            set_own(obj, **entry.get("attributes", {}))
-            for name in set(entry.get("attributes", ())) & set(obj.states if isinstance(obj, StreamMetric) else ()):
-                setattr(obj, name, copy.deepcopy(entry["attributes"][name]))  # 0.2's metrics shared their tensors
+            attributes = entry.get("attributes", {})
+            if isinstance(obj, StreamMetric) and "state" not in entry:  # from 0.2, whose metrics shared their tensors
+                for name in attributes if is_users_class(type(obj)) else set(attributes) & set(obj.states):
+                    setattr(obj, name, copy.deepcopy(attributes[name]))
+            else:
+                set_own(obj, **attributes)
             if "state" in entry and _gives_own_state(obj):
                 obj.load_state_dict(entry["state"])
             if entry.get("lost"):

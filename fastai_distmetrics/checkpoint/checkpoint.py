@@ -19,8 +19,8 @@ import torch
 from fastai.callback.core import CancelTrainException
 from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import SaveModelCallback, TrackerCallback
+from fastai.imports import noop
 from fastai.learner import Learner
-from fastcore.imports import noop
 
 from fastai_distmetrics.checkpoint.attributes import given_attributes
 from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint, CheckpointError, CheckpointFile, Position, Stage

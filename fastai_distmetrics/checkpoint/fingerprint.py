@@ -380,10 +380,44 @@ def _of_data(learn: Learner) -> Facts:
 _our_seeds: Facts = {}  # what the last checkpointed fit has left in the generators
 
 
+_MOST_TWISTS = 2000  # of NumPy's generator, each of which gives 624 words
+
+
+def _numpys_seed() -> int | None:
+    """What `np.random.seed` was given, also after some draws; `None` if it has not been called.
+
+    Each word of a seeded Mersenne Twister follows from the one before. So its twists are undone until that holds.
+    """
+    words = cast(tuple[Any, ...], np.random.get_state())[1]
+    if words[0] == 2**31:  # as it starts from the system's entropy
+        return None
+    words = words.astype(np.int64)
+    for _ in range(_MOST_TWISTS):
+        first, second = int(words[1]), int(words[2])
+        if second == (1812433253 * (first ^ first >> 30) + 2) % 2**32:
+            seed = (first - 1) * pow(1812433253, -1, 2**32) % 2**32
+            return seed ^ seed >> 30
+        words = _untwisted(words)
+    return None
+
+
+def _untwisted(new: Any) -> Any:
+    "The words before the last twist. Of the first, only the top bit is known, and only that is needed."
+
+    def joined(twisted: Any) -> Any:  # each word's top bit, and the next one's other bits
+        is_odd = twisted >> 31
+        return (twisted ^ is_odd * 0x9908B0DF) << 1 | is_odd
+
+    late = joined(new[227:] ^ new[:397])
+    first = new[0] & 2**31 | late[-1] & 2**31 - 1
+    late[0] = joined(new[227] ^ first)
+    pairs = np.r_[joined(np.r_[first, new[1:227]] ^ (late[170:] & 2**31 | late[169:-1] & 2**31 - 1)), late]
+    return pairs & 2**31 | np.roll(pairs, 1) & 2**31 - 1
+
+
 def _shown_seeds() -> Facts:
-    _, words, position, *_ = cast(tuple[Any, ...], np.random.get_state())
     seeds = {f"{SEED}torch": str(torch.initial_seed())} if torch.initial_seed() < 2**40 else {}  # its own has 64 bits
-    return seeds | ({f"{SEED}NumPy": str(words[0])} if position == len(words) and words[0] != 2**31 else {})
+    return seeds | ({} if (seed := _numpys_seed()) is None else {f"{SEED}NumPy": str(seed)})
 
 
 def note_our_seeds() -> None:

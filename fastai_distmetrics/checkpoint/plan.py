@@ -23,8 +23,9 @@ from weakref import WeakKeyDictionary
 import torch
 from fastai.callback.schedule import ParamScheduler
 from fastai.data.load import DataLoader
+from fastai.imports import noop
 from fastai.learner import Learner
-from fastcore.imports import ipython_shell, noop
+from fastcore.imports import ipython_shell
 
 from fastai_distmetrics.checkpoint.checkpoint_file import (
     BEFORE_END,
@@ -52,7 +53,7 @@ from fastai_distmetrics.checkpoint.fingerprint import (
     in_words,
 )
 from fastai_distmetrics.checkpoint.format1 import differences_from_format_1
-from fastai_distmetrics.checkpoint.owners import all_transforms, bare_model, loaders_of, loss_func_of
+from fastai_distmetrics.checkpoint.owners import loaders_of
 from fastai_distmetrics.core.generators import seeds_for
 from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.loop.hooks import callbacks_of
@@ -124,11 +125,6 @@ class _Fit:
     stored: str | None = None  # the fingerprint's JSON, once the fit has ended
 
 
-def _parts_of(learn: Learner) -> list[object]:
-    "If one of these is another object after an interruption, the user has edited the run."
-    return [*bare_model(learn).modules(), type(bare_model(learn)).forward, loss_func_of(learn), *all_transforms(learn)]
-
-
 def _draw_seed(learn: Learner, earlier: int | None, facts: Facts) -> int:
     "From what decides a plain fastai run: torch's generator, the training loader's own, and NumPy's seed."
     loader = loaders_of(learn)[0]
@@ -155,11 +151,10 @@ class Script:
         self._fits: list[_Fit] = []  # empty on the other ranks
         self._optimiser: Callable[[], object] = noop  # gives the last fit's
         self._latest: Checkpoint | None = None  # the file, while its fit is still to come
-        self._verified: set[int] = set()  # the fits that this learner has trained, or whose probes it has passed
         self._is_caught_up = False  # whether the file has nothing more to give
         self._datasets: dict[int, tuple[object, list[Digest]]] = {}
         self._unrestored: set[str] = set()  # facts that a skipped fit would have changed, had all its state been kept
-        self._left: tuple[Facts, list[object]] = {}, []  # the learner, as the last fit has left it
+        self._left: Facts = {}  # the learner, as the last fit has left it
 
     @property
     def fingerprint(self) -> Fingerprint:
@@ -186,7 +181,7 @@ class Script:
 
     def _repeated(self, learn: Learner, fit: _Fit) -> int:
         "Which fit this one repeats. What the later lines and the training have left behind is no edit."
-        facts, (left, parts), last = fit.fingerprint.facts, self._left, self._fits[-1]
+        facts, left, last = fit.fingerprint.facts, self._left, self._fits[-1]
         of_the_call = [name for name in facts if name in (EPOCHS, *HYPERS.values()) or "schedule of" in name]
         left_behind = [name for name in facts if facts[name] == left.get(name) and name not in of_the_call]
 
@@ -200,8 +195,6 @@ class Script:
         number = (alike or numbers[-1:])[0 if is_run_again else -1]
         repeated = self._fits[number]
         fit.fingerprint = replace(as_at(repeated), seed=repeated.fingerprint.seed)
-        is_unedited = list(map(id, parts)) == list(map(id, _parts_of(learn)))
-        self._verified = self._verified if is_unedited else set()
         self._is_caught_up, self._latest = False, None
         return number
 
@@ -209,7 +202,7 @@ class Script:
         "Call it on all ranks at the end of a fit, however it has ended."
         self.undo_switches = undo_switches if self.is_interrupted else noop
         if self._fits and self.is_interrupted:
-            self._left = facts_of(learn), _parts_of(learn)
+            self._left = facts_of(learn)
 
     def note_end(self, learn: Learner, ended_early: bool, has_diverged: bool) -> None:
         "The fit has been trained to its end, and is about to be saved."
@@ -226,10 +219,6 @@ class Script:
         self.is_interrupted = False
         if self._fits:
             self._fits[-1].stored = json.dumps(asdict(self.fingerprint))
-
-    def pass_probe(self) -> None:
-        "The learner does what the checkpoint's did, or need not."
-        self._verified.add(len(self._fits) - 1)
 
     def note_edit(self, found: Differences) -> None:
         "`strict=False` has let a difference in the probe pass."
@@ -302,7 +291,6 @@ class Script:
         inherited = None if earlier is None else earlier.seed
         if here.seed is None:
             here.seed = _draw_seed(learn, inherited, here.facts) if inherited is None or is_seeded else inherited
-        self._verified.add(number)
         return Plan(Action.TRAIN, number, here.seed, history, is_of_0_3=not here.takes_seeds)
 
     def _plan_from(self, latest: Checkpoint, learn: Learner, number: int, strict: bool) -> Plan:
@@ -333,7 +321,7 @@ class Script:
         assert saved.seed is not None
         plan = Plan(Action.SKIP, number, saved.seed, latest, is_latest, changed=overruled | found, edits=edits)
         plan.is_of_0_3 = not saved.takes_seeds
-        plan.is_probed = number not in self._verified and not (is_finished and saved.overruled)
+        plan.is_probed = not (is_finished and saved.overruled)
         epochs_were = int(saved.facts[EPOCHS])
         is_longer = learn.n_epoch > epochs_were and not saved.ended_early
         if is_latest and (not is_finished or is_longer or before_end is not None):

@@ -252,7 +252,6 @@ class SavedFit:
                 found[name] = f"its {checkpoint.n_ranks} ranks each had their own state_dict for the {name}"
         self._judge(self.ranks.from_first("comparing", lambda: found))
         self._undo_trial = ExitStack()
-        self.script.pass_probe()
 
     def _probe_differences(self, with_callbacks: bool) -> Differences:
         assert self.pending is not None

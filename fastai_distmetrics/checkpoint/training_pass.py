@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from fastai.data.load import DataLoader
 from fastai.distributed import DistributedDL
-from fastcore.imports import noop
+from fastai.imports import noop
 from fastcore.xtras import ReindexCollection
 from torch import nn
 from torch.utils import data

@@ -19,8 +19,8 @@ from typing import IO, Any
 import numpy as np
 from fastai.callback.core import Callback
 from fastai.callback.tracker import SaveModelCallback
+from fastai.imports import noop
 from fastai.learner import Learner, load_model, save_model
-from fastcore.imports import noop
 
 from fastai_distmetrics.control.rank_zero import with_members
 from fastai_distmetrics.control.scored import ScoredWeights

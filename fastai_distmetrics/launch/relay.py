@@ -26,7 +26,8 @@ from typing import Any, TextIO
 
 import cloudpickle
 import torch
-from fastcore.imports import ipython_shell, noop
+from fastai.imports import noop
+from fastcore.imports import ipython_shell
 
 from fastai_distmetrics.launch.processes import is_alive
 from fastai_distmetrics.ranks.ranks import relayed_from

@@ -21,8 +21,8 @@ import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.distributed import DistributedDL
+from fastai.imports import noop
 from fastai.learner import Learner, Recorder
-from fastcore.imports import noop
 from torch import nn
 
 from fastai_distmetrics.core.generators import generator_state, keeping_loader_rng, keeping_rng, set_generator_state

@@ -24,9 +24,9 @@ from fastai.callback.core import event as fastai_events
 from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import TerminateOnNaNCallback, TrackerCallback
 from fastai.distributed import DistributedDL
+from fastai.imports import noop
 from fastai.learner import Learner
 from fastcore.foundation import L
-from fastcore.imports import noop
 
 from fastai_distmetrics.core.patching import ABSENT, get_own, patched, set_own
 from fastai_distmetrics.loop.guard import evaluation

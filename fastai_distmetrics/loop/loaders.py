@@ -16,9 +16,9 @@ from weakref import WeakKeyDictionary
 import torch
 from fastai.data.load import DataLoader
 from fastai.distributed import DistributedDL
+from fastai.imports import noop
 from fastai.learner import Learner, _ConstantFunc
 from fastai.losses import BaseLoss
-from fastcore.imports import noop
 from torch.utils import data
 
 from fastai_distmetrics.core.models import device_of

@@ -19,8 +19,8 @@ from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback, TerminateOnNaNCallback
 from fastai.callback.training import GradientAccumulation, GradientClip, ShortEpochCallback
 from fastai.distributed import DistributedTrainer
+from fastai.imports import noop
 from fastai.learner import Learner
-from fastcore.imports import noop
 
 from fastai_distmetrics.core.combining import outline
 from fastai_distmetrics.loop.hooks import Call, Hooks, callbacks_of
@@ -132,6 +132,7 @@ class Roster:
         self._learn, self._call = learn, call
         self._is_ours = False
         self.has_begun = False  # from the first epoch on, when the callbacks have set each other up
+        self.anywhere: set[str] = set()  # the classes of all ranks' callbacks
         self._not_everywhere: set[str] = set()
 
     def call_roll(self) -> bool:
@@ -175,6 +176,7 @@ class Roster:
                     problem = f"Rank {has} has {', '.join(extra)}, and rank {lacks} has not"
                     raise mark_as_shared(ValueError(f"{problem}. {ON_EVERY_RANK}"))
         counts = [Counter(name for name, _ in entry) for entry in entries]
+        self.anywhere = {name for count in counts for name in count}
         self._not_everywhere = {
             name for count in counts for name in count if any(c[name] != count[name] for c in counts)
         }

@@ -38,7 +38,7 @@ from fastai_distmetrics.loop.hooks import (
 from fastai_distmetrics.loop.loaders import LoaderView
 from fastai_distmetrics.loop.roster import Roster
 from fastai_distmetrics.ranks.one_process import as_one_process, trained_alone
-from fastai_distmetrics.ranks.ranks import ranks_of, trainer_of
+from fastai_distmetrics.ranks.ranks import Ranks, ranks_of, trainer_of
 
 _T = TypeVar("_T")
 _H = TypeVar("_H", bound=Hooks)
@@ -149,11 +149,11 @@ class Run:
             stack.callback(self.cleanup.close)
             hooks = [hook for hook in self._hooks("around_run") if not hasattr(hook, "is_outermost")]
             nested_in(hooks, call)()
-        is_fit = self.is_ours and self.call == Call.FIT
-        unwritten = ranks_of(self.learn).gather("ending a fit", self.unwritten) if is_fit and not is_alone else []
+        is_logged = self.call == Call.FIT and not self.roster.anywhere.isdisjoint({"HistoryLogger", "LogRows"})
+        unwritten = (ranks_of(self.learn) if is_logged else Ranks()).gather("ending a fit", self.unwritten)
         for ending in self.endings:
             ending()
-        if problems := [problem for of_rank in unwritten or [self.unwritten] for problem in of_rank]:
+        if problems := [problem for of_rank in unwritten for problem in of_rank]:
             raise OSError(f"The fit has ended, and its model is safe. But {' '.join(problems)}")
 
     def _take_off_ddp(self, error: type | None, *details: object) -> None:

@@ -57,7 +57,9 @@ class Rebinning(Hooks):
         found = [stream_metric_in(metric) for metric in learn.metrics if not is_local(metric, marks)]
         curves = [metric for metric in dict.fromkeys(found) if isinstance(metric, CurveMetric)]
         can_repeat = not isinstance(learn.dl, Iterator) and not callbacks_of(learn, GatherPredsCallback)
-        with ExitStack() as undo, patched(self, _curves=curves if can_repeat else [], _undo=undo):
+        with ExitStack() as undo:
+            if curves:
+                undo.enter_context(patched(self, _curves=curves if can_repeat else [], _undo=undo))
             work()
 
     def around_batches(self, work: Step) -> None:

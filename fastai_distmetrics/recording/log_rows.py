@@ -63,7 +63,7 @@ class LogRows(RowCallback):
         numbers = self._numbers(row.by_rank[0])
         keywords = {"step": total_steps(self.learn)} if self._passes_step else {}
         self._unsent += (_Unsent(numbers, keywords),)
-        while self._unsent and not (failure := self._send(self._unsent[0])):  # in order, as trackers need
+        while self._unsent and not (failure := self._send(self._unsent[0])):
             self._unsent = self._unsent[1:]
         if self._unsent:
             problem = f"LogRows could not log the row of {place(self.learn.epoch, row.step)}, and will try again"
@@ -75,7 +75,8 @@ class LogRows(RowCallback):
         try:
             self._func(dict(row.numbers), **row.keywords)
         except Exception as error:
-            return f"{type(error).__name__}: {error}{'' if self._safe_names is not None else _advice_on_names(row.numbers)}"
+            advice = _advice_on_names(row.numbers) if self._safe_names is None else ""
+            return f"{type(error).__name__}: {error}{advice}"
         return ""
 
     def _send_the_rest(self) -> None:

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from fastai.callback.core import CancelEpochException, CancelFitException
+from fastai.imports import noop
 from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
-from fastcore.imports import noop
 from fastprogress.fastprogress import format_time
 
 from fastai_distmetrics.core.combining import EMPTY

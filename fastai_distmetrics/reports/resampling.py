@@ -121,7 +121,7 @@ def _bounds(estimate: Estimate, resampled: Array, n: float, level: float) -> tup
     # A share's variance is `p * (1 - p) / n`. These are its bend and its slope, for the `n` that gives this variance.
     bend = variance / (value * (1 - value)) if has_floor and has_ceiling else 0.0
     slope_of_share = (variance / value if has_floor else 0) - (variance / (1 - value) if has_ceiling else 0)
-    # Each side takes the slope that reaches furthest. The factors 10 and 2 were chosen by the benchmark of coverage.
+    # Each side takes the slope that reaches furthest. All factors were chosen by the benchmark of coverage.
     slopes = skew * math.sqrt(variance), slope_of_share, slope_of_share * min(2, 1 + 10 * unexplained)
 
     def distance(slope: float, side: int) -> float:
@@ -129,7 +129,7 @@ def _bounds(estimate: Estimate, resampled: Array, n: float, level: float) -> tup
         return (half + side * math.sqrt(t * t * variance * scale + half * half)) / scale
 
     bias = float(resampled.mean()) - value
-    low = value + distance(min(slopes), -1) - 2 * max(bias, 0)
+    low = value + distance(min(slopes), -1) - (2 if estimate.is_score else 3) * max(bias, 0)
     high = value + distance(max(slopes), 1) - 2 * min(bias, 0)
     return max(low, 0) if has_floor else low, min(high, 1) if has_ceiling else high
 

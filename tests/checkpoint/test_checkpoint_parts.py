@@ -174,7 +174,7 @@ def script_with_training_metrics(folder, *breaks):
             dm.StreamRecall(),
             CountsItems(name="counts_items"),
             dm.StreamRocAuc(),
-            dm.StreamAveragePrecision(max_mib=0.001),
+            dm.StreamAveragePrecision(max_mib=0.001, tolerance=1),
             dm.StreamR2(inputs=first_score),
             *dm.metric_columns(dm.StreamPrecision(average=None), range(2)),
         ]

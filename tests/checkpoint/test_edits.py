@@ -184,6 +184,11 @@ EDITS = {
     "the freezing": (fit(2), fit(2) | {"before": lambda learn: learn.freeze()}, "frozen layers"),
     "the batch size": ({}, {"bs": 4}, "the batch size"),
     "the seed": ({}, {"seed": lambda: set_seed(1)}, "the seed of NumPy"),
+    "the seed, before some draws": (
+        {"seed": lambda: (set_seed(2), np.random.rand(5000))},
+        {"seed": lambda: (set_seed(2**32 - 7), np.random.rand(5000))},
+        f"{2**32 - 7}",
+    ),
     "the split's seed": (UNSEEDED, UNSEEDED | {"splitter": RandomSplitter(0.34, seed=1)}, "other items"),
     "the split's size": ({}, {"splitter": RandomSplitter(0.3, seed=42)}, "the size of the training data"),
     "a file that is left out": ({}, {"files": lambda folder: DEFAULTS["files"](folder)[:-1]}, "the size of"),

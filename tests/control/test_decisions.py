@@ -148,7 +148,7 @@ def test_reasons_to_stop(options, series, epoch, reason):
 
 
 def test_an_added_column_can_be_monitored():
-    stopper = DistEarlyStopping("extra")
+    stopper = DistEarlyStopping("extra", np.greater)
     fitted([0] * 5, [stopper, Fixed(extra=1.0)])
     assert stopper.stopped_epoch == 1
 

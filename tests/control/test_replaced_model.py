@@ -46,7 +46,7 @@ def test_all_ranks_end_with_their_own_best_or_raise():
             assert (weights(learn) == seen[0]).all()
             assert sum("model.pth has been" in text for text in said) == (rank == 0 and meddle is not None)
 
-        with mock.patch("tempfile.TemporaryFile", side_effect=OSError("No space left")):
+        with mock.patch("fastai_distmetrics.control.spare_copy.draft_of", side_effect=OSError("No space left")):
             learn, seen = make()
             with distributed(learn):
                 learn.fit(3)

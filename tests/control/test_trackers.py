@@ -3,14 +3,16 @@
 import resource
 import signal
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from fastai import metrics as fm
 from fastai.callback.core import Callback
 from fastai.callback.tracker import SaveModelCallback
-from fastai.learner import load_learner
+from fastai.learner import load_learner, mk_metric
 from fastai.metrics import accuracy
 from harness import distributed, run_ranks
 from learners import On, caught_warnings, classifier, scripted, table, weights
@@ -24,6 +26,7 @@ from fastai_distmetrics.all import (
     TorchMetric,
     ValidateEvery,
 )
+from fastai_distmetrics.core.names import higher_by_name
 
 
 def regret(pred, y, scale=1):
@@ -113,10 +116,10 @@ def test_a_rate_below_min_lr_is_not_raised(capsys):
     assert [hypers["lr"] for hypers in learn.opt.hypers] == [1e-4, 1e-3]
 
 
-def test_torchs_spelling_of_the_factor_gets_a_warning():
-    with caught_warnings() as said:
-        assert [DistReduceLROnPlateau(factor=factor).factor for factor in (0.1, 0.5, 1, 10)] == [0.1, 0.5, 1, 10]
-    assert [text.split()[-1] for text in said] == ["factor=10.", "factor=2."]
+def test_torchs_spelling_of_the_factor_is_refused():
+    with pytest.raises(ValueError, match="pass factor=10"):
+        DistReduceLROnPlateau(factor=0.1)
+    assert DistReduceLROnPlateau(factor=1).factor == 1
 
 
 @pytest.mark.parametrize(
@@ -147,27 +150,6 @@ class Swap(Callback):
 
     def after_validate(self):
         self.model.get_parameter(next(iter(self.model.state_dict()))).data *= 2
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2])
-def test_weights_that_did_not_score_are_not_kept_in_silence(size):
-    def count_batches(learn):
-        getattr(learn.model, "module", learn.model)[1].seen += 1
-
-    def run(rank):
-        def warned(*cbs):
-            learn = classifier(4, norm=True, cbs=[GatherMetrics(), On(after_pred=count_batches), *cbs])
-            learn.model[1].register_buffer("seen", torch.zeros(1))
-            with distributed(learn), caught_warnings() as said:
-                learn.fit(2)
-            return sum("not the model that scored" in text for text in said)
-
-        assert warned(DistSaveModel(), ValidateEvery(1)) == warned(Swap(), DistSaveModel(every_epoch=True)) == 0
-        assert warned(Swap(), DistSaveModel()) == warned(Swap(), DistEarlyStopping(restore_best=True)) == (rank == 0)
-        assert warned(Swap(), DistSaveModel(), ValidateEvery(1), DistEarlyStopping(good_enough=9)) == (rank == 0)
-
-    run_ranks(size, run)
 
 
 def test_a_write_that_the_system_refuses_names_the_file_and_the_cause_on_every_rank():
@@ -244,3 +226,57 @@ def test_a_stop_in_the_state_ends_only_the_fit_that_it_is_loaded_into():
     before.load_state_dict(states[-1])
     scripted(classifier(cbs=before), series).fit(4, start_epoch=2)
     assert (before.reason, before.best) == (None, 7)
+
+
+def shrink(learn):
+    next(learn.model.parameters()).data.mul_(0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_model_that_is_kept_is_the_one_that_scored(size):
+    def run(rank):
+        for changing in (Swap, lambda: On(after_epoch=shrink), lambda: On(after_validate=shrink)):
+            for keeper, more in product(
+                (DistSaveModel(), DistEarlyStopping(restore_best=True)), ([], [ValidateEvery(1)])
+            ):
+                learn = classifier(4, norm=True, cbs=[changer := changing(), keeper, *more])
+                with distributed(learn), caught_warnings() as said:
+                    learn.fit(2)
+                    assert learn.remove_cb(changer).validate()[0] == pytest.approx(keeper.best) and not said
+                learn.remove_cb(keeper)
+
+    run_ranks(size, run)
+
+
+@pytest.mark.parametrize("name", ["hd95", "val_err"])
+def test_a_monitor_whose_direction_is_unknown_is_refused_before_the_first_step(name):
+    learn = scripted(classifier(cbs=DistSaveModel(name)), [3, 1, 2], name)
+    with pytest.raises(ValueError, match=r"comp=np.greater or comp=np.less"):
+        learn.fit(3)
+    assert not learn.recorder.losses
+    learn.remove_cb(DistSaveModel).fit(3, cbs=(saver := DistSaveModel(name, np.less)))
+    assert saver.best_epoch == 1
+
+
+def test_fastais_metrics_all_have_a_direction():
+    lower = [fm.error_rate, fm.mse, fm.rmse, fm.mae, fm.msle, fm.exp_rmspe, fm.HammingLoss(), fm.Perplexity()]
+    higher = [fm.accuracy, fm.top_k_accuracy, fm.accuracy_multi, fm.foreground_acc, fm.FBeta(2)]
+    names = (
+        "F1Score RocAuc APScoreBinary CohenKappa MatthewsCorrCoef Jaccard Dice DiceMulti JaccardCoeff R2Score Recall"
+    )
+    names += " ExplainedVariance PearsonCorrCoef SpearmanCorrCoef BalancedAccuracy CorpusBLEUMetric Precision"
+    higher += [getattr(fm, name)() for name in names.split()]
+    found = [higher_by_name(mk_metric(metric).name) for metric in lower + higher]
+    assert found == [False] * len(lower) + [True] * len(higher)
+
+
+@pytest.mark.parametrize(
+    "other", [lambda: DistSaveModel("train_loss"), lambda: DistSaveModel(at_end=True), SaveModelCallback]
+)
+def test_two_savers_with_one_file_are_refused(other):
+    with pytest.raises(ValueError, match="both have the fname 'model'"):
+        classifier(cbs=[DistSaveModel(), other()]).fit(1)
+    assert not Path("models/model.pth").exists()
+    classifier(cbs=[DistSaveModel(), DistSaveModel(every_epoch=True)]).fit(1)
+    assert sorted(path.name for path in Path("models").iterdir()) == ["model.pth", "model_0.pth"]

@@ -4,6 +4,7 @@ import copy
 import pickle
 from collections import Counter
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -139,7 +140,7 @@ def test_mistakes_are_named_on_every_rank():
 
 def test_trackers_and_csv_logger_take_them():
     class Declares(Metric):
-        higher_is_better, value = {"a": False}, {"a": 1.0, "b": 2.0, "c_mae": 3.0}
+        higher_is_better, value = {"a": False, "b": True}, {"a": 1.0, "b": 2.0, "c_mae": 3.0}
 
     metrics = metric_columns(Declares(), ["a", "b", "c_mae"])
     metrics += metric_columns(ValueMetric(lambda: torch.ones(2), "mae"), ["x", "y"])
@@ -156,7 +157,7 @@ def test_a_whole_dict_shows_no_tensor_and_a_tracker_names_the_cure(capsys):
     scripted(classifier(quiet=False, cbs=DistEarlyStopping()), [value], "det").fit(1)
     assert "{'map': 0.1, 'per_class': [0.5, 1.0]}" in capsys.readouterr().out
     with pytest.raises(TypeError, match=r"is a dict.*metric_columns\(metric, \['map', 'per_class'\]\)"):
-        scripted(classifier(cbs=DistEarlyStopping("det")), [value], "det").fit(1)
+        scripted(classifier(cbs=DistEarlyStopping("det", np.greater)), [value], "det").fit(1)
 
 
 @pytest.mark.parametrize("twin", [copy.deepcopy, lambda metrics: pickle.loads(pickle.dumps(metrics))])

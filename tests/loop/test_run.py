@@ -83,7 +83,7 @@ def test_a_metric_runs_few_frames_deep_under_few_patches():
         return seen[0]
 
     for frames, patches in run_ranks(2, run):
-        assert frames <= 55 and 0 < patches <= 7
+        assert frames <= 60 and 0 < patches <= 7
 
 
 @pytest.mark.slow

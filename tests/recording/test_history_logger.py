@@ -16,6 +16,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
+from learners import caught_warnings
 import torch
 from applications import seeded
 from fastai.callback.core import CancelFitException
@@ -31,7 +32,16 @@ from hypothesis import strategies as st
 from learners import Fixed, On, classifier, raising, scripted, table
 from scipy.sparse import csr_matrix
 
-from fastai_distmetrics.all import GatherMetrics, HistoryError, HistoryLogger, PeakMem, RankZero, read_history
+from fastai_distmetrics.all import (
+    DistSaveModel,
+    EpochTimer,
+    GatherMetrics,
+    HistoryError,
+    HistoryLogger,
+    PeakMem,
+    RankZero,
+    read_history,
+)
 from fastai_distmetrics.recording.store import Fit, HistoryFile
 
 FILE = Path("history.csv")
@@ -290,7 +300,7 @@ def test_a_failed_write_goes_out_with_the_next(failing):
         fsync(fd)
 
     learn.add_cb(On(after_epoch=lambda learn: on_disk.append(len(read_history(FILE)) if FILE.exists() else 0)))
-    with mock.patch("os.fsync", flaky), pytest.warns(UserWarning, match="No space left.*next write"):
+    with mock.patch("os.fsync", flaky), pytest.warns(UserWarning, match="No space left.*try again"):
         learn.fit(4)
     assert [n == epoch + 1 for epoch, n in enumerate(on_disk)] == [epoch not in failing for epoch in range(4)]
     assert read_history(FILE).equals(learn.history_logger.df) and not list(Path().glob(".*.tmp"))
@@ -317,7 +327,7 @@ def test_it_appends_to_csvloggers_file_and_to_one_a_spreadsheet_saved():
     df = read_history(FILE)
     assert list(df.fit) == [0, 1, 1, 2] and list(df.valid_loss[1:3]) == [row["valid_loss"] for row in table(old)]
     saved = df.to_csv(sep=";", decimal=",", index=False, lineterminator="\r\n")
-    FILE.write_bytes(("My run\r\n" + saved).encode("utf-16"))
+    FILE.write_bytes(("My run\r\n" + saved).encode("utf-8-sig"))
     logged().fit(1)
     assert read_history(FILE)[:4].equals(df) and len(pd.read_csv(FILE)) == 5
     assert Path("history.csv.aside").read_text() == "My run\n"
@@ -364,12 +374,49 @@ def test_no_container_is_cut_to_text():
 
 
 @pytest.mark.parametrize("wrap", [lambda cb: cb, RankZero])
-@pytest.mark.parametrize(("fname", "n_warnings"), [("history.csv", 1), ("logs/../history.csv", 1), ("log.csv", 0)])
-def test_a_csv_logger_on_the_same_file_is_named_once_before_training(wrap, fname, n_warnings, recwarn):
+@pytest.mark.parametrize("fname", ["history.csv", "logs/../history.csv"])
+def test_a_csv_logger_on_the_same_file_is_refused_before_it_empties_that(wrap, fname):
     Path("logs").mkdir()
-    seen = []
-    count = On(before_train=lambda learn: seen.append(sum("CSVLogger('log.csv')" in str(w.message) for w in recwarn)))
-    learn = classifier(4, cbs=[HistoryLogger(), wrap(CSVLogger(fname)), count])
+    learn = classifier(4, cbs=[HistoryLogger(), wrap(CSVLogger("log.csv"))])
     learn.fit(1)
-    learn.fit(1)
-    assert seen == [n_warnings] * 2
+    before = FILE.read_bytes()
+    learn.add_cb(wrap(CSVLogger(fname))).validate()
+    with pytest.raises(ValueError, match="would both write"):
+        learn.fit(1)
+    assert FILE.read_bytes() == before
+
+
+def test_a_file_that_it_cannot_read_is_refused_before_training():
+    FILE.write_bytes("epoch,потери\n0,0.5\n".encode("cp1251"))
+    with pytest.raises(HistoryError, match="UTF-8"):
+        (learn := logged()).fit(1)
+    assert not learn.recorder.losses and read_history(FILE, encoding="cp1251")["потери"][0] == 0.5
+
+
+@pytest.mark.slow
+def test_rows_that_stay_unwritten_raise_on_all_ranks_once_the_model_is_safe():
+    def run(rank):
+        learn = classifier(cbs=[HistoryLogger(), saver := DistSaveModel(comp=np.greater)])
+        with distributed(learn), caught_warnings():
+            with mock.patch.object(HistoryFile, "add", side_effect=OSError("full")):
+                with pytest.raises(OSError, match=r"could not write 3 row\(s\)"):
+                    learn.fit(3)
+            assert learn.validate()[0] == pytest.approx(saver.best)
+            learn.fit(1)
+        assert list(read_history(FILE).fit) == [0, 0, 0, 1]
+
+    run_ranks(2, run)
+
+
+def test_the_profilers_frames_join_the_history():
+    logged().fit(1)
+    learn = logged().add_cbs([PeakMem(), EpochTimer()])
+    learn.metrics = accuracy
+    learn.fit(2), learn.fit(1)
+    for frame in (learn.peak_mem.df, learn.epoch_timer.df):
+        joined = frame.merge(read_history(FILE), on=["fit", "epoch"])
+        assert len(joined) == len(frame) and sorted(set(zip(frame.fit, frame.epoch, strict=True))) == [
+            (1, 0),
+            (1, 1),
+            (2, 0),
+        ]

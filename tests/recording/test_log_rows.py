@@ -26,25 +26,28 @@ def test_a_row_is_flat_and_holds_only_numbers():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("others", [[], [GatherMetrics], [GatherMetrics, DistEarlyStopping]])
-def test_it_works_on_every_rank_or_on_rank_0_alone_and_a_failure_warns(others):
+def test_it_works_on_every_rank_or_on_rank_0_alone_and_no_row_is_lost(others):
     def run(rank):
         outcomes = []
         for is_added in (True, rank == 0):
             rows = []
 
             def flaky(row, rows=rows):
-                if row["epoch"] == 1:
+                if learn.epoch == 1:  # noqa: B023
                     raise ConnectionError("the server is down")
                 rows.append(row["valid_loss"])
 
             learn = classifier(cbs=[*others, *[LogRows(flaky)] * is_added])
             with distributed(learn), caught_warnings() as said:
                 learn.fit(3)
-            assert rows == [row["valid_loss"] for row in table(learn)[::2]] * (rank == 0)
+            assert rows == [row["valid_loss"] for row in table(learn)] * (rank == 0)
             outcomes.append(said)
+            learn = classifier(cbs=[*others, *[LogRows(lambda row: 1 / 0)] * is_added])
+            with distributed(learn), caught_warnings(), pytest.raises(OSError, match=r"could not log 2 row\(s\)"):
+                learn.fit(2)
         return outcomes
 
-    warning = "LogRows could not log the row of epoch 1: ConnectionError: the server is down"
+    warning = "LogRows could not log the row of epoch 1, and will try again: ConnectionError: the server is down"
     assert run_ranks(2, run) == [[[warning]] * 2, [[]] * 2]
 
 
@@ -70,7 +73,8 @@ def test_safe_names_lose_no_value(tmp_path):
     cells = {name: 100 + i for i, name in enumerate(odd)}
     with caught_warnings() as said:
         classifier(4, cbs=[Fixed(**cells), LogRows(like_mlflow(tmp_path / "safe"), safe_names=True)]).fit(2)
-        classifier(4, cbs=[Fixed(**cells), LogRows(like_mlflow(tmp_path / "as_is"))]).fit(1)
+        with pytest.raises(OSError, match="pass safe_names=True"):
+            classifier(4, cbs=[Fixed(**cells), LogRows(like_mlflow(tmp_path / "as_is"))]).fit(1)
     files = [path for path in (tmp_path / "safe").rglob("*") if path.is_file()]
     logged = {path.relative_to(tmp_path / "safe").as_posix(): path.read_text().split() for path in files}
     assert len(logged) == len(cells) + 4 and all([str(value)] * 2 in logged.values() for value in cells.values())

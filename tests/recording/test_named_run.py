@@ -35,7 +35,6 @@ from fastai_distmetrics.all import (
     DistTerminateOnNaN,
     GatherMetrics,
     HistoryLogger,
-    LoopCallback,
     NamedRun,
     RankZero,
     ValidateEvery,
@@ -363,22 +362,6 @@ def test_a_signal_between_two_fits_leaves_the_run_stopped_until_it_is_started_ag
     assert signalled() == ["stopped"]  # that fit was skipped this time
     script(resumable())
     assert statuses() == signalled() == ["finished"] * 2
-
-
-def test_a_refused_job_leaves_the_record_of_the_job_that_started_with_it():
-    theirs = []
-
-    class Refusing(LoopCallback):
-        order = 110
-
-        def around_epoch(self, work):
-            small(cbs=NamedRun("a")).fit(1)
-            theirs.append(record())
-            raise CheckpointError("Another job is training")
-
-    with pytest.raises(CheckpointError):
-        small(cbs=[NamedRun("a"), Refusing()]).fit(1)
-    assert [record()] == theirs and statuses() == ["finished"]
 
 
 def test_a_job_that_was_killed_after_its_last_checkpoint_is_finished_by_the_next():

@@ -65,8 +65,8 @@ def test_a_history_with_steps_and_no_epochs_is_drawn_by_step():
     ours = pd.DataFrame({"epoch": [0, 1], "step": [3, 6], "a - loss": 1.0})
     (ax,) = plot_history(steps, ours).axes
     assert ax.get_xlabel() == "step" and [list(line.get_xdata()) for line in ax.lines] == [[4, 8], [3, 6]]
-    with pytest.warns(UserWarning, match=r"\['run 2'\] only epochs"):
-        assert plot_history(steps, ours.drop(columns="step")).axes[0].get_xlabel() == "epoch or step"
+    with pytest.raises(ValueError, match=r"\['run 2'\] only epochs"):
+        plot_history(steps, ours.drop(columns="step"))
 
 
 @pytest.mark.slow
@@ -89,3 +89,12 @@ def launched_and_plotted(train):
     return [list(figure.axes[0].lines[0].get_ydata()) for figure in figures], list(
         read_history("history.csv").valid_loss
     )
+
+
+def test_a_new_models_rows_are_a_line_of_their_own():
+    first, second = classifier(), classifier()
+    for learn, n_epochs in ((first, 2), (second, 1), (first, 1), (second, 3)):
+        learn.fit(n_epochs, cbs=HistoryLogger())
+    for source in ("history.csv", read_history("history.csv")):
+        (ax,) = plot_history(source, columns="valid_loss").axes
+        assert [list(line.get_xdata()) for line in ax.lines] == [[0, 1, 2], [0, 1, 2, 3]]

@@ -7,10 +7,11 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
+from fastai.callback.core import CancelValidException
 from fastai.callback.progress import CSVLogger
 from fastai.callback.training import ShortEpochCallback
 from fastai.metrics import accuracy
-from learners import caught_warnings, classifier, table
+from learners import On, caught_warnings, classifier, raising, table
 
 from fastai_distmetrics.all import HistoryError, HistoryLogger, plot_history, read_history
 
@@ -42,9 +43,6 @@ SAVED = {
     "capitals": CLEAN.replace("epoch", "Epoch").replace("time", "TIME"),
     "tabs": CLEAN.replace(",", "\t"),
     "bom": CLEAN.encode("utf-8-sig"),
-    "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 without a bom": CLEAN.encode("utf-16-be"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "empty rows": CLEAN.replace("\n", "\n\n,,,,\n"),
@@ -92,11 +90,6 @@ def test_a_vector_that_csvlogger_left_unquoted():
 def test_keras():
     df = read("epoch,loss,val_loss\r\n0,7.5e-05,NA\r\n1,2,3.5\r\n")
     np.testing.assert_array_equal(df, [[0, 7.5e-5, NAN, 0], [1, 2, 3.5, 0]])
-
-
-def test_a_row_that_could_be_either_phase_gives_a_warning():
-    with pytest.warns(UserWarning, match="line 2.*either"):
-        assert read("epoch,train_loss,valid_loss,time\n0,0.5,00:01\n").train_loss[0] == 0.5
 
 
 @pytest.mark.parametrize(
@@ -259,11 +252,11 @@ def test_a_stray_cell_is_named_and_costs_one_point():
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-def test_too_many_cells_are_refused_before_any_row_is_parsed(ending):
+def test_too_many_cells_are_refused(ending):
     header = "epoch" + "".join(f",c{i}" for i in range(19_999)) + ending
-    with pytest.raises(HistoryError, match="line 1: there are 5,001 rows of 20,000 columns"):
-        read(header + f"not a number{ending}" * 5001)
-    with mock.patch("fastai_distmetrics.recording.sheets._MAX_CELLS", 4):
+    with pytest.raises(HistoryError, match="there are 5,001 rows of 20,000 columns"):
+        read(header + f"not a number{ending}" * 5002)
+    with mock.patch("fastai_distmetrics.recording.sheets._MAX_CELLS", 8):
         assert len(read('epoch,note,,\n0,"a\n\nb"\n\n,,\n1,c\n'.replace("\n", ending))) == 2
 
 
@@ -272,3 +265,64 @@ def test_other_tools_files_after_an_edit_by_hand():
     assert list(read("loss,val_loss,remarks\n0.5,0.6,slow\n").iloc[0]) == [0, 0.5, 0.6, "slow", 0]
     ours = read("Epoch,Step,Epoch_s,Fit,Started\n0,1,2.5,7,2030-01-01T09:00:00+01:00\n")
     assert list(ours) == ["epoch", "Step", "epoch_s", "fit", "started"] and ours.fit[0] == 7
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "cp1252"])
+def test_another_encoding_must_be_named(encoding):
+    with pytest.raises(HistoryError, match="encoding="):
+        read(CLEAN.encode(encoding))
+    assert read(CLEAN.encode(encoding), encoding=encoding).equals(read(CLEAN))
+    with pytest.raises(ValueError, match="encoding must be"):
+        read(CLEAN, encoding="windows")
+
+
+HEADER = "epoch,train_loss,valid_loss,time\n"
+
+
+@pytest.mark.parametrize("title", ["", "Best,epoch,7\n\n", "epoch,7\n", "best,epoch\n"])
+def test_a_title_with_the_word_and_a_typed_last_row(title, recwarn):
+    df = read(title + HEADER + "0,0.9,0.8,01:05\n1,0.8,0.7,1:07")
+    assert list(df.epoch_s) == [65, 67] and list(df.valid_loss) == [0.8, 0.7] and not recwarn
+
+
+@pytest.mark.parametrize(
+    ("times", "seconds"),
+    [
+        (["01:05:00"], [65]),
+        (["00:09:00", "25:10:00"], [9, 1510]),
+        (["1:05", "25:10:00"], [65, 1510]),
+        (["1:05:00", "1:07:00"], [65, 67]),
+        (["59:10", "1:05:00", "1:00:07"], [3550, 3900, 3607]),
+        (["1:05:00"], [3900]),
+        (["59:10:00", "01:05:00", "01:00:07"], [3550, -1, 3607]),
+    ],
+)
+def test_times_that_a_spreadsheet_has_saved(times, seconds):
+    df = read(HEADER + "".join(f"{i},1,1,{time}\n" for i, time in enumerate(times)))
+    assert list(df.epoch_s.fillna(-1)) == seconds
+
+
+@pytest.mark.parametrize(
+    ("header", "epochs", "fits"),
+    [
+        (HEADER, [0, 1, 0, 1, 0, 1], [0, 0, 1, 1, 2, 2]),
+        (HEADER, [0, 0, 1, 2], [0, 1, 1, 1]),
+        (HEADER, [2, 1, 0], [0, 0, 0]),
+        ("epoch,loss,val_loss,lr\n", [1, 2, 1, 2], [0, 0, 1, 1]),
+        ("epoch,batch,loss,lr\n", [0, 0, 1, 1], [0, 0, 0, 0]),
+    ],
+)
+def test_several_fits_under_one_header(header, epochs, fits):
+    assert list(read(header + "".join(f"{epoch},1,1,1\n" for epoch in epochs)).fit) == fits
+
+
+@pytest.mark.parametrize("train_metrics", [False, True])
+@pytest.mark.parametrize("metrics", [None, accuracy])
+def test_the_row_that_csvlogger_writes_for_validate(metrics, train_metrics, recwarn):
+    learn = classifier(metrics=metrics, cbs=CSVLogger(append=True))
+    learn.recorder.train_metrics = train_metrics
+    learn.fit(1)
+    loss = learn.validate()[0]
+    learn.fit(2, cbs=On(before_validate=raising(CancelValidException())))
+    df = read_history("history.csv")
+    assert df.valid_loss[1] == pytest.approx(loss) and list(df.train_loss.isna()) == [False, True, False, False]

@@ -108,16 +108,16 @@ def test_a_damaged_run_does_not_hide_the_others():
     assert {text.split("'")[1] for text in said} == {path.name for path in Path("runs").iterdir()} - {"good"}
 
 
-def test_the_record_of_0_3_is_read_and_its_run_goes_on():
+def test_the_record_of_0_3_is_read_and_its_run_is_not_overwritten():
     folder = Path("runs/dropout=0.1,fold=2")
     folder.mkdir(parents=True)
     shutil.copy(FIXTURE, folder)
     with caught_warnings():
         row = read_runs("runs").iloc[0]
     assert list(row[:5]) == ["dropout=0.1,fold=2", 2, 0.1, "finished", 6] and row.seconds > 0
-    classifier(cbs=[NamedRun(fold=2, dropout=0.1), HistoryLogger()]).fit(1)
-    assert json.loads((folder / "run.json").read_text()).keys() >= json.loads(FIXTURE.read_text()).keys()
-    assert len(read_runs("runs")) == 1
+    with pytest.raises(ValueError, match="optimizer was 'Adam' and is 'SGD'"):
+        classifier(cbs=[NamedRun(fold=2, dropout=0.1), HistoryLogger()]).fit(1)
+    assert (folder / "run.json").read_bytes() == FIXTURE.read_bytes()
 
 
 def lines(*args, **kwargs):
@@ -135,12 +135,12 @@ def test_the_plot_overlays_runs_or_draws_each_groups_mean_and_spread():
     assert lines("runs")[1] == {"a": [1, 2, 9], "b": [3, 6], "c": [7, 8]}
     assert list(lines(table[table.name != "a"].sort_values("valid_loss", ascending=False))[1]) == ["c", "b"]
     assert list(lines(table, by=["wd", "status"])[1]) == [
-        "wd=None, status=finished (mean ± sd, 2 runs)",
+        "wd=None, status=finished (mean ± sd, 1 to 2 runs)",
         "wd=0.5, status=finished (1 run)",
     ]
 
     ax, means = lines("runs", by="epochs")
-    assert means == {"epochs=3 (mean ± sd, 2 runs)": [2, 4, 9], "epochs=2 (1 run)": [7, 8]}
+    assert means == {"epochs=3 (mean ± sd, 1 to 2 runs)": [2, 4, 9], "epochs=2 (1 run)": [7, 8]}
     assert ax.get_title() == "valid_loss"
     x, y = ax.collections[0].get_paths()[0].vertices.T
     spread = np.std([2, 6], ddof=1)

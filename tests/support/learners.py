@@ -75,6 +75,8 @@ def caught_warnings():
 class Trail(Metric):
     """A user's metric that no merge can get right: it depends on every batch, and on their order."""
 
+    higher_is_better = True
+
     def reset(self):
         self.total = 0.0
 

@@ -49,7 +49,7 @@ def halves(model):
 def hide_seed(seed):
     """Make the generators look unseeded, so that a start with other first weights is still the same run."""
     torch.manual_seed(2**50 + seed)
-    np.random.rand()
+    np.random.seed([np.random.randint(2**31), 0])  # from a list, it cannot be told from no seed
 
 
 def noisy_learner(path, cbs=(), seed=0, n=46, bs=4, width=8, workers=0, first=0, train=None, **kwargs):
