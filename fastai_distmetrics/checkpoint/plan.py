@@ -104,6 +104,8 @@ def other_run(
     ways = [f"If this is another run, {advice_on_naming(learn)}.", "To go on with the saved run, undo the change."]
     if not any(name.startswith(SHAPE) for name in found):
         ways.append("If you meant it, pass DistCheckpoint(strict=False), which keeps what has been trained.")
+    if any(HYPERS["lr"] in name for name in found):
+        ways.append("If lr_find has chosen the rate, seed the script, or write that rate down.")
     if any(" batch" in name and name != BATCH_SIZE for name in found):
         ways.append("If nothing was edited, training changes something that is not saved: keep that on a callback.")
     ways.append("To start afresh, pass DistCheckpoint(resume=False) once.")

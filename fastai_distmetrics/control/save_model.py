@@ -93,6 +93,10 @@ class DistSaveModel(Tracker):
                 patched(self, _spare=self.until_run_ends(closing(SpareCopy(self._path_of(self.fname)))))
             )
 
+    def _require_direction(self) -> None:
+        if not self.every_epoch:
+            super()._require_direction()
+
     def _require_own_file(self) -> None:
         path, idle = self._path_of(self.fname).resolve(), _added_by_wandb(self.learn)
         for cb in with_members(self.learn.cbs):

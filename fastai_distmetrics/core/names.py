@@ -64,11 +64,11 @@ def ends_like_an_error(name: str) -> bool:
     return any(_LOWER.search(form) for form in (name.lower(), _as_words(name)))
 
 # %% ../../nbs/api/core/names.ipynb #820524ce
-_SCORES = "accuracy score dice auc auroc auprc precision recall jaccard kappa corr(coef|elation)? explained_?variance"
-_SCORE_WORDS = "b?acc f[0-9]+ f_?beta top_?([0-9]+|k) m?iou m?ap[0-9]* mcc r2 pearsonr? spearmanr? psnr ssim"
-_SCORE_WORDS += " ndcg mrr hits?"
-_SCORES += " sensitivity specificity bleu rouge"
-_HIGHER = re.compile(rf"{'|'.join(_SCORES.split())}|(^|_)({'|'.join(_SCORE_WORDS.split())})(_|$)")
+_SCORES = """accuracy b?acc score f[0-9]+ f_?beta f1score dice m?iou jaccard auc auroc auprc rocauc m?ap[0-9]* precision
+recall sensitivity specificity top_?([0-9]+|k) hits? kappa mcc corr(coef|elation)? pearsonr? spearmanr? r2
+explained_?variance psnr ssim ndcg mrr (corpus)?bleu rouge"""
+_FAULTS = "err errs miss(es)? cost fpr fnr gap drop hd[0-9]*"  # beside a score's word, they leave the direction open
+_HIGHER, _FAULT = (re.compile(rf"(^|_)({'|'.join(words.split())})(_|$)") for words in (_SCORES, _FAULTS))
 
 
 def higher_by_name(name: str) -> bool | None:
@@ -76,6 +76,6 @@ def higher_by_name(name: str) -> bool | None:
     if "loss" in name.lower() or "error" in name.lower() or ends_like_an_error(name):
         return False
     words = _as_words(name)
-    is_of_an_error = any(_LOWER.search(word) or word == "err" for word in words.split("_"))  # as `mae_score` is
+    is_of_an_error = _FAULT.search(words) or any(map(_LOWER.search, words.split("_")))  # as `mae_score` is
     is_a_score = _HIGHER.search(words) or _HIGHER.search(name.lower())
     return True if is_a_score and not is_of_an_error else None

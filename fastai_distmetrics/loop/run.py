@@ -153,7 +153,8 @@ class Run:
         unwritten = (ranks_of(self.learn) if is_logged else Ranks()).gather("ending a fit", self.unwritten)
         for ending in self.endings:
             ending()
-        if problems := [problem for of_rank in unwritten for problem in of_rank]:
+        problems = [problem for of_rank in unwritten for problem in of_rank]
+        if problems and not get_own(self.learn, "_n_fits_to_come"):  # which would try again
             raise OSError(f"The fit has ended, and its model is safe. But {' '.join(problems)}")
 
     def _take_off_ddp(self, error: type | None, *details: object) -> None:

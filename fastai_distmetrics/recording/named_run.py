@@ -130,7 +130,7 @@ class NamedRun(LoopCallback):
     def _check_folder(self) -> None:
         _require_files_inside(self.learn, self.run_path)
         checkpoints = [cb for cb in self.learn.cbs if hasattr(type(cb), "judges_the_run")]
-        if not checkpoints:  # whose own lock comes first
+        if not checkpoints:  # a checkpoint's lock has the better message, so ours then waits for `_open_record`
             self._lock()
         record = self._existing_record()
         if record is None or any(cb.judges_the_run() for cb in checkpoints):
@@ -138,7 +138,8 @@ class NamedRun(LoopCallback):
         if why := why_another_run(self.learn, record):
             raise ValueError(
                 f"This fit would overwrite the run in {self.run_path}, which is another: {why}. For a new run, add "
-                "what differs to NamedRun's params, or give it another name. To replace that one, delete its folder."
+                "what differs to NamedRun's params, or give it another name; to start that from this run's model, load "
+                "it before adding the NamedRun. To replace the run, delete its folder."
             )
 
     def _lock(self) -> None:
@@ -205,7 +206,7 @@ class NamedRun(LoopCallback):
     def around_step(self, work: Step) -> None:
         work()
         if self._fit is not None and self._fit.is_training and self.phase == Kind.TRAIN:
-            self._fit.note_progress(only_if_kept=True)
+            self._fit.note_progress(only_if_better=True)
 
 # %% ../../nbs/api/recording/named_run.ipynb #f8b2d00b
 class _Place(NamedTuple):

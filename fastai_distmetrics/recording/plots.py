@@ -185,7 +185,10 @@ class _Curves:
         epochs = numbers["epoch"].bfill().ffill() if "epoch" in numbers else numbers.index.to_numpy(float)
         fit_codes = pd.factorize(frame["fit"])[0] if "fit" in frame else 0
         numbers = numbers.assign(epoch=epochs, fit=fit_codes)
-        # Keras appends a further fit with no new header, so it shows only in epochs that go back.
+        if "started" in frame:  # ours, whose fits are certain, in whatever order a spreadsheet has left the rows
+            numbers = numbers.assign(fit=frame["fit"].to_numpy() if "fit" in frame else 0)
+            numbers = numbers.sort_values([name for name in ("epoch", "step") if name in numbers], kind="stable")
+        # In any other table, a further fit may show only in epochs that go back.
         goes_back = numbers.groupby("fit")["epoch"].diff() < 0
         restarts = goes_back.groupby(numbers["fit"]).cumsum().rename("restart")
 
@@ -262,7 +265,8 @@ def _what_is_drawn(group: _Curves, panels: list[_Panel]) -> str:
     assert group.n_runs is not None
     counts = group.n_runs.filter([name for panel in panels for name in panel.columns]).to_numpy()
     fewest, most = counts[counts > 0].min(initial=counts.max(initial=0)), counts.max(initial=0)
-    return f"{most} run" if most < 2 else f"mean ± sd, {f'{fewest} to ' * int(fewest < most)}{most} runs"
+    how_many = f"{fewest} to {most}" if fewest < most else most
+    return f"{most} run" if most < 2 else f"mean ± sd, {how_many} runs"
 
 
 def _listed(argument: str, names: str | Iterable[str]) -> list[str]:

@@ -13,15 +13,14 @@ import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
-from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner
 
-from fastai_distmetrics.core.patching import get_own
+from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.loop.outcome import FitState, total_steps
 from fastai_distmetrics.loop.roster import loads_at_the_end, settings_of_fit
@@ -55,20 +54,18 @@ def _own_logger(learn: Learner) -> HistoryLogger | None:
     return next((cb for cb in callbacks_of(learn, HistoryLogger) if cb._path().resolve().is_relative_to(folder)), None)
 
 
-def _keepers(learn: Learner) -> list[Any]:
-    "The callbacks that end a fit by loading its best model. That of the last one stays."
-    cbs = sorted(learn.cbs, key=attrgetter("order"))
-    return [cb for cb in cbs if loads_at_the_end(cb) or (isinstance(cb, RowCallback) and cb.keeps_best_model)]
+def _keeper(learn: Learner) -> Any:
+    "The callback whose best model the run keeps: the last that saves one, or else the last that restores one."
+    keepers = [cb for cb in learn.cbs if loads_at_the_end(cb) or (isinstance(cb, RowCallback) and cb.keeps_best_model)]
+    return max(reversed(keepers), key=lambda cb: (_saves(cb), cb.order), default=None)
 
 
-def _kept_by(keepers: list[Any]) -> Kept | None:
-    for cb in reversed(keepers):
-        best = get_own(cb, "best")
-        if best is not None and math.isfinite(best):
-            return Kept(
-                cb.monitor, float(best), get_own(cb, "best_epoch"), get_own(cb, "best_step"), not cb.reset_on_fit
-            )
-    return None
+def _saves(keeper: Any) -> bool:
+    return get_own(keeper, "fname") is not None
+
+
+def _best_of(keeper: Any) -> tuple[Any, ...]:
+    return tuple(get_own(keeper, name) for name in ("best", "best_epoch", "best_step"))
 
 
 def _directions(learn: Learner) -> dict[str, bool]:
@@ -109,9 +106,7 @@ def why_another_run(learn: Learner, record: RunRecord) -> str:
     "What shows that this fit would overwrite another run, if anything does. More or fewer epochs are the same run."
     count = _count_of(learn, record)
     if count.n_fits:
-        return "another job or learner has started it over since this learner's last fit" * (
-            count.start != record.start
-        )
+        return "" if count.start == record.start else "a learner has started it over since this one's last fit"
     if not any(fit.epochs_done or fit.kept for fit in record.fits):
         return ""
     was, now = record.fits[0].settings, _settings(learn)
@@ -137,12 +132,12 @@ class RecordedFit:
         self.record = record
         self.folder = Path(learn.path).absolute()
         self.entry = FitEntry(_settings(learn), Status.RUNNING, is_followed=bool(get_own(learn, "_n_fits_to_come")))
-        self._keepers = _keepers(learn)
+        self._keeper, self._best_seen = _keeper(learn), cast(Any, None)
+        self._since: int | None = None  # for `Kept`
         self.is_training = False
         self._count = _count_of(learn, record)
         self._count.start = record.start
         self._clock = time.perf_counter()
-        self._file_seen = self._file_now()  # as this fit has last read or written it
         self._finished: FitEntry | None = None  # the entry that this fit has turned to finished
         self._number = min(self._count.n_fits, len(record.fits))
         if self._count.is_interrupted and self._number > 0 and self._is_like(self._number - 1):
@@ -167,21 +162,45 @@ class RecordedFit:
             record.start = self._count.start = uuid.uuid4().hex
             with suppress(OSError, HistoryError):
                 record.earlier_fits = HistoryFile(self.folder / record.history).marks()
+        if self._keeper is not None:
+            self._start_keeping(is_resumed=self.learn.epoch > 0 or self.learn.train_iter > 0)
         record.fits[self._number :] = [self.entry]
         self.is_training = True
         self.note_progress()
 
-    def note_progress(self, only_if_kept: bool = False) -> None:
-        "Call it after an epoch, or with `only_if_kept` after a step, whose validation may have saved a model."
-        if not only_if_kept or _kept_by(self._keepers) != self.entry.kept:
+    def _start_keeping(self, is_resumed: bool) -> None:
+        "Until this fit has a better row, an earlier fit's model is still in the file."
+        keeper, fits = self._keeper, self.record.fits
+        earlier = fits[self._number - 1].kept if self._number else None
+        self._since = earlier.since if earlier is not None and not keeper.reset_on_fit else None
+        self.entry.kept = earlier if _saves(keeper) or not keeper.reset_on_fit else None
+        best, epoch, step = _best_of(keeper)
+        if is_resumed and best is not None and math.isfinite(best):  # the checkpoint may be older than the record
+            noted = [kept for kept in (earlier, *(fit.kept for fit in fits[self._number :][:1])) if kept]
+            found = Kept(keeper.monitor, float(best), epoch, step, since=self._since)
+            self.entry.kept = next((kept for kept in reversed(noted) if kept.value == best), found)
+        set_own(keeper, new_best=False)
+
+    def note_progress(self, only_if_better: bool = False) -> None:
+        "Call it after an epoch, or with `only_if_better` after a step, whose validation may have saved a model."
+        if self._has_new_best() or not only_if_better:
             self._describe()
             self._write()
 
+    def _has_new_best(self) -> bool:
+        keeper = self._keeper
+        return keeper is not None and bool(get_own(keeper, "new_best")) and _best_of(keeper) != self._best_seen
+
     def _describe(self) -> None:
         entry, logger = self.entry, _own_logger(self.learn)
-        entry.kept, entry.total_steps = _kept_by(self._keepers), total_steps(self.learn)
+        entry.total_steps = total_steps(self.learn)
         if logger is not None and logger._fits and logger._fits[-1].has_rows:
             entry.fit = logger._fits[-1].number
+        if self._has_new_best():
+            best, epoch, step = self._best_seen = _best_of(self._keeper)
+            epoch = self.learn.epoch if epoch is None else epoch  # fastai's does not say
+            since = entry.fit if self._since is None else self._since
+            entry.kept = Kept(self._keeper.monitor, float(best), epoch, step, entry.fit, since)
 
     def end(self, state: FitState, error: BaseException | None) -> None:
         entry = self.entry
@@ -196,6 +215,8 @@ class RecordedFit:
             self._finished = entry
         if self.is_training:
             self._describe()
+            if error is not None and self._keeper is not None and not _saves(self._keeper):  # it has restored nothing
+                entry.kept = None
             self._write()
         elif self._count.is_interrupted:  # a cell that is run again skips its finished fits, or a stop cancels this one
             self._finish_if_skipped()
@@ -237,19 +258,10 @@ class RecordedFit:
             self._finished.status = Status.STOPPED
             self._write()
 
-    def _file_now(self) -> bytes | None:
-        try:
-            return (self.folder / RECORD_NAME).read_bytes()
-        except OSError:
-            return None
-
     def _write(self) -> None:
         "A full disk must not end the training, nor hide the exception that has ended it."
-        if not self.is_training and self._file_now() != self._file_seen:
-            return  # another job is training this run, as when this one has waited for its checkpoint and been refused
         try:
             self.record.write(self.folder)
-            self._file_seen = self._file_now()
         except OSError as error:
             problem = f"NamedRun could not update {self.folder / RECORD_NAME} ({error})"
             warn_once(self.learn, "run record", f"{problem}, so read_runs may show an old status for this run.")

@@ -47,9 +47,10 @@ class Kept:
 
     monitor: str
     value: float
-    epoch: int | None = None  # fastai's tracker does not say
+    epoch: int | None = None  # `None` if only the value is known
     step: int | None = None
-    spans_fits: bool = False  # whether it may be an earlier fit's
+    fit: int | None = None  # as the history numbers it, if that is a `HistoryLogger`'s
+    since: int | None = None  # the first fit whose rows it was chosen from
 
 
 @dataclass
@@ -109,8 +110,12 @@ class RunRecord:
     writer: Writer | None = None
 
     @property
+    def reached_fits(self) -> list[FitEntry]:
+        return self.fits[: self.n_reached]
+
+    @property
     def status(self) -> Status:
-        last = self.fits[: self.n_reached][-1] if self.fits else None
+        last = self.reached_fits[-1] if self.fits else None
         is_between_fits = last is not None and last.is_followed and last.status == Status.FINISHED
         return Status.RUNNING if last is None or is_between_fits else Status(last.status)
 

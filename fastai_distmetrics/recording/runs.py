@@ -22,15 +22,7 @@ import pandas as pd
 
 from fastai_distmetrics.core.arguments import ArgumentError, file_name, function, optional, text
 from fastai_distmetrics.core.names import higher_by_name, unique
-from fastai_distmetrics.recording.run_record import (
-    RECORD_NAME,
-    FitEntry,
-    Kept,
-    RecordError,
-    RunRecord,
-    Status,
-    read_record,
-)
+from fastai_distmetrics.recording.run_record import RECORD_NAME, Kept, RecordError, RunRecord, Status, read_record
 from fastai_distmetrics.recording.sheets import HistoryError
 from fastai_distmetrics.recording.store import HistoryFile
 from fastai_distmetrics.recording.tables import Record, as_frame, ordered
@@ -65,12 +57,8 @@ class SavedRun:
         except (HistoryError, OSError) as error:
             warnings.warn(f"The history of the run {folder.name!r} is left out: {error}.", stacklevel=4)
             rows = []
-        beyond = {fit.fit for fit in record.fits[len(record.fits[: record.n_reached]) :]}
+        beyond = {fit.fit for fit in record.fits[len(record.reached_fits) :]}
         return cls(folder, record, [row for row in rows if type(row["fit"]) is not int or row["fit"] not in beyond])
-
-    @property
-    def fits(self) -> list[FitEntry]:
-        return self.record.fits[: self.record.n_reached]
 
     @property
     def is_killed(self) -> bool:
@@ -80,24 +68,27 @@ class SavedRun:
     def totals(self) -> Record:
         "By the history if there is one, since a fit may have skipped its first epochs."
         epochs = {(str(row["fit"]), row["epoch"]) for row in self.rows}
-        for fit in self.fits:  # a killed one may have rows of an epoch that it has not finished
+        for fit in self.record.reached_fits:  # a killed one may have rows of an epoch that it has not finished
             if fit.status == Status.RUNNING and fit.fit is not None and self.rows[-1:] and self.rows[-1].get("step"):
                 epochs.discard((str(fit.fit), fit.epochs_done))
-        n_epochs = len(epochs) if self.rows else sum(fit.epochs_done for fit in self.fits)
+        n_epochs = len(epochs) if self.rows else sum(fit.epochs_done for fit in self.record.reached_fits)
         times = [row["epoch_s"] for row in self.rows if _is_number(row.get("epoch_s"))]
-        seconds = sum(times or [fit.seconds for fit in self.fits])
+        seconds = sum(times or [fit.seconds for fit in self.record.reached_fits])
         return {"status": self.record.status.value, "epochs": n_epochs, "seconds": float(seconds)}
 
     def chosen_row(self, monitor: str | None, is_higher_better: bool | None = None) -> Record:
         "That of the kept model or else the last; or the best that it could have kept. It is empty if there is none."
-        kept = next((fit.kept for fit in reversed(self.fits) if fit.kept or fit.epochs_done), None)
-        kept_row = {} if kept is None else self._row_of(kept)
-        if monitor is None or (kept and kept_row and monitor == kept.monitor and is_higher_better is None):
-            return kept_row or (self.rows[-1] if self.rows else {})
-        trained = [row for row in self.rows if row.get("train_loss", 0) is not None] or self.rows
-        fit = (kept_row or trained[-1])["fit"] if trained else None  # each fit's saver overwrites the earlier model
-        rows = [row for row in self.rows if _is_number(row.get(monitor))]
-        rows = [row for row in rows if row["fit"] == fit or (kept and kept.spans_fits)]
+        if not self.rows:
+            return {}
+        kept = next((fit.kept for fit in reversed(self.record.reached_fits) if fit.kept or fit.epochs_done), None)
+        trained = [row for row in self.rows if row.get("train_loss", 0) is not None]  # and not from `validate()`
+        usual = (kept and self._row_of(kept)) or (trained or self.rows)[-1]
+        if monitor is None or (kept and monitor == kept.monitor and is_higher_better is None):
+            return usual
+        fits = [usual["fit"]]  # each fit's saver overwrites the earlier model, unless it goes on from that
+        if kept and kept.since is not None:
+            fits = list(range(kept.since, 1 + max(fit.fit or 0 for fit in self.record.reached_fits)))
+        rows = [row for row in self.rows if row["fit"] in fits and _is_number(row.get(monitor))]
         if is_higher_better is None:
             is_higher_better = self.record.higher_is_better.get(monitor, higher_by_name(monitor))
         if is_higher_better is None and rows:
@@ -105,15 +96,13 @@ class SavedRun:
         return (max if is_higher_better else min)(rows, key=lambda row: row[monitor], default={})
 
     def _row_of(self, kept: Kept) -> Record:
-        "A tracker's value is the mean over the ranks, where those differ, and so need not be the history's."
-        rows = [row for row in self.rows if _is_number(row.get(kept.monitor))]
-        if kept.epoch is not None:
-            rows = [row for row in rows if (row["epoch"], kept.step and row.get("step")) == (kept.epoch, kept.step)]
-        else:  # fastai's sees only the last row of an epoch
-            rows = list({(str(row["fit"]), row["epoch"]): row for row in rows}.values())
-        equal = [row for row in rows if math.isclose(row[kept.monitor], kept.value, rel_tol=1e-9)] or rows[-1:]
-        of_last_fit = [row for row in equal if kept.spans_fits or row["fit"] == equal[-1]["fit"]]
-        return of_last_fit[0] if of_last_fit else {}
+        "Without the fit's number, it goes by the value."
+        place = {name: getattr(kept, name) for name in ("fit", "epoch", "step") if getattr(kept, name) is not None}
+        rows = [row for row in self.rows if all(row.get(name) == value for name, value in place.items())]
+        if kept.fit is None:
+            scored = [row for row in rows if _is_number(row.get(kept.monitor))]
+            rows = [row for row in scored if math.isclose(row[kept.monitor], kept.value, rel_tol=1e-9)]
+        return rows[-1] if rows else {}
 
 
 def _is_number(value: object) -> bool:

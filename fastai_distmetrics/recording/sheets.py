@@ -169,7 +169,7 @@ def read_sheet(
     found = _find_header(top)
     if found is None:
         header = "a header with a column 'epoch' or 'step', or Keras's with 'loss'"
-        cure = _ENCODING if "\0" in top[0] else "Check the path, or add such a header"
+        cure = _ENCODING if "\0" in top[0] else "Check the path, and that , ; | or a tab lies between the cells"
         raise Sheet(path).error(
             1, f"this is not a history: none of its first {_HEADER_WITHIN} lines is {header}. {cure}"
         )

@@ -54,9 +54,14 @@ def _mark(first_row: Record) -> str:
     return f"{first_row['fit']}/{first_row.get('started')}/{rounded}"
 
 
+def _place_of(row: Record) -> list[int]:
+    return [row[name] if type(row.get(name)) is int else 0 for name in ("fit", "epoch", "step")]
+
+
 def _rows_by_mark(table: Table) -> dict[str, list[Record]]:
     by_fit: dict[str, list[Record]] = {}
-    for row in table.rows:
+    is_ours = "started" in table.columns  # and so in a known order, however a spreadsheet has sorted it
+    for row in sorted(table.rows, key=_place_of) if is_ours else table.rows:
         by_fit.setdefault(str(row["fit"]), []).append(row)
     return {_mark(rows[0]): rows for rows in by_fit.values()}
 

@@ -267,6 +267,9 @@ class _TableReader:
         last_line, _ = self.sheet.rows[-1]
         if not self.sheet.unended or line != last_line or not self.header:
             return False
+        started = self.table.rows[-1].get("started") if self.table.rows else None
+        if started and not _WHOLE_LAST_CELL["started"].fullmatch(str(started)):  # a spreadsheet has respelled them all
+            return len(cells) < len(self.header)
         return self._is_header(cells) or _is_torn(self.header, cells, self.sheet.unended)
 
     def _read_header(self, line: int, cells: list[str]) -> None:
@@ -312,7 +315,7 @@ class _TableReader:
         if len(cells) > len(self.header):
             cause = f"there are {len(cells)} cells under {len(self.header)} headings"
             raise self.sheet.error(line, f"{cause}; add a heading, or remove a cell")
-        is_lone_epoch = cells[0].strip() in ("0", "None") and below[0].strip() != "1"  # as `validate()` writes
+        is_lone_epoch = cells[0].strip() == "0" and below[0].strip() != "1"  # as `validate()` writes
         return _under_headings(self.header, cells, is_lone_epoch)
 
     def _check_counters(self, line: int, row: Record, cells: dict[str, str]) -> None:

@@ -29,7 +29,7 @@ KEEPERS = {
     "min_delta": lambda: [dm.DistSaveModel(min_delta=9)],
     "fastai's": lambda: [SaveModelCallback(comp=np.greater)],
     "fastai's across fits": lambda: [SaveModelCallback(comp=np.greater, reset_on_fit=False)],
-    "both": lambda: [dm.DistSaveModel(), dm.DistEarlyStopping(comp=np.greater, patience=9, restore_best=True)],
+    "restored": lambda: [dm.DistEarlyStopping(comp=np.greater, patience=9, restore_best=True)],
     "in mid-epoch": lambda: [dm.DistSaveModel(comp=np.greater), dm.ValidateEvery(3)],
     "fastai's beside steps": lambda: [SaveModelCallback(comp=np.greater), dm.ValidateEvery(3)],
     "at the end": lambda: [dm.DistSaveModel(at_end=True)],
@@ -105,6 +105,40 @@ def test_with_a_monitor_it_is_the_best_row_that_the_run_could_have_kept():
     series[:] = 0.5, 0.7, 0.6
     learn.fit(3)
     assert row(monitor="score").score == 0.7 and row(monitor="score", comp=np.less).score == 0.5
+
+
+@pytest.mark.parametrize("reset_on_fit", [True, False])
+@pytest.mark.parametrize("saver", [dm.DistSaveModel, partial(SaveModelCallback, comp=np.greater)])
+def test_it_is_the_model_in_the_file_after_a_tie_and_after_a_fit_that_saved_none(saver, reset_on_fit):
+    series = [0.9, 0.5]
+    learn = scripted(learner(saver("score", reset_on_fit=reset_on_fit)), series)
+    learn.add_cb(dm.DistEarlyStopping(patience=9, restore_best=True))
+    for first_score in (0.9, 0.9, np.nan):
+        series[:] = first_score, min(first_score, 0.5)
+        learn.fit(2, 0.1)
+        assert row().valid_loss == pytest.approx(
+            classifier().load(learn.path.absolute() / "models/model").validate()[0]
+        )
+
+
+def test_a_history_that_a_spreadsheet_has_sorted_and_respelled():
+    learn, file = learner(), Path("runs/a/history.csv")
+    learn.fit(2, 0.1), learn.fit(3, 0.1)
+    saved = dm.read_history(file)[::-1].assign(started="12/31/2026 10:39")
+    file.write_text(saved.to_csv(index=False).rstrip())
+    assert_describes(learn, 5)
+    assert list(dm.plot_history(file, columns="accuracy").axes[0].lines[0].get_xdata()) == [0, 1, 2, 3, 4]
+
+
+def test_a_tracker_that_is_down_for_the_first_fit_of_fine_tune_or_refuses_one_row():
+    rows, learn = [], classifier()
+    with caught_warnings():
+        learn.fine_tune(2, cbs=dm.LogRows(lambda row: rows.append(row["epoch"] / (learn.n_epoch - 1))))
+        assert rows == [0, 0, 1]
+        seen = On(after_epoch=lambda learn: rows.append("ended"))
+        with pytest.raises(OSError, match="1 row"):
+            learn.fit(2, cbs=[dm.LogRows(lambda row: rows.append(1 / row["epoch"])), seen])
+    assert rows[3:] == ["ended", 1, "ended"]
 
 
 def test_a_trackers_direction_is_recorded_and_an_unknown_one_is_refused():
