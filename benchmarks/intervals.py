@@ -19,6 +19,7 @@ from torch.nn import functional as F
 from fastai_distmetrics import all as dm
 from fastai_distmetrics.reports.assemble import Contents
 from fastai_distmetrics.reports.report import ItemReport
+from fastai_distmetrics.reports.study import Member
 
 N, N_TRIALS, N_RESAMPLES = 40_000, 400, 200
 EACH = 4  # items of a patient
@@ -96,9 +97,9 @@ def cases() -> Iterator[Case]:
 
 def drawn(case: Case, rows: np.ndarray) -> ItemReport:
     """The report that a validation of those items would give."""
-    statistic = list(case.population._contents.statistics.values())[-1].take(rows)
+    statistic = list(case.population._members[0].contents.statistics.values())[-1].take(rows)
     table = {name: column.to_numpy()[rows] for name, column in case.population.items.filter(["target"]).items()}
-    return ItemReport(Contents(np.arange(len(rows)), None, np.zeros(len(rows)), False, table, {"metric": statistic}))
+    return ItemReport([Member(Contents(np.arange(len(rows)), None, np.zeros(len(rows)), False, table, {"metric": statistic}))])
 
 
 def twins(case: Case, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -129,7 +130,7 @@ def trial(case: Case, size: int, rng: np.random.Generator) -> tuple[float, float
 def coverage(device: str) -> None:
     table, rng = [], np.random.default_rng(0)
     for case in cases():
-        truth = 0 if case.is_paired else list(case.population._contents.statistics.values())[-1].value
+        truth = 0 if case.is_paired else list(case.population._members[0].contents.statistics.values())[-1].value
         cells = []
         for size in case.sizes:
             with redirect_stdout(io.StringIO()):  # the progress bar

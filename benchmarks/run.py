@@ -19,6 +19,7 @@ import reports
 import resuming
 import runs
 import streaming
+import studies
 import torch
 from common import show
 
@@ -60,6 +61,8 @@ PARTS += [
     reports.reports,
     reports.large_reports,
     intervals.coverage,
+    studies.study_coverage,
+    studies.study_speed,
     importing,
 ]
 

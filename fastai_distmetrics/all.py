@@ -10,9 +10,9 @@ __all__ = ['GatherMetrics', 'MergeableMetric', 'TorchMetric', 'dist_evaluate', '
            'StreamExplainedVariance', 'StreamPearson', 'DistEarlyStopping', 'DistSaveModel', 'DistReduceLROnPlateau',
            'DistTerminateOnNaN', 'DistStop', 'DistCheckpoint', 'CheckpointError', 'load_checkpoint', 'export_plain',
            'RankZero', 'dist_launch', 'dist_lr_find', 'PeakMem', 'TraceMalloc', 'EpochTimer', 'DistWatchdog',
-           'memory_holders', 'ColumnsCallback', 'HistoryLogger', 'HistoryError', 'LogRows', 'read_history',
-           'plot_history', 'NamedRun', 'read_runs', 'dist_report', 'read_report', 'LoopCallback', 'StreamMetric',
-           'Tracker']
+           'memory_holders', 'ColumnsCallback', 'HistoryLogger', 'HistoryError', 'LogRows', 'TrainingStats',
+           'read_history', 'plot_history', 'NamedRun', 'read_runs', 'dist_report', 'read_report', 'LoopCallback',
+           'StreamMetric', 'Tracker']
 
 # %% ../nbs/api/all.ipynb #5fe29341
 from .checkpoint.checkpoint import DistCheckpoint
@@ -55,6 +55,7 @@ from .recording.named_run import NamedRun
 from .recording.plots import plot_history
 from .recording.runs import read_runs
 from .recording.sheets import HistoryError
+from .recording.training_stats import TrainingStats
 from .recording.validate_every import ValidateEvery
 from .recording.validate_on import ValidateOn
 from .reports.report import dist_report, read_report
@@ -110,6 +111,7 @@ _all_ = [
     HistoryLogger,
     HistoryError,
     LogRows,
+    TrainingStats,
     read_history,
     plot_history,
     NamedRun,

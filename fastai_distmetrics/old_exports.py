@@ -52,7 +52,9 @@ for _path in _GONE.split():
 # %% ../nbs/api/old_exports.ipynb #6e2e62c0
 _ADDED: dict[str, dict[str, Any]] = {  # by class: attributes that old exports lack, with the values that they meant
     "Tracker": {"best_step": None, "_comp_is_guessed": False, "_may_be_maximised_by_default": True},
-    "DistSaveModel": {"best_digest": None},
+    "DistSaveModel": {"best_digest": None, "keep": 1, "runners_up": [], "best_total_steps": 0},
+    "DistTerminateOnNaN": {"skip": 0},
+    "ValidateEvery": {"every_epochs": None},
     "DistStop": {"exit": False},
     "DistCheckpoint": {"strict": True},
     "LogRows": {"_passes_step": False, "_safe_names": None},

@@ -72,6 +72,7 @@ website:
               - api/recording/runs.ipynb
               - api/recording/validate_every.ipynb
               - api/recording/validate_on.ipynb
+              - api/recording/training_stats.ipynb
               - api/recording/log_rows.ipynb
               - api/recording/columns.ipynb
           - api/reports/report.ipynb

@@ -24,7 +24,8 @@ from fastai_distmetrics.loop.hooks import Hooks
 USUAL = [draw_script(seed) for seed in range(15)]
 VALID_COLUMNS = ["valid_loss", *METRICS[1:]]
 OTHER_COLUMNS = [f"other_{name}" for name in METRICS]
-REPEATABLE = ["fit", "epoch", "step", "train_loss", "norm", *VALID_COLUMNS, *OTHER_COLUMNS]  # no clock, no memory
+OWN_COLUMNS = ["norm", "lr", "grad_norm", "skipped"]
+REPEATABLE = ["fit", "epoch", "step", "train_loss", *OWN_COLUMNS, *VALID_COLUMNS, *OTHER_COLUMNS]  # no clock, no memory
 
 
 def chosen_scripts():
@@ -51,7 +52,7 @@ def assert_same_rows(got, want, columns, tolerance=0.0):
 
 
 def ranks_agree(script, by_rank):
-    columns = ["step", "norm", *OTHER_COLUMNS, *VALID_COLUMNS]
+    columns = ["step", *OWN_COLUMNS, *OTHER_COLUMNS, *VALID_COLUMNS]
     for runs in by_rank[1:]:
         for got, want in [(runs.whole, by_rank[0].whole), (runs.resumed, by_rank[0].resumed)]:
             if want is not None:
@@ -70,13 +71,18 @@ def metrics_equal_one_process(script, by_rank):
         if every_row:
             assert len(every_row) == len(places), f"{len(every_row)} rows for {len(places)} validations"
             rows += [{"fit": fit, "step": step} | row for (fit, step), row in zip(places, every_row, strict=True)]
+    later = {(row["fit"], row["epoch"] > 0) for row in rows}
     for place, state in whole.validated.items():
         plain.model.load_state_dict(state)
         want = dict(zip(VALID_COLUMNS, plain.validate(), strict=True))
         if "ValidateOn" in script.callbacks:
             want |= zip(OTHER_COLUMNS, plain.validate(dl=other_loader(script)), strict=True)
         for row in rows:
-            if (row["fit"], row["step"]) == place:
+            if (row["fit"], row["step"]) != place:
+                continue
+            if script.skips_validations and row["epoch"] == 0 and (place[0], True) in later:
+                assert np.isnan(np.array([row[name] for name in want], float)).all(), f"{place} was validated"
+            else:
                 assert_close([row[name] for name in want], list(want.values()), f"{list(want)} at {place}", 1e-5)
 
 
@@ -88,6 +94,7 @@ def a_resumed_run_ends_as_the_whole_one(script, by_rank):
             assert_same_rows(runs.resumed.recorded, runs.whole.recorded, REPEATABLE, tolerance)
             assert_same_rows(runs.resumed.history, runs.whole.history, REPEATABLE, tolerance)
             assert runs.resumed.run_record == runs.whole.run_record
+            assert runs.resumed.models == runs.whole.models
 
 
 def observers_change_no_weight(script, by_rank):
@@ -143,6 +150,7 @@ def test_the_usual_scripts_have_every_callback_and_every_kind_of_fit():
     public = [getattr(dm, name) for name in set(dm.__all__) - {"LoopCallback", "Tracker"}]  # only bases
     assert {kind.__name__ for kind in public if isinstance(kind, type) and issubclass(kind, Callback)} <= set(CALLBACKS)
     assert {name for script in USUAL if script.ranks > 1 for name in script.callbacks} == set(CALLBACKS)
+    assert any(script.has_nan_steps for script in USUAL) and any(script.skips_validations for script in USUAL)
     assert {script.fit for script in USUAL} == set(FITS)
     assert {script.workers for script in USUAL} == {0, 1, 2}
 

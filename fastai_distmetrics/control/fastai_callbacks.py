@@ -21,8 +21,9 @@ from fastai.learner import Learner
 from fastcore.xtras import join_path_file
 
 from fastai_distmetrics.control.rank_zero import with_members
+from fastai_distmetrics.core.combining import EMPTY
 from fastai_distmetrics.core.models import device_of
-from fastai_distmetrics.core.patching import get_own, patched
+from fastai_distmetrics.core.patching import get_own, patched, set_own
 from fastai_distmetrics.loop.hooks import Call, Hooks, Kind, Step, callbacks_of
 from fastai_distmetrics.loop.roster import loads_at_the_end
 from fastai_distmetrics.loop.run import Run, adapts, current_run, in_every_run
@@ -43,13 +44,18 @@ def _stop_together(cb: TerminateOnNaNCallback, fire: Step) -> None:
 
 @adapts(TrackerCallback, "after_epoch")
 def _decide_on_one_value(cb: TrackerCallback, fire: Step) -> None:
-    "A `ValueMetric` may differ between the ranks, and a save may fail on rank 0."
+    "A `ValueMetric` may differ between the ranks, a save may fail on rank 0, and an empty cell is no bad score."
     ranks, column = _ranks_with(cb), get_own(cb, "idx")
-    if ranks.size == 1 or column is None or current_run(cb.learn).now.kind != Kind.EPOCH:
+    if column is None or current_run(cb.learn).now.kind != Kind.EPOCH:
         fire()
         return
     *earlier, row = map(list, cb.learn.recorder.values)
-    row[column : column + 1] = ranks.from_first(f"the value for {cb!r}", lambda: row[column : column + 1])
+    cell = row[column : column + 1]
+    is_empty = bool(cell) and cell[0] is EMPTY
+    is_empty, row[column : column + 1] = ranks.from_first(f"the value for {cb!r}", lambda: (is_empty, cell))
+    if is_empty and not get_own(cb, "every_epoch"):
+        set_own(cb, new_best=False)
+        return
     with patched(cb.learn.recorder, values=[*earlier, row]):
         ranks.together(f"{cb!r}", fire)
 

@@ -9,6 +9,7 @@ __all__ = ['DistSaveModel']
 
 # %% ../../nbs/api/control/save_model.ipynb #18f78d50
 import io
+import re
 import warnings
 from collections.abc import Mapping
 from contextlib import closing, suppress
@@ -32,6 +33,7 @@ from fastai_distmetrics.core.models import device_of, unwrapped
 from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.core.patching import get_own, patched, set_own
 from fastai_distmetrics.loop.hooks import Step
+from fastai_distmetrics.loop.outcome import total_steps
 from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.ranks.one_process import as_first_rank
 
@@ -43,10 +45,12 @@ class DistSaveModel(Tracker):
 
     order = Tracker.order + 1
     shares = (*Tracker.shares, ScoredWeights)
-    _settings = (*Tracker._settings, "every_epoch", "at_end", "with_opt")
+    _settings = (*Tracker._settings, "every_epoch", "at_end", "with_opt", "keep")
     needs_whole_model = True
     best_file: str | None  # the one to load when the fit ends
     best_digest: str | None  # of what it wrote there; the states of releases 0.1 and 0.2 have none
+    best_total_steps: int  # the learner's, when it saved that
+    runners_up: list[tuple[float, int]]  # the value and those steps of each further model, best first
     _spare: SpareCopy | None = None  # during a fit; only rank 0's holds anything
 
     def __init__(
@@ -61,7 +65,9 @@ class DistSaveModel(Tracker):
         reset_on_fit: bool = True,  # Whether each fit starts with no best value
         *,
         reduce: str = "mean",  # How to agree where ranks differ: "mean", "min", "max" or "rank0"
+        keep: int = 1,  # How many of the best models
     ) -> None:
+        self.keep = whole_number("keep", keep, at_least=1, unit="models")
         self.fname = file_name("fname", str(fname) if isinstance(fname, Real) else fname)  # such as a fold's number
         if isinstance(every_epoch, bool | np.bool_ | None):
             self.every_epoch: bool | int = bool(every_epoch)
@@ -73,6 +79,8 @@ class DistSaveModel(Tracker):
             raise ValueError(
                 "every_epoch and at_end cannot both be set. For both files, add two DistSaveModel callbacks."
             )
+        if self.keep > 1 and not self.keeps_best_model:
+            raise ValueError("keep counts the best models, so it cannot be set with every_epoch or at_end.")
         super().__init__(monitor, comp, min_delta, reset_on_fit, reduce)
         self.last_saved_path: Path | None = None
         if at_end:
@@ -81,6 +89,15 @@ class DistSaveModel(Tracker):
     @property
     def keeps_best_model(self) -> bool:
         return not (self.every_epoch or self.at_end)
+
+    @property
+    def kept_models(self) -> dict[str, float]:
+        "The value of each, by its name for `learn.load`, best first."
+        best = {} if self.best_file is None else {self.fname: self.best}
+        return best | {self._name_at(steps): value for value, steps in self.runners_up}
+
+    def _name_at(self, steps: int) -> str:
+        return f"{self.fname}_step{steps}"
 
     def _path_of(self, name: str) -> Path:
         return Path(Path(self.learn.path) / self.learn.model_dir / f"{name}.pth")
@@ -123,32 +140,70 @@ class DistSaveModel(Tracker):
         elif not self._in_mid_epoch and self.learn.epoch % self.every_epoch == 0:
             self._save(f"{self.fname}_{self.learn.epoch}")
 
-    def _save_if_best(self, value: float | None) -> None:
-        earlier_best = {name: getattr(self, name) for name in self._empty_state()}
-        if value is None or not self.improves(value):
-            return
-        try:
-            self.best_file, self.best_digest = self._save(self.fname)
-        except BaseException:
-            set_own(self, **earlier_best)  # the file still holds that one
-            raise
-        self.say(f"Better model found at {self._place} with {self.goal} at {self.best:g}: {self.fname}.pth")
+    def _would_keep(self, value: float) -> bool:
+        return self._beats_best(value) or self._is_runner_up(value)
 
-    def _save(self, name: str) -> tuple[str, str | None]:
+    def _is_runner_up(self, value: float) -> bool:
+        n_as_good = sum(not self.comp(value, other) for other, _ in self.runners_up)
+        return n_as_good < self.keep - 1 and bool(self.comp(value, self._empty_state()["best"]))  # and not NaN
+
+    def _save_if_best(self, value: float | None) -> None:
+        if value is None:
+            return
+        earlier, steps = {name: getattr(self, name) for name in self._empty_state()}, total_steps(self.learn)
+        try:
+            if self._beats_best(value) and self.best_file is not None and self.keep > 1:
+                self.ranks.from_first("keeping the earlier model", self._copy_best)
+                self._add_runner_up(self.best, self.best_total_steps)
+            if self.improves(value):
+                self.best_file, self.best_digest = self._save(self.fname, is_best=True)
+                self.best_total_steps = steps
+            elif self._is_runner_up(value):
+                self._save(self._name_at(steps))
+                self._add_runner_up(value, steps)
+            else:
+                return
+        except BaseException:
+            set_own(self, **earlier)  # the files still hold those
+            raise
+        if self.keep > 1:
+            self.ranks.from_first("deleting the worse models", self._delete_others)
+        if self.new_best:
+            self.say(f"Better model found at {self._place} with {self.goal} at {self.best:g}: {self.fname}.pth")
+
+    def _add_runner_up(self, value: float, steps: int) -> None:
+        "Of two that are equal, the earlier stays."
+        sign = 1 if self.minimises else -1
+        ranked = sorted([*self.runners_up, (value, steps)], key=lambda kept: (sign * kept[0], kept[1]))
+        self.runners_up = ranked[: self.keep - 1]
+
+    def _copy_best(self) -> None:
+        with replacing(self._path_of(self._name_at(self.best_total_steps))) as file:
+            file.write(self._read_best())
+
+    def _delete_others(self) -> None:
+        "By the folder and not by our list, since a run that was killed may have left some."
+        best, kept = self._path_of(self.fname), set(map(self._path_of, self.kept_models))
+        for path in set(best.parent.iterdir()) - kept:
+            if re.fullmatch(rf"{re.escape(best.stem)}_step[0-9]+\.pth", path.name):
+                path.unlink(missing_ok=True)
+
+    def _save(self, name: str, is_best: bool = False) -> tuple[str, str | None]:
         "Return the file, and its digest if it is to be loaded."
         path = self._path_of(name)  # a logger may have renamed the file on rank 0 alone
-        digest = self.ranks.from_first("saving the model", lambda: self._write(path))
-        self.last_saved_path = path
+        digest = self.ranks.from_first("saving the model", lambda: self._write(path, is_best))
+        if is_best or not self.keeps_best_model:  # loggers upload this one
+            self.last_saved_path = path
         return str(path), digest
 
-    def _write(self, path: Path) -> str | None:
+    def _write(self, path: Path, is_best: bool) -> str | None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file, as_first_rank():
             model = unwrapped(self.learn.model)
             if self.keeps_best_model:
                 model = current_run(self.learn).shared(ScoredWeights).model_for(self.monitor)
             save_model(file, model, self.learn.opt, self.with_opt)
-            if not self.keeps_best_model:
+            if not is_best:
                 return None
             file.flush()
             draft = Path(file.name)  # nobody else writes to that, as they may to `path`
@@ -191,14 +246,15 @@ class DistSaveModel(Tracker):
     # Its state, and what a checkpoint asks of it.
 
     def _empty_state(self) -> StateDict:
-        return super()._empty_state() | {"best_file": None, "best_digest": None}
+        files: StateDict = {"best_file": None, "best_digest": None, "best_total_steps": 0, "runners_up": []}
+        return super()._empty_state() | files
 
     def load_state_dict(
         self,
         state: Mapping[str, Any],  # From `state_dict`
     ) -> None:
         "Load `state`. It survives the start of the next fit, whatever `reset_on_fit` is."
-        super().load_state_dict({"best_digest": None, **state})
+        super().load_state_dict({"best_digest": None, "best_total_steps": 0, "runners_up": [], **state})
 
     def _progress(self) -> StateDict:
         path = self.last_saved_path

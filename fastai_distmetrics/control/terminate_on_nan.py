@@ -1,4 +1,4 @@
-"""Stop all ranks before a NaN loss reaches the weights
+"""Stop all ranks, or skip the step, before a NaN loss reaches the weights
 
 When the loss on one rank is NaN or infinite, all ranks stop at that step. The check comes after the backward pass, when DDP has finished its own work, and before the optimiser's step. The step's gradients are dropped, and batch-norm statistics are put back to what they were before it."""
 
@@ -9,19 +9,28 @@ __all__ = ['DistTerminateOnNaN']
 
 # %% ../../nbs/api/control/terminate_on_nan.ipynb #319d76ff
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cached_property
+from typing import NoReturn
 
 import torch
-from fastai.callback.core import CancelFitException
+from fastai.callback.core import CancelBatchException, CancelFitException
+from fastai.callback.training import GradientAccumulation
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fastai_distmetrics.control.fastai_callbacks import switch_off_empty_savers
 from fastai_distmetrics.control.non_finite_loss import LossAlarm, is_finite
+from fastai_distmetrics.core.arguments import whole_number
+from fastai_distmetrics.core.models import unwrapped
+from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.core.patching import patched, set_own
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Kind, Step
+from fastai_distmetrics.loop.hooks import Call, Kind, Step, callbacks_of
 from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
+from fastai_distmetrics.loop.run import current_run
+from fastai_distmetrics.ranks.ranks import require_same
+from fastai_distmetrics.recording.columns import ColumnsCallback
 
 # %% ../../nbs/api/control/terminate_on_nan.ipynb #09f5d0e6
 class _NormStatistics:
@@ -29,21 +38,43 @@ class _NormStatistics:
 
     def __init__(self, model: nn.Module) -> None:
         layers = [layer for layer in model.modules() if getattr(layer, "running_mean", None) is not None]
-        statistics = [getattr(layer, name) for layer in layers for name in ("running_mean", "running_var")]
-        self._live = [tensor for tensor in statistics if not is_lazy(tensor)]
-        self._saved = [tensor.clone() for tensor in self._live]
+        self._pairs = []  # of one type each, so that one kernel copies them
+        for names in (["running_mean", "running_var"], ["num_batches_tracked"]):
+            found = [getattr(layer, name, None) for layer in layers for name in names]
+            if live := [tensor for tensor in found if tensor is not None and not is_lazy(tensor)]:
+                self._pairs.append((live, [tensor.clone() for tensor in live]))
 
     def save(self) -> None:
-        if self._live:
-            torch._foreach_copy_(self._saved, self._live)
+        for live, saved in self._pairs:
+            torch._foreach_copy_(saved, live)
 
     def restore(self) -> None:
-        if self._live:
-            torch._foreach_copy_(self._live, self._saved)
+        for live, saved in self._pairs:
+            torch._foreach_copy_(live, saved)
+
+# %% ../../nbs/api/control/terminate_on_nan.ipynb #5efc41b4
+class _SkippedSteps(ColumnsCallback):
+    "Counts them, for a fit whose `DistTerminateOnNaN` may skip some."
+
+    columns = {"skipped": "rank0"}
+    n_in_epoch = n_in_a_row = 0
+
+    def before_train(self) -> None:
+        if self.phase == Kind.TRAIN:
+            self.n_in_epoch = 0
+
+    def column_values(self) -> dict[str, int]:
+        return {"skipped": self.n_in_epoch}
+
+    def state_dict(self) -> StateDict:
+        return {"n_in_epoch": self.n_in_epoch, "n_in_a_row": self.n_in_a_row}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        set_own(self, **state)
 
 # %% ../../nbs/api/control/terminate_on_nan.ipynb #a6ec1bf8
 class DistTerminateOnNaN(LoopCallback):
-    "Stop all ranks when the loss on any of them is NaN or infinite."
+    "Stop all ranks when the loss on any of them is NaN or infinite, or first skip some such steps."
 
     name = "dist_terminate_on_nan"  # fastai would make it `dist_terminate_on_na_n`
     order = -9
@@ -54,6 +85,20 @@ class DistTerminateOnNaN(LoopCallback):
     _stateattrs = ("_alarm", "_statistics", "_valid_is_finite")
     _trainable_at_start: Sequence[Tensor] = ()  # DDP averages the gradients of these alone
     _valid_is_finite: Tensor | bool = True  # so far in this epoch; it is read from the device once, at the end
+    _skipped: _SkippedSteps | None = None  # in a fit, with `skip`
+    _until_step_ends: ExitStack
+
+    def __init__(
+        self,
+        skip: int = 0,  # How many steps in a row may be skipped
+    ) -> None:
+        self.skip = whole_number("skip", skip, at_least=0, unit="steps")
+
+    def around_run(self, work: Step) -> None:
+        if self.skip and current_run(self.learn).call == Call.FIT:
+            self.until_run_ends(patched(self, _skipped=_SkippedSteps()))
+            self.until_run_ends(self.learn.added_cbs(self._skipped))
+        work()
 
     def before_run(self) -> None:
         trainable = [parameter for parameter in self.learn.model.parameters() if parameter.requires_grad]
@@ -61,6 +106,7 @@ class DistTerminateOnNaN(LoopCallback):
 
     def before_training(self) -> None:
         self.reason = None
+        require_same("the skip of DistTerminateOnNaN", self.ranks.gather("starting DistTerminateOnNaN", self.skip))
 
     # `around_train` makes these two for each epoch. A callback that is added in mid-epoch makes them on first use.
 
@@ -99,11 +145,37 @@ class DistTerminateOnNaN(LoopCallback):
     def after_backward(self) -> None:
         if self.phase != Kind.TRAIN:
             return
-        if self._alarm.has_rung() and self._agree_to_stop(is_finite(self.learn.loss), f"step {self.learn.iter}"):
-            self.learn.opt.zero_grad()
-            self._statistics.restore()
-            raise CancelFitException(self.reason)
-        self._statistics.save()
+        culprits = self._culprits(is_finite(self.learn.loss)) if self._alarm.has_rung() else ""
+        skipped = self._skipped
+        if not culprits:
+            self._statistics.save()
+            if skipped is not None and skipped.n_in_a_row:
+                skipped.n_in_a_row = 0
+            return
+        self._undo_step()
+        if skipped is None or skipped.n_in_a_row >= self.skip:
+            after = "" if skipped is None else f", after {skipped.n_in_a_row} skipped step(s)"
+            self._stop(culprits, f"step {self.learn.iter}{after}")
+        skipped.n_in_epoch, skipped.n_in_a_row = skipped.n_in_epoch + 1, skipped.n_in_a_row + 1
+        self._until_step_ends.enter_context(patched(self.learn.recorder, run_train=False))
+        raise CancelBatchException
+
+    def _undo_step(self) -> None:
+        learn, model = self.learn, unwrapped(self.learn.model)
+        learn.opt.zero_grad()
+        model.zero_grad(set_to_none=False)  # `GradientClip` also reads those that the optimiser does not have
+        self._statistics.restore()
+        for accumulation in callbacks_of(learn, GradientAccumulation):
+            accumulation.count = 0
+        if callable(reset := getattr(model, "reset", None)):  # a hidden state
+            reset()
+
+    def around_step(self, work: Step) -> None:
+        if self._skipped is None:
+            work()
+            return
+        with ExitStack() as stack, patched(self, _until_step_ends=stack):
+            work()
 
     def after_loss(self) -> None:
         if self.phase == Kind.VALIDATE and len(self.learn.yb):
@@ -112,17 +184,17 @@ class DistTerminateOnNaN(LoopCallback):
     def around_epoch(self, work: Step) -> None:
         self._valid_is_finite = True
         work()
-        if self._agree_to_stop(self._valid_is_finite, "in validation"):
-            raise CancelFitException(self.reason)
+        if culprits := self._culprits(self._valid_is_finite):
+            self._stop(culprits, "in validation")
 
-    def _agree_to_stop(self, own_is_finite: Tensor | bool, where: str) -> bool:
-        "Ask all ranks about their loss. If one is not finite, say so and record it."
+    def _culprits(self, own_is_finite: Tensor | bool) -> str:
+        "Ask all ranks about their loss, and name those where it is not finite."
         are_finite = self.ranks.gather("checking the loss", bool(own_is_finite))
-        if all(are_finite):
-            return False
-        culprits = " and ".join(f"rank {rank}" for rank, finite in enumerate(are_finite) if not finite)
+        return " and ".join(f"rank {rank}" for rank, finite in enumerate(are_finite) if not finite)
+
+    def _stop(self, culprits: str, where: str) -> NoReturn:
         self.reason = f"the loss is NaN or infinite on {culprits} at epoch {self.learn.epoch}, {where}"
         self.say(f"Stopping: {self.reason}.")
         outcome_of(self.learn).state = FitState.LOSS_NOT_FINITE
         switch_off_empty_savers(self.learn)
-        return True
+        raise CancelFitException(self.reason)

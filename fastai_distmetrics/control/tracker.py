@@ -185,7 +185,7 @@ class Tracker(RowCallback):
         self._decides_after_epoch = row.ends_epoch  # where fastai's trackers decide, among the other callbacks
         if self._in_mid_epoch:
             self.decide(self._row_value)
-        elif self.keeps_best_model and self._row_value is not None and self._beats_best(self._row_value):
+        elif self.keeps_best_model and self._row_value is not None and self._would_keep(self._row_value):
             current_run(self.learn).shared(ScoredWeights).copy_before("after_epoch")
 
     def _after_repeat(self) -> None:
@@ -212,6 +212,10 @@ class Tracker(RowCallback):
 
     def _beats_best(self, value: float) -> bool:
         return bool(self.comp(value + self.min_delta if self.minimises else value - self.min_delta, self.best))
+
+    def _would_keep(self, value: float) -> bool:
+        "Whether it will want the weights that have this value."
+        return self._beats_best(value)
 
     def improves(
         self,

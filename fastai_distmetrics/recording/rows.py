@@ -136,6 +136,7 @@ class RowBuilder(Hooks):
         # A callback that adds columns makes this object before `CSVLogger` and the bar replace the learner's logger.
         self._original_logger = self.learn.logger
         self._is_repeat = False
+        self.is_validated = True  # `ValidateEvery` may leave this epoch's validation out
         self.fit_number = _n_fits.get(self.learn, 0)  # the history's `fit`; a `HistoryLogger` sets it at each row
         self._unnumbered: list[dict[str, Any]] = []
         self._start_clock()
@@ -198,6 +199,7 @@ class RowBuilder(Hooks):
 
     def around_phases(self, work: Step) -> None:
         self._start_clock()
+        self.is_validated = True
         try:
             work()
             self._before_row()

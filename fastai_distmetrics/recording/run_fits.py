@@ -11,7 +11,8 @@ __all__ = []
 import math
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -28,7 +29,7 @@ from fastai_distmetrics.ranks.ranks import ranks_of, warn_once
 from fastai_distmetrics.recording.logger import HistoryLogger
 from fastai_distmetrics.recording.rows import RowCallback
 from fastai_distmetrics.recording.run_params import differences
-from fastai_distmetrics.recording.run_record import RECORD_NAME, FitEntry, Kept, RunRecord, Status
+from fastai_distmetrics.recording.run_record import RECORD_NAME, FitEntry, Kept, RunRecord, Status, read_record
 from fastai_distmetrics.recording.sheets import HistoryError
 from fastai_distmetrics.recording.store import HistoryFile
 
@@ -89,6 +90,7 @@ class _Count:
     n_fits: int = 0
     is_interrupted: bool = False  # whether the last has not finished
     start: str = ""  # the record's, at that fit
+    early_reports: tuple[str, ...] = ()  # that it has saved before any fit, of loaded or of untrained weights
 
 
 _counts: WeakKeyDictionary[Learner, dict[Path, _Count]] = WeakKeyDictionary()
@@ -112,6 +114,29 @@ def why_another_run(learn: Learner, record: RunRecord) -> str:
     was, now = record.fits[0].settings, _settings(learn)
     names = [name for name in was if name in now and name != "epochs"]
     return "; ".join(differences({name: was[name] for name in names}, {name: now[name] for name in names}))
+
+
+@contextmanager
+def recording_report(learn: Learner, name: str, values: dict[str, float]) -> Iterator[None]:
+    "For the block that writes a report. If the folder is a run's, its last fit then lists it, and no other fit does."
+    folder = Path(learn.path)
+    record = read_record(folder)
+    if record is None:
+        yield
+        return
+    count = _count_of(learn, record)
+    if count.n_fits and count.start != record.start:
+        raise ValueError(
+            f"Another learner has started the run in {folder} over since this one's last fit, so this report is not of "
+            "that run's model. Keep it somewhere else, with dist_report(learn).save(path)."
+        )
+    record.forget_reports([name])
+    record.write(folder)  # so that a kill cannot leave the old values beside the new file
+    yield
+    record.reports[name] = values
+    record.write(folder)
+    if not count.n_fits:
+        count.early_reports += (name,)
 
 
 class RecordedFit:
@@ -142,6 +167,10 @@ class RecordedFit:
         self._number = min(self._count.n_fits, len(record.fits))
         if self._count.is_interrupted and self._number > 0 and self._is_like(self._number - 1):
             self._number -= 1
+        if self._count.early_reports:  # this fit replaces those weights, even if it is skipped
+            record.forget_reports(self._count.early_reports)
+            self._count.early_reports = ()
+            self._write()
 
     def _is_like(self, number: int) -> bool:
         return number < len(self.record.fits) and self.record.fits[number].settings == self.entry.settings
@@ -248,7 +277,7 @@ class RecordedFit:
             old = self.record.fits[self._number]
             if old.status != Status.FINISHED:
                 old.status = Status.FINISHED
-                old.error = ""
+                old.error, old.reports = "", {}
                 self._finished = old
                 self._write()
 

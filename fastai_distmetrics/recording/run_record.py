@@ -14,8 +14,10 @@ import platform
 import socket
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_origin, get_type_hints
 
@@ -66,6 +68,7 @@ class FitEntry:
     total_steps: int = 0  # the learner's, at its last row
     kept: Kept | None = None
     is_followed: bool = False  # as the first of `fine_tune`'s is
+    reports: dict[str, dict[str, float]] = field(default_factory=dict)  # of the model that it left: values by name
 
 
 @dataclass
@@ -114,6 +117,15 @@ class RunRecord:
         return self.fits[: self.n_reached]
 
     @property
+    def reports(self) -> dict[str, dict[str, float]]:
+        "Those of the run's present model."
+        return self.reached_fits[-1].reports if self.fits else {}
+
+    def forget_reports(self, names: Iterable[str]) -> None:
+        for fit, name in product(self.fits, names):
+            fit.reports.pop(name, None)
+
+    @property
     def status(self) -> Status:
         last = self.reached_fits[-1] if self.fits else None
         is_between_fits = last is not None and last.is_followed and last.status == Status.FINISHED
@@ -132,6 +144,10 @@ class RunRecord:
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(folder / RECORD_NAME) as file:
             file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+
+def report_file(folder: Path, name: str) -> Path:
+    return folder / f"{name}.report"
 
 
 def _git_commit() -> str | None:

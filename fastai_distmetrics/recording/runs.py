@@ -22,7 +22,15 @@ import pandas as pd
 
 from fastai_distmetrics.core.arguments import ArgumentError, file_name, function, optional, text
 from fastai_distmetrics.core.names import higher_by_name, unique
-from fastai_distmetrics.recording.run_record import RECORD_NAME, Kept, RecordError, RunRecord, Status, read_record
+from fastai_distmetrics.recording.run_record import (
+    RECORD_NAME,
+    Kept,
+    RecordError,
+    RunRecord,
+    Status,
+    read_record,
+    report_file,
+)
 from fastai_distmetrics.recording.sheets import HistoryError
 from fastai_distmetrics.recording.store import HistoryFile
 from fastai_distmetrics.recording.tables import Record, as_frame, ordered
@@ -64,6 +72,15 @@ class SavedRun:
     def is_killed(self) -> bool:
         writer = self.record.writer
         return self.record.status is Status.RUNNING and writer is not None and writer.has_gone()
+
+    @property
+    def params(self) -> Record:
+        return {key: _hashable(value) for key, value in self.record.params.items()}
+
+    def scores(self) -> Record:
+        "Those of its model's reports. The history has the validation's."
+        reports = [name for name in self.record.reports if name != "valid" and report_file(self.folder, name).exists()]
+        return {f"{name}_{metric}": value for name in reports for metric, value in self.record.reports[name].items()}
 
     def totals(self) -> Record:
         "By the history if there is one, since a fit may have skipped its first epochs."
@@ -167,17 +184,21 @@ def _table(runs: list[SavedRun], chosen: list[Record]) -> pd.DataFrame:
     "The table's own columns always have their names, and the history's keep theirs against a param."
     recorded = ordered([name for run in runs for row in run.rows for name in row])
     heading_of = dict(zip(recorded, unique(recorded, _OWN_COLUMNS), strict=True))
-    taken = {*_OWN_COLUMNS, *heading_of.values()}
+    scores = [run.scores() for run in runs]
+    scored = list(dict.fromkeys(name for of_run in scores for name in of_run))
+    score_of = dict(zip(scored, unique(scored, [*_OWN_COLUMNS, *heading_of.values()]), strict=True))
+    taken = {*_OWN_COLUMNS, *heading_of.values(), *score_of.values()}
     keys = list(dict.fromkeys(key for run in runs for key in run.record.params))
     wanted = [f"param_{key}" if key in taken else key for key in keys]
     column_of = dict(zip(keys, unique(wanted, taken), strict=True))
 
     rows = []
-    for run, row in zip(runs, chosen, strict=True):
-        params = {column_of[key]: _hashable(value) for key, value in run.record.params.items()}
+    for run, row, of_run in zip(runs, chosen, scores, strict=True):
+        params = {column_of[key]: value for key, value in run.params.items()}
         results = {heading_of[name]: value for name, value in row.items()}
+        results |= {score_of[name]: value for name, value in of_run.items()}
         rows.append({"name": run.folder.name, **params, **run.totals(), **results})
-    columns = ["name", *column_of.values(), *_OWN_COLUMNS[1:], *heading_of.values()]
+    columns = ["name", *column_of.values(), *_OWN_COLUMNS[1:], *heading_of.values(), *score_of.values()]
     return as_frame(rows, columns)[columns]
 
 # %% ../../nbs/api/recording/runs.ipynb #09d73db3
@@ -213,14 +234,45 @@ def is_table_of_runs(frame: pd.DataFrame) -> bool:
     return "name" in frame and (_FOLDER_KEY in frame.attrs or all(name in frame for name in _OWN_COLUMNS))
 
 
+def _folder_of(table: pd.DataFrame) -> Path:
+    if _FOLDER_KEY not in table.attrs or "name" not in table:
+        raise ValueError(
+            "This table of runs no longer knows its folder or its names, as after a merge or a trip through a file. "
+            "Pass what read_runs returned, filtered or sorted as you like: runs[runs.name.isin(names)]"
+        )
+    return Path(table.attrs[_FOLDER_KEY])
+
+
+def runs_with_report(source: Path | pd.DataFrame, name: str) -> list[SavedRun]:
+    "All in a folder, or in a table from `read_runs`. Each must have that report of its present model."
+    if isinstance(source, Path):
+        found: dict[str, SavedRun | None] = {run.folder.name: run for run in _runs_in(source.resolve())}
+    else:
+        folder = _folder_of(source)
+        found = {run_name: SavedRun.read(folder / run_name) for run_name in source["name"]}
+    if not found:
+        raise ValueError(f"There are no runs in {source if isinstance(source, Path) else 'this table'}")
+    problems = {run_name: _why_no_report(run, name) for run_name, run in found.items()}
+    if problem := next(filter(None, problems.values()), ""):
+        raise ValueError(
+            f"The runs {_some([run_name for run_name in found if problems[run_name] == problem])} {problem}. After a "
+            f"run's last fit, call dist_report(learn, save_as={name!r}). To leave runs out, pass the other rows of "
+            "read_runs."
+        )
+    return [run for run in found.values() if run is not None]
+
+
+def _why_no_report(run: SavedRun | None, name: str) -> str:
+    if run is not None and run.record.status in (Status.RUNNING, Status.STOPPED):
+        return "have not finished"
+    if run is None or not report_file(run.folder, name).exists():
+        return f"have no report {name!r}"
+    return "" if name in run.record.reports else f"have a report {name!r} that is not of their present model"
+
+
 def histories_of(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     "By name, for those runs of a table from `read_runs` that have rows."
-    if _FOLDER_KEY not in table.attrs:
-        raise ValueError(
-            "This table of runs no longer knows its folder, as after a merge or a trip through a file. Pass what "
-            "read_runs returned, filtered or sorted as you like: runs[runs.name.isin(names)]"
-        )
-    folder = Path(table.attrs[_FOLDER_KEY])
+    folder = _folder_of(table)
     found = [SavedRun.read(folder / name) for name in table["name"]]
     runs = [run for run in found if run is not None]
     if _lack_a_logger(runs):

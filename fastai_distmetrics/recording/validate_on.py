@@ -73,7 +73,7 @@ class ValidateOn(ColumnsCallback):
             warn_once(self.learn, f"ValidateOn {self.set_name}", f"{problem}. {advice}.")
 
     def before_row(self) -> None:
-        if self._loader is None:
+        if self._loader is None or not self.row_builder.is_validated:
             return
         values = dist_evaluate(self.learn, self._loader, name=self.set_name)
         if values and values["loss"] is None:

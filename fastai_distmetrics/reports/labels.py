@@ -1,4 +1,4 @@
-"""Find each item's label, and each item in another report
+"""Find each item's label
 
 A label that lands on the wrong item gives a plausible, wrong table. The rule: a Series is matched by its index and never by its order, and whatever does not match every item is an error."""
 
@@ -9,9 +9,8 @@ __all__ = []
 
 # %% ../../nbs/api/reports/labels.ipynb #ac899552
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,9 +22,17 @@ from fastai_distmetrics.reports.assemble import Contents
 from fastai_distmetrics.reports.items import as_name, checksum_of
 
 POSITION = "position"  # the name of the items' index, by which a Series that was made from them is known
+ROW = "row"  # that name in a report of several runs
 _MOST_KEYS = 4  # a list of so few strings is meant as columns, even if the report lacks them
 
 # %% ../../nbs/api/reports/labels.ipynb #91e66e24
+class Origin(NamedTuple):
+    "Where a table's items come from."
+
+    runs: list[Contents]  # whose items follow one another
+    whole: "pd.Index[Any]"  # the table's index, before any sorting or filtering
+
+
 class ItemTable(pd.DataFrame):
     """The table of a report's items, and any part of it.
 
@@ -34,22 +41,22 @@ class ItemTable(pd.DataFrame):
     This matches it by item instead.
     """
 
-    _metadata = ["_contents"]  # which pandas hands on to a copy or a part
-    _contents: Contents | None = None
+    _metadata = ["_origin"]  # which pandas hands on to a copy or a part
+    _origin: Origin | None = None
 
     @property
     def _constructor(self) -> type["ItemTable"]:
         return ItemTable
 
     def _by_item(self, key: Any, value: Any) -> Any:
-        contents = self._contents
-        if contents is None or self.index.name != POSITION:
+        origin = self._origin
+        if origin is None or self.index.name != origin.whole.name:
             return value
         if isinstance(value, pd.DataFrame):
             return pd.DataFrame({name: self._by_item(key, column) for name, column in value.items()})
-        if not isinstance(value, pd.Series) or value.index.name == POSITION:
+        if not isinstance(value, pd.Series) or value.index.name == self.index.name:
             return value
-        return _aligned(value, f"items[{key!r}]", contents).set_axis(contents.positions).reindex(self.index)
+        return _aligned_to_all(value, f"items[{key!r}]", origin).set_axis(origin.whole).reindex(self.index)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         super().__setitem__(key, self._by_item(key, value))
@@ -88,6 +95,14 @@ class _Loc:
 def item_names(contents: Contents) -> list[int | str]:
     "Items that have no names go by their positions."
     return contents.positions.tolist() if contents.names is None else contents.names.values
+
+
+def _aligned_to_all(series: "pd.Series[Any]", argument: str, origin: Origin) -> "pd.Series[Any]":
+    if series.index.name != ROW or origin.whole.name != ROW:
+        return pd.Series(pd.concat([_aligned(series, argument, contents) for contents in origin.runs]))
+    if not series.index.sort_values().equals(origin.whole):
+        raise ValueError(f"{argument}= must have one value for each of the {len(origin.whole)} rows of report.items")
+    return series.sort_index()
 
 
 def _aligned(series: "pd.Series[Any]", argument: str, contents: Contents) -> "pd.Series[Any]":
@@ -156,13 +171,14 @@ def _of_the_same_table(
 def labels_of(
     given: Any,  # The user's `by` or `clusters`
     argument: str,  # Which of the two
-    contents: Contents,  # The report's
+    origin: Origin,  # The report's
     items: pd.DataFrame,  # Its table, in the same order
 ) -> "pd.Series[Any]":
     "One label for each item."
     if isinstance(given, str):
-        if given not in items and contents.frame is not None and given in contents.frame:
-            return contents.frame[given]
+        frame = origin.runs[0].frame  # runs come from files, which have none
+        if given not in items and frame is not None and given in frame:
+            return frame[given]
         if given not in items:
             raise ValueError(
                 f"{argument}={given!r} is not a column of the report's items: {list(items.columns)}. "
@@ -171,10 +187,12 @@ def labels_of(
             )
         return items[given]
     if isinstance(given, pd.Series):
-        return _aligned(given, argument, contents)
+        return _aligned_to_all(given, argument, origin)
     if callable(given):
-        are_files = contents.names is not None and contents.names.are_files
-        return pd.Series([given(Path(str(name)) if are_files else name) for name in item_names(contents)])
+        named = [
+            (name, run.names is not None and run.names.are_files) for run in origin.runs for name in item_names(run)
+        ]
+        return pd.Series([given(Path(str(name)) if is_file else name) for name, is_file in named])
     values = given.tolist() if isinstance(given, Tensor) else given
     if isinstance(values, Mapping | set) or getattr(values, "ndim", 1) != 1 or not np.iterable(values):
         raise TypeError(
@@ -224,39 +242,3 @@ def cluster_numbers(columns: Sequence["pd.Series[Any]"]) -> Array:
     codes = np.stack([pd.factorize(column)[0] for column in columns])
     numbers = codes[0] if len(codes) == 1 else np.unique(codes, axis=1, return_inverse=True)[1].ravel()
     return np.where((codes < 0).any(0), -1, numbers)
-
-# %% ../../nbs/api/reports/labels.ipynb #e228a33d
-def _portable_names(contents: Contents) -> "pd.Index[Any]":
-    "Files go by their paths below the folder that holds them all, which another machine may have elsewhere."
-    names = item_names(contents)
-    if contents.names is None or not contents.names.are_files:
-        return pd.Index(names)
-    paths = [Path(str(name)).parts for name in names]
-    levels = zip(*(path[:-1] for path in paths), strict=False)
-    n_shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
-    return pd.Index(["/".join(path[n_shared:]) for path in paths])
-
-
-def rows_in(other: Contents, own: Contents) -> Array:
-    "Where `other` has each of our items. It must have just those, with the same targets."
-    refusal = "compare needs two reports on the same items, but"
-    if len(other.positions) != len(own.positions):
-        raise ValueError(f"{refusal} this one has {len(own.positions)} and the other {len(other.positions)}")
-    names, others = _portable_names(own), _portable_names(other)
-    rows = np.arange(len(names))
-    if not names.equals(others):
-        if not (names.is_unique and others.is_unique):
-            raise ValueError(f"{refusal} their items' names differ, in order at least, and some are repeated")
-        rows = others.get_indexer(names)
-    if (rows < 0).any():
-        raise ValueError(
-            f"{refusal} the other lacks {(rows < 0).sum()} of them, such as {names[rows < 0].tolist()[0]!r}. "
-            "If the split is random, give it a seed"
-        )
-    differ = own.digests != other.digests[rows]
-    if differ.any():
-        raise ValueError(
-            f"{refusal} {differ.sum()} of them have other targets, such as {names[differ].tolist()[0]!r}. "
-            "The split, the labels, the vocab's order or the masks' size has changed"
-        )
-    return rows

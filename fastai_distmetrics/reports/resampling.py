@@ -28,8 +28,8 @@ from fastai_distmetrics.reports.statistic import Statistic, quietly
 _FEWEST = 5  # items or clusters, below which there is no interval
 _MOST_UNDEFINED = 0.1  # the share of resamples without a value, above which there is no interval
 _MOST_RESAMPLES = 10**6
-_N_PARTS = 100  # into which the jackknife deals the items or clusters
-_SLOW = 5e8  # items times resamples, from which there is a progress bar
+N_PARTS = 100  # into which the jackknife deals the items or clusters
+_SLOW = 1.5e9  # metrics times items times resamples, from which there is a progress bar
 
 # %% ../../nbs/api/reports/resampling.ipynb #bf78f671
 class Units(NamedTuple):
@@ -43,15 +43,13 @@ class Units(NamedTuple):
     n_lone_classes: int = 0  # that only one unit has, if there are many such
 
     @classmethod
-    def of(cls, n_items: int, clusters: Array | None) -> "Units":
-        "An item whose cluster is -1 has none, and is drawn by itself."
-        if clusters is None:
-            return cls(np.arange(n_items), n_items, "items", n_items)
-        is_unlabelled = clusters < 0
-        clusters = np.where(is_unlabelled, -1 - np.arange(n_items), clusters)
-        codes, distinct = pd.factorize(clusters)  # in the items' order, so that the clusters' names do not matter
-        n_effective = n_items**2 / float((np.bincount(codes) ** 2).sum())
-        return cls(codes, len(distinct), "clusters", n_effective, int(is_unlabelled.sum()))
+    def of(cls, items: Array, clusters: Array | None) -> "Units":
+        "`items` has the same number wherever runs share one. An item whose cluster is -1 is drawn by itself."
+        labels = items if clusters is None else np.where(clusters < 0, -1 - items, clusters)
+        codes, distinct = pd.factorize(labels)  # in the items' order, so that the clusters' names do not matter
+        n_effective = len(items) ** 2 / float((np.bincount(codes) ** 2).sum())
+        word = "items" if clusters is None else "clusters"
+        return cls(codes, len(distinct), word, n_effective, int((distinct < 0).sum()))
 
     def with_classes(self, classes: "pd.Series[Any]") -> "Units":
         "`classes` has those of each item, under the item's number. Resamples cannot show the bias that lone ones give."
@@ -68,6 +66,21 @@ class Units(NamedTuple):
         return ""
 
 
+class Drawn(NamedTuple):
+    "The units of one run's items, among those that are drawn together: its fold's, or all."
+
+    of_item: Array
+    n: int
+    fold: int = 0  # each has its own random numbers
+
+
+class Spread(NamedTuple):
+    "A part of a value's variance."
+
+    variance: float
+    degrees_of_freedom: float
+
+
 class Estimate(NamedTuple):
     "A metric on some items, or the difference of two."
 
@@ -77,13 +90,7 @@ class Estimate(NamedTuple):
     is_score: bool = False  # higher is better, so that it may end at 1
     is_mean_over_classes: bool = False
     is_difference: bool = False
-
-    def minus(self, other: "Estimate") -> "Estimate":
-        with np.errstate(invalid="ignore"):
-            resampled, left_out = self.resampled - other.resampled, self.left_out - other.left_out
-        return Estimate(
-            self.value - other.value, resampled, left_out, False, self.is_mean_over_classes, is_difference=True
-        )
+    of_runs: tuple[Spread, ...] = ()  # what the training adds, in a mean over runs
 
 
 class Interval(NamedTuple):
@@ -115,7 +122,10 @@ def _bounds(estimate: Estimate, resampled: Array, n: float, level: float) -> tup
     "At a distance `d` from the value, the variance is taken to be `variance + slope * d - bend * d**2`."
     value, variance = estimate.value, float(resampled.var()) * n / (n - 1)
     skew, unexplained = _shape(estimate)
-    t = float(stdtrit(max(2, min(n - 1, 1 / max(unexplained, 1e-9))), (1 + level) / 2))
+    parts = [Spread(variance, max(2, min(n - 1, 1 / max(unexplained, 1e-9)))), *estimate.of_runs]
+    total = sum(part.variance for part in parts)
+    freedom = 1 / sum((part.variance / total) ** 2 / part.degrees_of_freedom for part in parts)  # Satterthwaite's
+    t = float(stdtrit(freedom, (1 + level) / 2))
     has_floor = not estimate.is_difference and min(value, resampled.min()) >= 0
     has_ceiling = estimate.is_score and max(value, resampled.max()) <= 1
     # A share's variance is `p * (1 - p) / n`. These are its bend and its slope, for the `n` that gives this variance.
@@ -126,7 +136,7 @@ def _bounds(estimate: Estimate, resampled: Array, n: float, level: float) -> tup
 
     def distance(slope: float, side: int) -> float:
         half, scale = t * t * slope / 2, 1 + t * t * bend
-        return (half + side * math.sqrt(t * t * variance * scale + half * half)) / scale
+        return (half + side * math.sqrt(t * t * total * scale + half * half)) / scale
 
     bias = float(resampled.mean()) - value
     low = value + distance(min(slopes), -1) - (2 if estimate.is_score else 3) * max(bias, 0)
@@ -154,36 +164,34 @@ class Bootstrap:
         if not (isinstance(self.seed, Integral) and self.seed >= 0):
             raise ValueError(f"seed must be a whole number, at least 0, not {self.seed!r}")
 
-    def resample(self, statistics: Sequence[Statistic], units: Units) -> list[tuple[Array, Array]]:
-        "For each statistic, its `resampled` and `left_out` values. All get the same weights."
-        n_rows = self.n_resamples + min(units.n, _N_PARTS)
+    def resample(self, statistics: Sequence[Statistic], drawn: Drawn) -> Array:
+        "For each statistic, its `resampled` and then its `left_out` values. All get the same weights."
+        n_rows = self.n_resamples + min(drawn.n, N_PARTS)
         values = np.full((len(statistics), n_rows), math.nan)
-        at_once = min(50, max(1, 2**16 // len(units.of_item)))  # as many as stay in the cache
-        starts = range(0, n_rows if statistics and not units.why_too_few else 0, at_once)
+        at_once = min(50, max(1, 2**16 // len(drawn.of_item)))  # as many as stay in the cache
+        starts = range(0, n_rows, at_once)
         is_slow = any(isinstance(statistic, Replayed) for statistic in statistics)
-        is_slow |= len(units.of_item) * n_rows > _SLOW
-        shown = progress_bar(starts, leave=False) if is_slow and starts and rank_distrib() == 0 else starts
-        counts, block = (
-            self._counts(units.n),
-            np.empty((at_once, units.n)),
-        )  # fresh pages would cost as much as the sums
+        is_slow |= len(statistics) * len(drawn.of_item) * n_rows > _SLOW
+        shown = progress_bar(starts, leave=False) if is_slow and rank_distrib() == 0 else starts
+        counts, are_items = self._counts(drawn), np.array_equal(drawn.of_item, np.arange(drawn.n))
+        block = np.empty((at_once, drawn.n))  # fresh pages would cost as much as the sums
         with quietly():
             for start in shown:
                 weights = block[: n_rows - start]
                 for row in weights:
                     row[:] = next(counts)
-                weights = weights if units.n == len(units.of_item) else weights.take(units.of_item, 1)
+                weights = weights if are_items else weights.take(drawn.of_item, 1)
                 for row, statistic in zip(values, statistics, strict=True):
                     row[start : start + at_once] = statistic.resampled(weights)
-        return [(row[: self.n_resamples], row[self.n_resamples :]) for row in values]
+        return values
 
-    def _counts(self, n: int) -> Iterator[Array]:
-        "How often each of `n` units counts: in each resample, and then without each part."
-        generator = np.random.default_rng(self.seed)
+    def _counts(self, drawn: Drawn) -> Iterator[Array]:
+        "How often each unit counts: in each resample, and then without each part."
+        generator, n = np.random.default_rng([self.seed, drawn.fold]), drawn.n
         for _ in range(self.n_resamples):
             yield np.bincount(generator.integers(n, size=n), minlength=n)
-        parts = generator.permutation(n) % _N_PARTS
-        yield from (parts != part for part in range(_N_PARTS))
+        parts = generator.permutation(n) % N_PARTS
+        yield from (parts != part for part in range(N_PARTS))
 
     def interval(self, estimate: Estimate, units: Units) -> Interval:
         value, resampled = estimate.value, estimate.resampled
@@ -194,10 +202,11 @@ class Bootstrap:
         defined = resampled[np.isfinite(resampled)]
         if len(defined) < (1 - _MOST_UNDEFINED) * len(resampled):
             return no_interval(f"{1 - len(defined) / len(resampled):.0%} of the resamples have no value")
-        if estimate.is_difference and not defined.any():
+        if estimate.is_difference and not defined.any() and not any(part.variance for part in estimate.of_runs):
             return no_interval("the two score the same on every resample")
         is_at_end = value == 0 <= defined.min() or (estimate.is_score and value == 1 >= defined.max())
-        if np.ptp(defined) <= 1e-12 * abs(value) or (is_at_end and not estimate.is_difference):
+        spread = np.ptp(defined) + sum(part.variance for part in estimate.of_runs) ** 0.5
+        if spread <= 1e-12 * abs(value) or (is_at_end and not estimate.is_difference):
             return no_interval("these items show no spread, which does not prove that others would not")
         if units.n_lone_classes and estimate.is_mean_over_classes:
             return no_interval(f"{units.n_lone_classes} classes have only one of the {units.word}, which biases it")

@@ -51,7 +51,7 @@ def no_loss(pred, *yb):
 
 
 def kinds(report):
-    return {name: statistic.kind for name, statistic in report._contents.statistics.items()}
+    return {name: statistic.kind for name, statistic in report._members[0].contents.statistics.items()}
 
 
 def quick(report, *args, **kwargs):

@@ -11,6 +11,7 @@ from scipy import stats
 from fastai_distmetrics import all as dm
 from fastai_distmetrics.reports.assemble import Contents
 from fastai_distmetrics.reports.report import ItemReport
+from fastai_distmetrics.reports.study import Member
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -166,7 +167,7 @@ def nearly_calibrated(n):
 @pytest.mark.parametrize(("make", "size"), [(rare_positives, 300), (small_classes, 1000), (nearly_calibrated, 500)])
 def test_coverage_where_percentiles_fail(make, size):
     torch.manual_seed(0)
-    population = report_on(*make(40_000), no_loss, bs=4000)._contents.statistics
+    population = report_on(*make(40_000), no_loss, bs=4000)._members[0].contents.statistics
     name, rows = list(population)[-1], np.random.default_rng(0).integers(40_000, size=100 * size)
     summary = drawn(population, [name], rows).summary(np.arange(len(rows)) // size, n_resamples=59)
     assert ((summary.low <= population[name].value) & (population[name].value <= summary.high)).mean() >= 0.9
@@ -231,13 +232,13 @@ def population():
     point = dm.StreamOperatingPoint("specificity", recall=0.8)
     rows = report_on(torch.stack([0 * scores, scores], 1), y.long().repeat(2), [*three_metrics(), point], no_loss)
     images = report_on(pixels, masks.repeat(2, 1, 1), dm.StreamDice("binary"), no_loss)
-    return rows._contents.statistics | images._contents.statistics
+    return rows._members[0].contents.statistics | images._members[0].contents.statistics
 
 
 def drawn(population, names, rows):
     """The report that a validation of those items would give, without the time that it takes."""
     statistics = {name: population[name].take(rows) for name in names}
-    return ItemReport(Contents(np.arange(len(rows)), None, np.zeros(len(rows)), False, {}, statistics))
+    return ItemReport([Member(Contents(np.arange(len(rows)), None, np.zeros(len(rows)), False, {}, statistics))])
 
 
 @pytest.mark.slow

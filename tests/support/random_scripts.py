@@ -24,7 +24,7 @@ from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import F1Score, accuracy
 from fastai.optimizer import SGD, Adam
-from fastai.torch_core import set_seed
+from fastai.torch_core import num_distrib, rank_distrib, set_seed
 from harness import distributed
 from learners import Trail, ignore, table
 from resumable import hide_seed
@@ -76,6 +76,15 @@ class Sampler(Callback):
     after_epoch = after_step
 
 
+class NaNSteps(Callback):
+    """Every fourth step has a loss that is NaN, on the last rank."""
+
+    def after_loss(self):
+        if self.training and self.train_iter % 4 == 2 and rank_distrib() >= num_distrib() - 1:
+            self.learn.loss_grad = self.loss_grad * torch.nan
+            self.learn.loss = self.loss * torch.nan
+
+
 # How to make each callback, given the script, a generator for its arguments, and a list for logged rows.
 CALLBACKS = {
     "CacheValidation": lambda script, rng, rows: dm.CacheValidation(),
@@ -86,10 +95,10 @@ CALLBACKS = {
     ),
     "DistReduceLROnPlateau": lambda script, rng, rows: dm.DistReduceLROnPlateau(min_delta=rng.choice([0, 0.1])),
     "DistSaveModel": lambda script, rng, rows: dm.DistSaveModel(
-        min_delta=rng.choice([0, 0.1]), reset_on_fit=rng.random() < 0.5
+        min_delta=rng.choice([0, 0.1]), reset_on_fit=rng.random() < 0.5, keep=rng.randint(1, 3)
     ),
     "DistStop": lambda script, rng, rows: dm.DistStop(every=rng.choice([1, 2, 10]), exit=False),
-    "DistTerminateOnNaN": lambda script, rng, rows: dm.DistTerminateOnNaN(),
+    "DistTerminateOnNaN": lambda script, rng, rows: dm.DistTerminateOnNaN(skip=2 * script.has_nan_steps),
     "DistWatchdog": lambda script, rng, rows: dm.DistWatchdog(),
     "EpochTimer": lambda script, rng, rows: dm.EpochTimer(),
     "GatherMetrics": lambda script, rng, rows: dm.GatherMetrics(),
@@ -99,7 +108,10 @@ CALLBACKS = {
     "PeakMem": lambda script, rng, rows: dm.PeakMem(),
     "RankZero": lambda script, rng, rows: dm.RankZero(Sampler(), every=rng.choice([2, 100])),
     "TraceMalloc": lambda script, rng, rows: dm.TraceMalloc(),
-    "ValidateEvery": lambda script, rng, rows: dm.ValidateEvery(rng.randint(2, 5)),
+    "TrainingStats": lambda script, rng, rows: dm.TrainingStats(),
+    "ValidateEvery": lambda script, rng, rows: (
+        dm.ValidateEvery(epochs=2) if script.skips_validations else dm.ValidateEvery(rng.randint(2, 5))
+    ),
     "ValidateOn": lambda script, rng, rows: dm.ValidateOn("other", other_loader(script)),
     "GradientAccumulation": lambda script, rng, rows: GradientAccumulation(script.bs * rng.randint(2, 3)),
     "MixUp": lambda script, rng, rows: MixUp(),
@@ -126,10 +138,20 @@ class Script:
     epochs: int
     callbacks: tuple[str, ...]  # in the order of adding
 
+    @property
+    def has_nan_steps(self):
+        return "DistTerminateOnNaN" in self.callbacks and random.Random(f"{self.seed} has NaNs").random() < 0.6
+
+    @property
+    def skips_validations(self):
+        return "ValidateEvery" in self.callbacks and random.Random(f"{self.seed} validates").random() < 0.35
+
     def without_observers(self):
         """The same script, with only the callbacks that may change a weight."""
         kept = {"GatherMetrics", "DistCheckpoint", "GradientAccumulation", "MixUp", *TRACKERS}
-        if TRACKERS & set(self.callbacks):  # they decide from the rows
+        if self.has_nan_steps:
+            kept.add("DistTerminateOnNaN")
+        if TRACKERS & set(self.callbacks) or self.skips_validations:  # they decide from the rows; a loader takes a seed
             kept.add("ValidateEvery")
         if "DistCheckpoint" not in self.callbacks:  # a loader takes a seed from torch's generator, and a cache does not
             kept.add("CacheValidation")
@@ -241,7 +263,7 @@ class Witness(Callback):
             self.n_validations, self.n_batches = self.n_validations + 1, 0
             self.validated.setdefault((self.fit_number, self.step), model_state(learn))
         elif event == "after_epoch" and self.depth == 1 and len(learn.recorder.values):
-            self.epoch_rows.append({"fit": self.fit_number, "step": self.step} | table(learn)[-1])
+            self.epoch_rows.append({"fit": self.fit_number, "step": self.step, "epoch": learn.epoch} | table(learn)[-1])
         if event in self.EVENTS or (event == "after_epoch" and self.depth == 1):
             batch = self.n_batches if event == "after_batch" else 0
             moment = Moment(self.fit_number, self.step, self.n_validations, batch, event)
@@ -271,6 +293,7 @@ class Outcome:
     moments: list
     is_stopped: bool  # by DistStop
     run_record: dict | None  # on rank 0, if the script has NamedRun
+    models: list  # the files of DistSaveModel
 
 
 def run_record(learn):
@@ -284,7 +307,7 @@ def start(script, folder, rank, seed=0, interruption=None):
     logged, witness = [], Witness(rank, interruption)
     # Before the seeding, since making the loader for ValidateOn takes a number from Python's generator.
     cbs = [CALLBACKS[name](script, random.Random(f"{script.seed} makes {name}"), logged) for name in script.callbacks]
-    learn = plain_learner(script, folder, seed).add_cbs([*cbs, witness])
+    learn = plain_learner(script, folder, seed).add_cbs([*cbs, *[NaNSteps()] * script.has_nan_steps, witness])
     if "DistCheckpoint" in script.callbacks:
         hide_seed(seed)
     with redirect_stdout(StringIO()), warnings.catch_warnings(action="ignore"), distributed(learn), suppress(Crash):
@@ -299,6 +322,7 @@ def start(script, folder, rank, seed=0, interruption=None):
         moments=witness.moments,
         is_stopped="DistStop" in script.callbacks and learn.dist_stop.reason is not None,
         run_record=run_record(learn) if "NamedRun" in script.callbacks and rank == 0 else None,
+        models=sorted(path.name for path in learn.path.glob("models/model*.pth")),
     )
 
 
