@@ -99,7 +99,9 @@ def drawn(case: Case, rows: np.ndarray) -> ItemReport:
     """The report that a validation of those items would give."""
     statistic = list(case.population._members[0].contents.statistics.values())[-1].take(rows)
     table = {name: column.to_numpy()[rows] for name, column in case.population.items.filter(["target"]).items()}
-    return ItemReport([Member(Contents(np.arange(len(rows)), None, np.zeros(len(rows)), False, table, {"metric": statistic}))])
+    return ItemReport(
+        [Member(Contents(np.arange(len(rows)), None, np.zeros(len(rows)), False, table, {"metric": statistic}))]
+    )
 
 
 def twins(case: Case, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -16,7 +16,6 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
-from learners import caught_warnings
 import torch
 from applications import seeded
 from fastai.callback.core import CancelFitException
@@ -29,7 +28,7 @@ from fastcore.foundation import L
 from harness import CONTEXT, distributed, run_ranks
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from learners import Fixed, On, classifier, raising, scripted, table
+from learners import Fixed, On, caught_warnings, classifier, raising, scripted, table
 from scipy.sparse import csr_matrix
 
 from fastai_distmetrics.all import (

@@ -121,7 +121,9 @@ def test_values_equal_a_validation_of_the_same_items(case, tmp_path):
         assert_close(summary.loc[label].value, learner(group == label).validate())
 
     weights = np.random.default_rng(0).integers(3, size=45)
-    resampled = [statistic.values(weights[None] * 1.0)[0] for statistic in report._members[0].contents.statistics.values()]
+    resampled = [
+        statistic.values(weights[None] * 1.0)[0] for statistic in report._members[0].contents.statistics.values()
+    ]
     assert_close(resampled, learner(np.arange(45).repeat(weights)).validate())
 
     report.save(tmp_path / "a.report")
