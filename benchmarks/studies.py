@@ -43,6 +43,7 @@ DESIGNS = [
     Design("3 seeds; the seed matters most", 1, 3, 5000, 0.25),
     Design("5 folds; the items matter most", 5, 1, 100, 0.02),
     Design("5 folds; the seed matters most", 5, 1, 2000, 0.25),
+    Design("5 folds and 2 seeds; the seed matters most", 5, 2, 1000, 0.25),
     Design("5 folds and 5 seeds; the items matter most", 5, 5, 100, 0.02),
     Design("5 folds and 5 seeds; the seed matters most", 5, 5, 1000, 0.25),
 ]

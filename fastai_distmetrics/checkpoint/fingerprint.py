@@ -176,8 +176,7 @@ def _of_callbacks(learn: Learner) -> Facts:
     }
     facts["start_epoch"] = str(max((cb._skip_to for cb in callbacks_of(learn, SkipToEpoch)), default=0))
     if any(isinstance(cb, Tracker | TrackerCallback) for cb in training + keeping):
-        how_often = [str(cb.every or f"{cb.every_epochs} epochs") for cb in callbacks_of(learn, ValidateEvery)]
-        facts["the steps of ValidateEvery"] = _listed(how_often)
+        facts["the steps of ValidateEvery"] = _listed(cb.how_often for cb in callbacks_of(learn, ValidateEvery))
     for name, cb in numbered(cb for cb in cbs if isinstance(cb, Callback) and (cb in keeping or _may_act(cb))):
         values = _arguments(cb)
         if isinstance(cb, MixHandler) and isinstance(get_own(cb, "distrib"), Beta):

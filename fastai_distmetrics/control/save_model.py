@@ -9,6 +9,7 @@ __all__ = ['DistSaveModel']
 
 # %% ../../nbs/api/control/save_model.ipynb #18f78d50
 import io
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -92,12 +93,12 @@ class DistSaveModel(Tracker):
 
     @property
     def kept_models(self) -> dict[str, float]:
-        "The value of each, by its name for `learn.load`, best first."
+        "The value of each, by its name for `learn.load`: first the one that is restored, then the next best."
         best = {} if self.best_file is None else {self.fname: self.best}
         return best | {self._name_at(steps): value for value, steps in self.runners_up}
 
     def _name_at(self, steps: int) -> str:
-        return f"{self.fname}_step{steps}"
+        return f"{self.fname}_kept_step{steps}"
 
     def _path_of(self, name: str) -> Path:
         return Path(Path(self.learn.path) / self.learn.model_dir / f"{name}.pth")
@@ -145,12 +146,14 @@ class DistSaveModel(Tracker):
 
     def _is_runner_up(self, value: float) -> bool:
         n_as_good = sum(not self.comp(value, other) for other, _ in self.runners_up)
-        return n_as_good < self.keep - 1 and bool(self.comp(value, self._empty_state()["best"]))  # and not NaN
+        return n_as_good < self.keep - 1 and math.isfinite(value)
 
     def _save_if_best(self, value: float | None) -> None:
         if value is None:
             return
-        earlier, steps = {name: getattr(self, name) for name in self._empty_state()}, total_steps(self.learn)
+        earlier = {name: getattr(self, name) for name in self._empty_state()}
+        taken = [self.best_total_steps, *(steps for _, steps in self.runners_up)]  # perhaps by another learner's count
+        steps = max(total_steps(self.learn), 1 + max(taken))
         try:
             if self._beats_best(value) and self.best_file is not None and self.keep > 1:
                 self.ranks.from_first("keeping the earlier model", self._copy_best)
@@ -185,7 +188,7 @@ class DistSaveModel(Tracker):
         "By the folder and not by our list, since a run that was killed may have left some."
         best, kept = self._path_of(self.fname), set(map(self._path_of, self.kept_models))
         for path in set(best.parent.iterdir()) - kept:
-            if re.fullmatch(rf"{re.escape(best.stem)}_step[0-9]+\.pth", path.name):
+            if re.fullmatch(rf"{re.escape(best.stem)}_kept_step[0-9]+\.pth", path.name):
                 path.unlink(missing_ok=True)
 
     def _save(self, name: str, is_best: bool = False) -> tuple[str, str | None]:

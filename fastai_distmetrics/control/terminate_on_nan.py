@@ -22,6 +22,7 @@ from torch.nn.parameter import is_lazy
 from fastai_distmetrics.control.fastai_callbacks import switch_off_empty_savers
 from fastai_distmetrics.control.non_finite_loss import LossAlarm, is_finite
 from fastai_distmetrics.core.arguments import whole_number
+from fastai_distmetrics.core.combining import EMPTY
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.core.patching import patched, set_own
@@ -62,6 +63,14 @@ class _SkippedSteps(ColumnsCallback):
     def before_train(self) -> None:
         if self.phase == Kind.TRAIN:
             self.n_in_epoch = 0
+
+    def after_step(self) -> None:
+        set_own(self, n_in_a_row=0)
+
+    def after_train(self) -> None:
+        recorder = self.learn.recorder
+        if self.phase == Kind.TRAIN and not (recorder.smooth_loss.count or recorder.cancel_train):
+            recorder.log[1] = EMPTY  # all steps so far were skipped
 
     def column_values(self) -> dict[str, int]:
         return {"skipped": self.n_in_epoch}
@@ -149,8 +158,6 @@ class DistTerminateOnNaN(LoopCallback):
         skipped = self._skipped
         if not culprits:
             self._statistics.save()
-            if skipped is not None and skipped.n_in_a_row:
-                skipped.n_in_a_row = 0
             return
         self._undo_step()
         if skipped is None or skipped.n_in_a_row >= self.skip:

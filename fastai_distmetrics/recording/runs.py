@@ -183,12 +183,13 @@ def _hashable(value: Any) -> Any:
 def _table(runs: list[SavedRun], chosen: list[Record]) -> pd.DataFrame:
     "The table's own columns always have their names, and the history's keep theirs against a param."
     recorded = ordered([name for run in runs for row in run.rows for name in row])
-    heading_of = dict(zip(recorded, unique(recorded, _OWN_COLUMNS), strict=True))
+    keys = list(dict.fromkeys(key for run in runs for key in run.record.params))
+    renamed = {"lr": "last_lr"} if "lr" in keys and "grad_norm" in recorded else {}  # that of `TrainingStats`
+    heading_of = dict(zip(recorded, unique([renamed.get(name, name) for name in recorded], _OWN_COLUMNS), strict=True))
     scores = [run.scores() for run in runs]
     scored = list(dict.fromkeys(name for of_run in scores for name in of_run))
     score_of = dict(zip(scored, unique(scored, [*_OWN_COLUMNS, *heading_of.values()]), strict=True))
     taken = {*_OWN_COLUMNS, *heading_of.values(), *score_of.values()}
-    keys = list(dict.fromkeys(key for run in runs for key in run.record.params))
     wanted = [f"param_{key}" if key in taken else key for key in keys]
     column_of = dict(zip(keys, unique(wanted, taken), strict=True))
 

@@ -43,6 +43,10 @@ class ValidateEvery(ColumnsCallback):
         self.every = optional(whole_number, "steps", steps, at_least=1, unit="training steps")
         self.every_epochs = optional(whole_number, "epochs", epochs, at_least=1, unit="epochs")
 
+    @property
+    def how_often(self) -> str:
+        return str(self.every or f"{self.every_epochs} epochs")
+
     def _all_of_its_kind(self) -> list["ValidateEvery"]:
         return [cb for cb in callbacks_of(self.learn, ValidateEvery) if cb.run]
 
@@ -53,8 +57,7 @@ class ValidateEvery(ColumnsCallback):
 
     def before_training(self) -> None:
         super().before_training()
-        how_often = self.every or f"every {self.every_epochs} epochs"
-        require_same("how often ValidateEvery validates", self.ranks.gather("starting ValidateEvery", how_often))
+        require_same("how often ValidateEvery validates", self.ranks.gather("starting ValidateEvery", self.how_often))
         # Adding the column needed an early order, and is done.
         self.until_run_ends(patched(self, order=_ORDER_IN_TRAINING, _skipped=0))
 

@@ -98,6 +98,11 @@ def item_names(contents: Contents) -> list[int | str]:
 
 
 def _aligned_to_all(series: "pd.Series[Any]", argument: str, origin: Origin) -> "pd.Series[Any]":
+    first, *others = origin.runs
+    if series.index.name == POSITION and any(
+        run.names != first.names or (run.digests.tolist() != first.digests.tolist()) for run in others
+    ):
+        raise ValueError(f"{argument}= goes by the positions in one run's items, and these runs have different items")
     if series.index.name != ROW or origin.whole.name != ROW:
         return pd.Series(pd.concat([_aligned(series, argument, contents) for contents in origin.runs]))
     if not series.index.sort_values().equals(origin.whole):
@@ -204,6 +209,12 @@ def labels_of(
         raise ValueError(
             f"{argument}= has {len(labels)} values, and the report has {len(items)} items. For a column of the whole "
             f"DataFrame, pass the Series, as in {argument}=df.site, which is matched by its index"
+        )
+    names = {name for run in origin.runs if run.names is not None for name in run.names.values}
+    if len(origin.runs) > 1 and len(names) == len(items):
+        raise ValueError(
+            f"{argument}= may be in the order of your data or of report.items, which has one fold after another. Pass "
+            "a Series with the items as its index, or a function of the item, or pd.Series(values, report.items.index)"
         )
     return labels
 

@@ -105,7 +105,10 @@ def _cells(
     cells: dict[str, Any] = {"low": interval.low, "high": interval.high, "n": group.n_items}
     if any(part.member.name for parts in sides for part in parts):
         cells["runs"] = len(group.parts)
-        if any(len({part.member for part in parts}) == 1 for parts in sides):
+        n_runs = [len({part.member for part in parts}) for parts in sides]
+        if n_runs[0] != n_runs[-1]:
+            notes.append(f"the other has {n_runs[-1]} run(s)")
+        if 1 in n_runs:
             notes.append("a single run says nothing of the luck of its training")
     return cells | {"note": "; ".join(notes)}
 
@@ -262,8 +265,8 @@ class ItemReport:
             for name, scores in zip(self._metrics, found, strict=True):
                 own, theirs = scores[: len(both.own)], scores[len(both.own) :]
                 difference = both.difference(own, theirs, bootstrap)
-                first, second = (np.mean([score.values[0] for score in side]) for side in (own, theirs))
-                cells = {"value": first, "other": second, "difference": difference.value}
+                first, second = (np.array([score.values[0] for score in side]) for side in (own, theirs))
+                cells = {"value": first.mean(), "other": both.other(second), "difference": difference.value}
                 rows.append(
                     (group.labels, name, cells | _cells(difference, scores, group, bootstrap, both.own, both.theirs))
                 )

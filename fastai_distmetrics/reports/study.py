@@ -111,9 +111,10 @@ def partners_of(own: Sequence[Member], others: Sequence[Member]) -> Partners:
     if alone:
         why = rows[own[0]][others[0]]
         if len(own) > 1 or len(others) > 1:
-            side = "the other" if alone[0] in own else "this one"
+            side, runs = ("the other", others) if alone[0] in own else ("this one", own)
             why = f"no run of {side} has the items and targets of {alone[0].name or 'the single report'}. "
-            why += "Give both the same folds, and the split a seed"
+            why += f"It has {alone[0].names[:2].tolist()}, and the first run there {runs[0].names[:2].tolist()}. "
+            why += "Give both the same folds, from the same kind of loader, and the split a seed"
         raise ValueError(f"compare needs two reports on the same items, but {why}")
     keys = [key for key in own[0].params if len({frozenset(_levels(side, key)) for side in (own, others)}) == 1]
     alike = {
@@ -192,8 +193,10 @@ def spread_between(parts: Sequence[Part], values: Array) -> tuple[Spread, ...]:
     by_run = grouping([id(member) for member in members])
     ways = [grouping([part.drawn.fold for part in parts])]
     ways += [grouping(_levels(members, key)) for key in dict.fromkeys(chain(*(member.params for member in members)))]
-    coarse = [way for way in dict.fromkeys(ways) if 3 <= len(set(way)) < len(set(by_run))]
-    means = [np.bincount(way, values) / np.bincount(way) for way in coarse or [by_run]]
+    coarse = [way for way in dict.fromkeys(ways) if 1 < len(set(way)) < len(set(by_run))]
+    if all(len(set(way)) == 2 for way in coarse):  # two means are too few to stand for all the runs
+        coarse.append(by_run)
+    means = [np.bincount(way, values) / np.bincount(way) for way in coarse]
     return tuple(Spread(float(each.var(ddof=1)) / len(each), len(each) - 1) for each in means)
 
 
@@ -231,6 +234,12 @@ class Comparison:
                 keys[i].add(key)
         return cls(own, list(theirs.values()), np.array([[key in keys[i] for key in theirs] for i in range(len(own))]))
 
+    def other(self, values: Array) -> Array:
+        "The mean of their parts' `values`, with each fold weighed as on our side, though they may lack a run of it."
+        shares = (self.links / self.links.sum(1, keepdims=True)).mean(0)
+        mean: Array = values.mean(0) if np.ptp(shares) < 1e-12 else np.average(values, 0, shares)
+        return mean
+
     @np.errstate(invalid="ignore")
     def difference(self, own: Sequence[Score], theirs: Sequence[Score], bootstrap: Bootstrap) -> Estimate:
         "Each run is measured against its partners, so that a fold which is hard for both adds no spread."
@@ -239,5 +248,5 @@ class Comparison:
         of_runs = spread_between(self.own, gaps.mean(1).filled(np.nan))
         if self.links.sum() > min(self.links.shape):  # they are not in pairs, so their luck is their own
             of_runs += spread_between(self.theirs, gaps.mean(0).filled(np.nan))
-        estimate = _estimate(first.mean(0) - second.mean(0), own[0].statistic, bootstrap)
+        estimate = _estimate(first.mean(0) - self.other(second), own[0].statistic, bootstrap)
         return estimate._replace(is_score=False, is_difference=True, of_runs=of_runs)

@@ -57,3 +57,5 @@ def test_an_accumulation_starts_again():
     note = On(after_step=lambda learn: steps.append(learn.train_iter))
     learn = fit(DistTerminateOnNaN(skip=1), poison([4]), GradientAccumulation(12), note)
     assert steps[:3] == [2, 7, 10] and np.isfinite(weights(learn)).all()
+    never_steps = fit(DistTerminateOnNaN(skip=1), poison(range(2, 24, 3)), GradientAccumulation(16))
+    assert "step 5, after 1 skipped" in never_steps.dist_terminate_on_nan.reason

@@ -10,7 +10,7 @@ from harness import distributed, run_ranks
 from learners import On, assert_same, classifier, table
 from torch import nn
 
-from fastai_distmetrics.all import TrainingStats
+from fastai_distmetrics.all import HistoryLogger, NamedRun, TrainingStats, read_runs
 
 
 def halves(model):
@@ -55,6 +55,13 @@ class Scaled(Callback):
 @pytest.mark.parametrize("cbs", [[], [GradientAccumulation(12)], [Scaled()]], ids=str)
 def test_the_norm_is_of_the_steps_taken_before_clipping_and_unscaled(cbs):
     fit_and_watch(*cbs)
+
+
+def test_a_param_lr_keeps_its_name(tmp_path):
+    learn = classifier(path=tmp_path, cbs=[NamedRun(lr=0.1), HistoryLogger(), TrainingStats()])
+    learn.fit_one_cycle(1, 0.1)
+    run = read_runs(tmp_path / "runs").iloc[0]
+    assert (run.lr, run.last_lr) == (0.1, learn.recorder.lrs[-1])
 
 
 @pytest.mark.slow

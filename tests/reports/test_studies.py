@@ -135,6 +135,21 @@ def test_compare_pairs_folds_and_seeds(study):
     assert "single run" in of_fold.compare(reports[1, 1, 0], n_resamples=200).note["loss"]
 
 
+def test_a_missing_run_does_not_tilt_a_comparison_and_two_seeds_count(tmp_path):
+    for fold, seed in product(range(3), range(2)):
+        pred, y = classes(150, skill=fold)
+        single = save_run(tmp_path / "folds", pred, y, rows_of(fold), fold=fold, seed=seed)
+        save_run(tmp_path / "seeds", *classes(150, skill=1 + 2 * seed), rows_of(fold), fold=fold, seed=seed)
+    runs = read_runs(tmp_path / "folds/runs")
+    assert_close(read_report(runs).compare(read_report(runs[1:]), n_resamples=40).difference, [0, 0, 0])
+    with pytest.raises(ValueError, match="these runs have different items"):
+        read_report(runs).add(hard=single.items.loss > 1)
+    with pytest.raises(ValueError, match="one fold after another"):
+        quick(read_report(runs[runs.seed == 0]), np.arange(150) % 2)
+    report = read_report(tmp_path / "seeds/runs")
+    assert report.summary(n_resamples=200).low["accuracy"] < quick(report, "seed").value[0, "accuracy"]
+
+
 # What a run's folder holds
 
 
