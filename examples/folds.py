@@ -3,7 +3,7 @@
     torchrun --nproc_per_node=2 examples/folds.py --kill-in-fold 2    # dies in its third run, as if the machine failed
     torchrun --nproc_per_node=2 examples/folds.py                     # skips two runs, resumes one, trains the rest
 
-For ranks on the CPU, set ACCELERATE_USE_CPU=1. The tables at the end are those of a job that was never killed.
+The tables at the end are those of a job that was never killed.
 """
 
 import argparse

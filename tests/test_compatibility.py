@@ -89,7 +89,6 @@ def test_the_private_parts_that_we_rely_on():
     assert {"before_fit", "after_cancel_batch"} <= set(Callback._methods)
     assert Callback.__call__.__code__.co_varnames[:2] == ("self", "event_name")
     assert {"_forkserver_pid", "_preload_modules"} <= set(vars(forkserver._forkserver))
-    assert hasattr(torch.autograd.Variable._execution_engine, "queue_callback")
     with mock.patch("fastai.torch_core.maybe_gather") as gather:
         learn.to_detach(torch.ones(1))
     gather.assert_called_once()

@@ -8,6 +8,7 @@ accelerate's `notebook_launcher` starts the ranks, but shows no table and return
 __all__ = ['dist_launch']
 
 # %% ../../nbs/api/launch/launch.ipynb #7a1e1aff
+import gc
 import logging
 import multiprocessing
 import os
@@ -25,7 +26,9 @@ from typing import Any, TypeVar
 import torch
 from accelerate import PartialState, notebook_launcher
 from accelerate.state import AcceleratorState
+from fastai.callback.core import TrainEvalCallback
 from fastai.callback.progress import ShowGraphCallback
+from fastai.learner import Learner
 from fastai.torch_core import num_distrib, rank_distrib
 from fastcore.basics import defaults
 from torch import nn
@@ -35,10 +38,17 @@ from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.launch.processes import end_launch
 from fastai_distmetrics.launch.relay import Failure, Inbox, Message, Outbox, pack, unpack
+from fastai_distmetrics.loop.hooks import Call
+from fastai_distmetrics.loop.run import run_of
 
 _T = TypeVar("_T")
 _CPU = torch.device("cpu")
 _TORCHS_WORDS_FOR_A_BAD_FORK = ("forked subprocess", "fork-based multiprocessing")  # from CUDA, and from autograd
+_TRAINS_A_COPY = (
+    "This learner was built outside dist_launch, so the ranks train copies, and the notebook's stays as it was. To get "
+    "the weights back, end the function with `return learn.model.state_dict()`, and call "
+    "`learn.model.load_state_dict(dist_launch(...))`."
+)
 _RESTART = (
     "This process has already used CUDA, so its forks cannot. Restart the kernel, and before dist_launch run no cell "
     "that builds DataLoaders or a Learner, calls backward, or calls torch.cuda: move those into the function."
@@ -186,9 +196,26 @@ def _prepare_rank(job: _Job) -> None:
     set_generator_state(job.rng_state, _CPU)  # Python seeds each fork anew, while torch and NumPy do not
     defaults.use_cuda = not job.cpu  # the notebook may have set it, to keep itself off the GPUs
     ShowGraphCallback.before_fit = _start_graph_if_shown
+    if job.nproc == 1 or not rank_distrib():
+        _watch_for_the_notebooks_learners()
     if job.cpu:
         nn.SyncBatchNorm.convert_sync_batchnorm = _keep_batch_norm  # type: ignore[method-assign]
     PartialState(cpu=job.cpu).wait_for_everyone()  # it also makes this rank's GPU the one that new loaders go to
+
+
+def _watch_for_the_notebooks_learners() -> None:
+    "This rank has copies of them, so say at once that training one leaves the notebook's as it is."
+    inherited = [obj for obj in gc.get_objects() if issubclass(type(obj), Learner)]
+    fastais = TrainEvalCallback.before_train
+
+    def before_train(cb: TrainEvalCallback) -> None:
+        run = run_of(cb.learn)
+        if cb.learn in inherited and run is not None and run.call == Call.FIT:
+            inherited.remove(cb.learn)
+            warnings.warn(_TRAINS_A_COPY, stacklevel=1)
+        fastais(cb)
+
+    TrainEvalCallback.before_train = before_train
 
 
 def _keep_batch_norm(module: nn.Module, process_group: object = None) -> nn.Module:

@@ -8,12 +8,13 @@
 __all__ = ['EpochTimer']
 
 # %% ../../nbs/api/profiling/timer.ipynb #e86e8ddd
+import statistics
 import time
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import StrEnum
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import pandas as pd
 import torch
@@ -27,9 +28,30 @@ from fastai_distmetrics.core.patching import patched, set_own
 from fastai_distmetrics.loop.hooks import Kind, Step, outermost
 from fastai_distmetrics.loop.proxies import MetricProxy, recording
 from fastai_distmetrics.profiling.probes import measured_phase
-from fastai_distmetrics.profiling.stragglers import Mark, Pace, seconds_between, slow_rank
 from fastai_distmetrics.ranks.ranks import warn_once
 from fastai_distmetrics.recording.columns import ColumnsCallback
+
+# %% ../../nbs/api/profiling/timer.ipynb #8b17d124
+class DeviceEvent(Protocol):
+    "A point in a GPU's queue of work, such as a `torch.cuda.Event`."
+
+    def query(self) -> bool: ...
+
+    def elapsed_time(self, end: "DeviceEvent") -> float: ...
+
+
+Mark = float | DeviceEvent  # a point in time: by the host's clock, or on a GPU
+
+
+def seconds_between(
+    start: Mark,  # A point in time
+    end: Mark,  # A later one of the same kind; a GPU must have reached it
+) -> float:
+    "The time from one mark to another."
+    if isinstance(start, float) and isinstance(end, float):
+        return end - start
+    assert not isinstance(start, float) and not isinstance(end, float)
+    return start.elapsed_time(end) / 1000
 
 # %% ../../nbs/api/profiling/timer.ipynb #54559cd1
 _K = TypeVar("_K", bound=Hashable)
@@ -86,6 +108,7 @@ class _Part(StrEnum):
 
     WHOLE = "whole"  # the seconds of a phase
     DATA = "data"  # of those, the wait for the loader
+    FEED = "feed"  # of that, all but a training pass's first batch, for which the ranks also wait for each other
     METRIC = "metric"  # of those, one metric's
     ITEMS = "items"  # no time, but the number of training items
 
@@ -100,6 +123,7 @@ class _Entry(NamedTuple):
 
 _TRAIN_TIME = _Entry(Kind.TRAIN, _Part.WHOLE)
 _VALID_TIME = _Entry(Kind.VALIDATE, _Part.WHOLE)
+_TRAIN_FEED = _Entry(Kind.TRAIN, _Part.FEED)
 _TRAIN_ITEMS = _Entry(Kind.TRAIN, _Part.ITEMS)
 
 
@@ -121,6 +145,7 @@ class _Timesheet(_Stopwatch[_Entry]):
         super().__init__(device, sync)
         self.phase: str | None = None
         self.has_uncounted_batch = False  # whether a training step is under way whose items are still to be counted
+        self.has_stepped = False  # in training
         self.slowest_pass = _Pass()  # of this row's validations
         self._phase_since = 0.0
         self._waiting_since: Mark | None = None  # when the loader was asked for a batch, until that comes
@@ -132,6 +157,8 @@ class _Timesheet(_Stopwatch[_Entry]):
     def stop_waiting(self) -> None:
         if self._waiting_since is not None:
             self.add(_Entry(self.phase, _Part.DATA), self._waiting_since)
+            if self.phase == Kind.TRAIN and self.has_stepped:
+                self.add(_TRAIN_FEED, self._waiting_since)
             self._waiting_since = None
 
     def _switch(self, phase: str | None, waiting: bool) -> None:
@@ -225,9 +252,8 @@ class EpochTimer(ColumnsCallback):
     columns = {"train_s": "max", "valid_s": "max", "data_s": "max", "metric_s": "max", "items_per_s": _items_per_second}
     higher_is_better = {name: name == "items_per_s" for name in columns}
     digits = dict.fromkeys(columns, 2) | {"items_per_s": 1}
-    _stateattrs = ("_records", "_pace")
+    _stateattrs = ("_records",)
     _records: list[dict[str, Any]]  # the rows of `df`
-    _pace: Pace | None = None  # on several ranks, until a slow one has been named
     # These three exist only during an epoch.
     _sheet: _Timesheet
     _totals: dict[_Entry, float]  # of the last row
@@ -249,12 +275,6 @@ class EpochTimer(ColumnsCallback):
     def df(self) -> pd.DataFrame:
         "The seconds of each metric, for each epoch and rank, with the history's `fit`."
         return pd.DataFrame(self._records, columns=["epoch", "rank", "metric", "seconds", "fit"])
-
-    def before_training(self) -> None:
-        super().before_training()
-        self._pace = None
-        if self.ranks.size > 1:
-            self._pace = Pace(_Stopwatch(device_of(self.learn), self.sync_device).mark)
 
     def around_epoch(self, work: Step) -> None:
         sheet = _Timesheet(device_of(self.learn), self.sync_device)
@@ -284,8 +304,7 @@ class EpochTimer(ColumnsCallback):
         sheet = self._sheet
         start = time.perf_counter()
         sheet.start_waiting()
-        with nullcontext() if self._pace is None else self._pace.passing(phase):
-            work()
+        work()
         sheet.stop_waiting()
         seconds = time.perf_counter() - start
         if phase == Kind.VALIDATE and seconds >= sheet.slowest_pass.seconds:
@@ -306,21 +325,12 @@ class EpochTimer(ColumnsCallback):
         sheet = self._sheet
         sheet.stop_waiting()
         if phase == Kind.TRAIN:
-            sheet.has_uncounted_batch = True
-            with nullcontext() if self._pace is None else self._pace.stepping():
-                work()
+            sheet.has_uncounted_batch = sheet.has_stepped = True
+            work()
             sheet.count_items(self.learn)
         else:
             work()
         sheet.start_waiting()
-
-    def before_backward(self) -> None:
-        if self._pace is not None:
-            self._pace.before_backward(self.learn.loss_grad)
-
-    def after_backward(self) -> None:
-        if self._pace is not None:
-            self._pace.after_backward()
 
     def column_values(self) -> dict[str, Any]:
         if self.now.kind == Kind.TRAIN:  # a row in mid-epoch is made inside its last step
@@ -338,14 +348,11 @@ class EpochTimer(ColumnsCallback):
         return values
 
     def rank_report(self) -> Any:
-        return self._totals, [] if self._pace is None else self._pace.report()
+        return self._totals
 
     def after_reports(self, reports: list[Any]) -> None:
-        paces = [pace for _, pace in reports]
-        if warning := slow_rank(paces, self.hint_after_s):
-            self._pace = None
-            warn_once(self.learn, "slow rank", warning)
-        for rank, (totals, _) in enumerate(reports):
+        self._warn_of_slow_rank(reports)
+        for rank, totals in enumerate(reports):
             self._record_metrics(rank, totals)
             self._warn_of_slow_validation(totals)
         self._sheet.slowest_pass = _Pass()
@@ -360,6 +367,16 @@ class EpochTimer(ColumnsCallback):
                 self._epoch_records[rank, metric] = record
                 self._records.append(record)
             self._epoch_records[rank, metric]["seconds"] += seconds
+
+    def _warn_of_slow_rank(self, by_rank: list[dict[_Entry, float]]) -> None:
+        "Name one whose loader keeps the rest waiting for a third of the training."
+        waits = [totals.get(_TRAIN_FEED, 0.0) for totals in by_rank]
+        rank = waits.index(max(waits))
+        own, whole = waits.pop(rank), by_rank[rank].get(_TRAIN_TIME, 0.0)
+        if waits and own - (usual := statistics.median(waits)) > max(self.hint_after_s, whole / 3):
+            problem = f"Rank {rank} has waited {own:.1f} s for its training batches, and the others {usual:.1f} s"
+            advice = "Look at its disk, its workers and the cores that they get."
+            warn_once(self.learn, "slow rank", f"{problem}, so it holds them up. {advice}")
 
     def _warn_of_slow_validation(self, totals: dict[_Entry, float]) -> None:
         "Name the loader or a metric that takes over half of one rank's validation."

@@ -132,7 +132,6 @@ def _part(stack: Stack, learn: Learner, caller: Caller | None) -> str:
     return innermost.f_code.co_qualname
 
 # %% ../../nbs/api/watchdog/stacks.ipynb #ed8a9b40
-_TIMERS_WRAPPERS = ("fastai_distmetrics.ranks.rendezvous", "torch._dynamo.eval_frame")  # see `around_collectives`
 _DDP_COLLECTIVES = {"torch.nn.parallel.distributed": "DDP's broadcast", "torch.distributed.utils": "DDP's set-up"}
 
 
@@ -152,7 +151,7 @@ def _collective(stack: Stack, learn: Learner) -> str:
 
     torch has no call that says so, and DDP's are made in C++, where they show only as the backward pass.
     """
-    frames = [frame for frame, _ in stack if _module(frame) not in _TIMERS_WRAPPERS]
+    frames = [frame for frame, _ in stack]
     if any(_module(frame) == "fastai_distmetrics.ranks.comm" for frame in frames[:3]):
         purposes = [frame.f_locals.get("what") for frame in frames if _is_exchange(frame)]
         return f"all_gather ({purposes[0]})" if purposes else "all_reduce"

@@ -122,6 +122,23 @@ def test_the_cause_of_a_failure_is_raised_and_not_its_effect_on_rank_0(fault, ki
 
 
 @pytest.mark.slow
+def test_training_the_callers_learner_says_how_to_get_its_weights():
+    outside = classifier()
+
+    def train(is_outside):
+        learn = outside if is_outside else classifier()
+        with caught_warnings() as said, learn.distrib_ctx():
+            learn.validate()
+            learn.fit(2)
+        return said, learn.model.state_dict()
+
+    (said,), state = dist_launch(train, 2, True, cpu=True)
+    assert "load_state_dict(dist_launch" in said and not torch.equal(outside.model[0].weight, state["0.weight"])
+    assert not dist_launch(train, 2, False, cpu=True)[0]
+    outside.model.load_state_dict(state)
+
+
+@pytest.mark.slow
 def test_a_result_that_cannot_be_sent_is_named():
     def run():
         with pytest.raises(TypeError, match=r"has finished, but its result cannot be sent.*lock"):
