@@ -40,6 +40,7 @@ from fastai_distmetrics.all import (
     ValidateEvery,
     plot_history,
     read_history,
+    read_report,
     read_runs,
 )
 
@@ -461,7 +462,7 @@ def test_folds_that_are_killed_and_started_again_give_the_unbroken_table(tmp_pat
     def job(out, *argv):
         import folds
 
-        folds.train_folds(folds.options(["--out", str(tmp_path / out), "--tiny", "--epochs", "2", *argv]))
+        folds.train_folds(folds.options(["--out", str(tmp_path / out), "--tiny", "--folds=3", "--epochs=2", *argv]))
 
     with pytest.raises(AssertionError, match="hung or died"):
         run_ranks(2, lambda rank: job("broken", "--kill-in-fold", "2"))
@@ -479,5 +480,7 @@ def test_folds_that_are_killed_and_started_again_give_the_unbroken_table(tmp_pat
     resumed, whole = read_runs("broken/runs"), read_runs("whole/runs")
     clocks = ["seconds", "time", "epoch_s", "started"]
     assert resumed.drop(columns=clocks).equals(whole.drop(columns=clocks))
-    assert list(whole.fold) == list(range(5)) and set(whole.status) == {"finished"} and set(whole.epochs) == {3}
+    assert list(whole.fold) == [0, 1, 2] * 2 and set(whole.status) == {"finished"} and set(whole.epochs) == {3}
+    assert whole.test_accuracy.notna().all()
+    assert read_report(resumed).summary("dropout").equals(read_report(whole).summary("dropout"))
     assert whole.valid_loss.nunique() == 5 and list(resumed.seconds[:2]) == list(killed.seconds[:2])

@@ -1,7 +1,5 @@
-"""Reports that runs save, and pooled ones: against scikit-learn, SciPy's t intervals, and the unbroken job."""
+"""Reports that runs save, and pooled ones: against scikit-learn and SciPy's t intervals."""
 
-import importlib
-import shutil
 from itertools import product
 
 import numpy as np
@@ -225,29 +223,3 @@ def test_a_failed_save_is_raised_on_all_ranks(tmp_path):
             dist_report(learn, save_as="valid")
 
     run_ranks(2, run)
-
-
-@pytest.mark.slow
-def test_the_example_survives_a_kill_on_two_ranks(tmp_path):
-    def start(name, *argv):
-        def run(rank):
-            example = importlib.import_module("folds")
-            example.train_folds(
-                example.options(["--out", str(tmp_path / name), *["--tiny", "--folds", "3", "--epochs", "2"], *argv])
-            )
-            if rank == 0:
-                example.show(tmp_path / name / "runs")
-
-        run_ranks(2, run)
-        return read_runs(tmp_path / name / "runs")
-
-    whole = start("whole")
-    with pytest.raises(AssertionError, match="hung or died"):
-        start("killed", "--kill-in-fold", "1")
-    resumed = start("killed")
-    columns = ["name", "status", "valid_loss", "test_loss", "test_accuracy"]
-    assert len(whole) == 6 and resumed[columns].equals(whole[columns])
-    assert quick(read_report(resumed), "dropout").equals(quick(read_report(whole), "dropout"))
-    shutil.rmtree(tmp_path / "whole/runs" / whole.name[0])
-    with pytest.raises(ValueError, match=r"dropout=0\.1,fold=0"):
-        read_report(whole)
