@@ -129,6 +129,8 @@ def _find_header(lines: list[str]) -> tuple[int, str] | None:
         below = next((other for _, other in filled[place + 1 :] if other != line), "")  # a header may be repeated
         for delimiter in _DELIMITERS:
             if rank := _rank_as_header(_rough_cells(line, delimiter), _rough_cells(below, delimiter)):
+                if not any(rank):  # nothing can beat it
+                    return i, delimiter
                 found.append((rank, i, _DELIMITERS.index(delimiter)))
     return (min(found)[1], _DELIMITERS[min(found)[2]]) if found else None
 

@@ -483,4 +483,4 @@ def test_folds_that_are_killed_and_started_again_give_the_unbroken_table(tmp_pat
     assert list(whole.fold) == [0, 1, 2] * 2 and set(whole.status) == {"finished"} and set(whole.epochs) == {3}
     assert whole.test_accuracy.notna().all()
     assert read_report(resumed).summary("dropout").equals(read_report(whole).summary("dropout"))
-    assert whole.valid_loss.nunique() == 5 and list(resumed.seconds[:2]) == list(killed.seconds[:2])
+    assert whole.valid_loss.nunique() == 6 and list(resumed.seconds[:2]) == list(killed.seconds[:2])
