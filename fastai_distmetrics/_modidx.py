@@ -4333,6 +4333,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'fastai_distmetrics/recording/runs.py'),
                                                    'fastai_distmetrics.recording.runs.is_table_of_runs': ( 'api/recording/runs.html#is_table_of_runs',
                                                                                                            'fastai_distmetrics/recording/runs.py'),
+                                                   'fastai_distmetrics.recording.runs.param_columns': ( 'api/recording/runs.html#param_columns',
+                                                                                                        'fastai_distmetrics/recording/runs.py'),
                                                    'fastai_distmetrics.recording.runs.read_runs': ( 'api/recording/runs.html#read_runs',
                                                                                                     'fastai_distmetrics/recording/runs.py'),
                                                    'fastai_distmetrics.recording.runs.runs_with_report': ( 'api/recording/runs.html#runs_with_report',

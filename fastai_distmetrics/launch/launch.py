@@ -178,7 +178,7 @@ def _run_rank(job: _Job) -> None:
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         outbox.send(Message.PID, os.getpid())
-        _prepare_rank(job)
+        _prepare_rank(job, rank)
         result = job.func(*job.args)
         outbox.send(Message.RESULT, _packed_result(result if rank == 0 else None))
     except BaseException as error:
@@ -190,13 +190,13 @@ def _run_rank(job: _Job) -> None:
     PartialState().destroy_process_group()
 
 
-def _prepare_rank(job: _Job) -> None:
+def _prepare_rank(job: _Job, rank: int) -> None:
     os.environ.pop(_NOT_COLAB)
     logging.disable(job.muted_log_level)
     set_generator_state(job.rng_state, _CPU)  # Python seeds each fork anew, while torch and NumPy do not
     defaults.use_cuda = not job.cpu  # the notebook may have set it, to keep itself off the GPUs
     ShowGraphCallback.before_fit = _start_graph_if_shown
-    if job.nproc == 1 or not rank_distrib():
+    if rank == 0:
         _watch_for_the_notebooks_learners()
     if job.cpu:
         nn.SyncBatchNorm.convert_sync_batchnorm = _keep_batch_norm  # type: ignore[method-assign]

@@ -134,6 +134,7 @@ def _load(fastais: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: 
     metrics = [metric for metric in _streaming(learn) if metric.task is not None]
     before = mark_of_weights(learn.model) if metrics else None
     result = fastais(learn, *args, **kwargs)
-    for metric in metrics if metrics and mark_of_weights(learn.model) != before else ():
-        metric._state.is_stale = True
+    if metrics and mark_of_weights(learn.model) != before:
+        for metric in metrics:
+            metric._state.is_stale = True
     return result

@@ -1,4 +1,4 @@
-"""Reach the other ranks, and watch collectives, without making one
+"""Reach the other ranks without making a collective
 
 The watchdog has to reach the other ranks while they hang. That needs `torch.distributed`, which otherwise only `comm` uses. Nothing here makes a collective, so all of it works from a second thread, and on some ranks only."""
 

@@ -180,6 +180,12 @@ def _hashable(value: Any) -> Any:
     return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
+def param_columns(keys: list[str], taken: set[str]) -> dict[str, str]:
+    "Each param's column, in a table whose other columns are `taken`."
+    wanted = [f"param_{key}" if key in taken else key for key in keys]
+    return dict(zip(keys, unique(wanted, taken), strict=True))
+
+
 def _table(runs: list[SavedRun], chosen: list[Record]) -> pd.DataFrame:
     "The table's own columns always have their names, and the history's keep theirs against a param."
     recorded = ordered([name for run in runs for row in run.rows for name in row])
@@ -190,8 +196,7 @@ def _table(runs: list[SavedRun], chosen: list[Record]) -> pd.DataFrame:
     scored = list(dict.fromkeys(name for of_run in scores for name in of_run))
     score_of = dict(zip(scored, unique(scored, [*_OWN_COLUMNS, *heading_of.values()]), strict=True))
     taken = {*_OWN_COLUMNS, *heading_of.values(), *score_of.values()}
-    wanted = [f"param_{key}" if key in taken else key for key in keys]
-    column_of = dict(zip(keys, unique(wanted, taken), strict=True))
+    column_of = param_columns(keys, taken)
 
     rows = []
     for run, row, of_run in zip(runs, chosen, scores, strict=True):

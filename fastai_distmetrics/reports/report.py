@@ -36,7 +36,7 @@ from fastai_distmetrics.ranks.one_process import writes_files
 from fastai_distmetrics.ranks.ranks import ranks_of
 from fastai_distmetrics.recording.run_fits import recording_report
 from fastai_distmetrics.recording.run_record import report_file
-from fastai_distmetrics.recording.runs import runs_with_report
+from fastai_distmetrics.recording.runs import param_columns, runs_with_report
 from fastai_distmetrics.reports.assemble import Assembly, Contents
 from fastai_distmetrics.reports.definition import difference_note
 from fastai_distmetrics.reports.file import as_stored, read_contents, write_contents
@@ -120,8 +120,8 @@ def _items_of(members: Sequence[Member]) -> pd.DataFrame:
     ]
     items = pd.concat(map(pd.DataFrame, tables), ignore_index=True)
     labels = {"run": pd.Series(pd.Categorical(names := [run.name for run in members], names))}
-    for key in dict.fromkeys(key for run in members for key in run.params):
-        (column,) = unique([f"param_{key}" if key in items or key in labels else key], [*items, *labels])
+    keys = list(dict.fromkeys(key for run in members for key in run.params))
+    for key, column in param_columns(keys, {*map(str, items), *labels}).items():
         labels[column] = pd.Series([run.params.get(key) for run in members])
     of_items = pd.DataFrame(labels).iloc[np.repeat(np.arange(len(members)), [len(run) for run in members])]
     items = items.rename(columns={"run": "run_2"})  # a column that the user has added
@@ -374,9 +374,11 @@ def dist_report(
         recorders = [learn.recorder.loss] if hasattr(learn, "recorder") else []
         stack.callback(Snapshot([*recorders, *learn.metrics]).restore)
         contents = Assembly(learn, learn.dls[1] if dl is None else dl, max_mib).contents()
+        report = ItemReport([Member(contents)])
         if name is not None:
-            ranks_of(learn).together("saving the report", lambda: _save(learn, name, contents))
-        return ItemReport([Member(contents)])
+            values = {metric: float(statistic.value) for metric, statistic in contents.statistics.items()}
+            ranks_of(learn).together("saving the report", lambda: _save(learn, name, report, values))
+        return report
 
 
 def _report_name(argument: str, given: object) -> str:
@@ -386,10 +388,10 @@ def _report_name(argument: str, given: object) -> str:
     return name
 
 
-def _save(learn: Learner, name: str, contents: Contents) -> None:
+def _save(learn: Learner, name: str, report: ItemReport, values: dict[str, float]) -> None:
     if writes_files(learn):
-        with recording_report(learn, name, {metric: float(each.value) for metric, each in contents.statistics.items()}):
-            ItemReport([Member(contents)]).save(report_file(Path(learn.path), name))
+        with recording_report(learn, name, values):
+            report.save(report_file(Path(learn.path), name))
 
 
 def _as_metrics(metrics: Metrics) -> L:

@@ -47,6 +47,17 @@ def test_a_run_that_resumes_from_before_some_saves_ends_with_the_same_files(tmp_
     assert files(tmp_path / "broken") == files(tmp_path / "whole")
 
 
+def test_it_spares_the_users_file_and_a_model_that_another_learner_has_kept(tmp_path):
+    first = learner(tmp_path)
+    first.save("model_step4")
+    first.fit(2)
+    second = scripted(classifier(path=tmp_path, cbs=DistSaveModel("score", keep=4)), [0.1, 0.3])
+    second.save_model.load_state_dict(first.save_model.state_dict())
+    second.fit(2)
+    kept = second.save_model.kept_models
+    assert list(kept.values()) == [0.5, 0.3, 0.2, 0.1] and files(tmp_path) == {*kept, "model_step4"}
+
+
 def test_it_needs_a_best_model():
     with pytest.raises(ValueError, match="keep counts the best models"):
         DistSaveModel(keep=2, every_epoch=True)

@@ -52,6 +52,11 @@ def test_a_skipped_step_leaves_no_trace(size):
     assert set(reasons) == {"the loss is NaN or infinite on rank 0 at epoch 0, step 4, after 2 skipped step(s)"}
 
 
+def test_a_first_epoch_of_skipped_steps_has_no_train_loss():
+    first, second = table(fit(DistTerminateOnNaN(skip=12), poison(range(12))))
+    assert (f"{first['train_loss']}", first["skipped"]) == ("", 12) and np.isfinite(second["train_loss"])
+
+
 def test_an_accumulation_starts_again():
     steps = []
     note = On(after_step=lambda learn: steps.append(learn.train_iter))
