@@ -43,10 +43,8 @@ from .metrics.overlap import StreamDice, StreamJaccard
 from .metrics.regression import StreamExplainedVariance, StreamPearson, StreamR2, StreamRMSE
 from .metrics.stream import StreamMetric
 from .metrics.table import StreamBalancedAccuracy, StreamKappa, StreamMCC
-from .profiling.holders import memory_holders
-from .profiling.memory import PeakMem
+from .profiling.memory import PeakMem, TraceMalloc, memory_holders
 from .profiling.timer import EpochTimer
-from .profiling.trace import TraceMalloc
 from .recording.columns import ColumnsCallback
 from .recording.history import read_history
 from .recording.log_rows import LogRows

@@ -23,6 +23,7 @@ _GONE = (
     "diagnostics diagnostics.holders diagnostics.memory diagnostics.timer diagnostics.trace diagnostics.watchdog "
     # Release 0.3
     "loop.activity metrics.goal metrics.per_item"
+    " profiling.trace"
 )
 _RENAMED = {
     "_same_task": "same_task",

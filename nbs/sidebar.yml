@@ -80,8 +80,6 @@ website:
             contents:
               - api/watchdog/watchdog.ipynb
               - api/profiling/memory.ipynb
-              - api/profiling/holders.ipynb
-              - api/profiling/trace.ipynb
               - api/profiling/timer.ipynb
           - section: For your own callback
             contents:

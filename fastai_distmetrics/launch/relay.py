@@ -9,111 +9,74 @@ __all__ = []
 
 # %% ../../nbs/api/launch/relay.ipynb #f525367b
 import io
+import math
 import os
 import signal
 import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from enum import StrEnum
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from types import FunctionType, SimpleNamespace
 from typing import Any, TextIO
 
 import cloudpickle
+import psutil
 import torch
 from fastai.imports import noop
 from fastcore.imports import ipython_shell
 
-from fastai_distmetrics.launch.processes import is_alive
 from fastai_distmetrics.ranks.ranks import relayed_from
 from fastai_distmetrics.recording.pickling import reduce_with_rows
 
-# %% ../../nbs/api/launch/relay.ipynb #e359d3e0
-class Message(StrEnum):
-    "The kind of what goes down a pipe, with its content."
-
-    STDOUT = "stdout"  # text; this and the next are named as in `sys`
-    STDERR = "stderr"
-    PUBLISH = "publish"  # the arguments for the method of this name of IPython's display publisher
-    CLEAR_OUTPUT = "clear_output"  # likewise
-    PID = "pid"  # a rank's process id, sent first
-    RESULT = "result"  # packed; a rank ends with this or the next
-    FAILURE = "failure"  # a `Failure`
-    EXIT_CODES = "exit_codes"  # from the launcher: those of the ranks that have died
-
-# %% ../../nbs/api/launch/relay.ipynb #50fb7c69
+# %% ../../nbs/api/launch/relay.ipynb #27b7446e
 class Outbox:
     "One process's end of a pipe to the notebook."
 
-    def __init__(
-        self,
-        pipe: Connection,  # No other process may write to it
-    ) -> None:
-        self.pipe = pipe
+    def __init__(self, pipe: Connection) -> None:
+        self.pipe, self.lock, self.unsent = pipe, threading.RLock(), {"stdout": "", "stderr": ""}
         self.pid = os.getpid()  # a fork, such as a loader's worker, inherits this object and must not use the pipe
-        self.lock = threading.RLock()
-        self.unsent = {Message.STDOUT: "", Message.STDERR: ""}
 
-    def send(self, kind: Message, content: object) -> None:
-        "Send a message, after all that has been printed."
+    def send(self, kind: str, content: object) -> None:
+        "After all that has been printed."
         with self.lock:
-            self._flush()
+            self._flush(sys.stdout)
             self.pipe.send((kind, content))
 
-    def capture(
-        self,
-        displays: bool,  # Pass `False` to drop what is displayed, and send only what is printed
-    ) -> None:
-        "Send this process's output, for as long as it lives."
+    def capture(self, displays: bool) -> None:
+        "Send what this process prints, and perhaps what it displays. Logging handlers hold the streams, so they stay."
         for name in self.unsent:
             stream = getattr(sys, name)
-            stream.write = partial(self._write, name, stream)
-            stream.flush = partial(self._flush_stream, stream)
+            stream.write, stream.flush = partial(self._write, name, stream), partial(self._flush, stream)
         if shell := ipython_shell():
-            for method in (Message.PUBLISH, Message.CLEAR_OUTPUT):
+            for method in ("publish", "clear_output"):
                 setattr(shell.display_pub, method, partial(self._display, method) if displays else noop)
 
-    def _write(self, name: Message, stream: TextIO, text: str) -> int:
-        if os.getpid() != self.pid:  # a loader's worker prints as it would without us
-            type(stream).write(stream, text)
-            return len(text)
+    def _write(self, name: str, stream: TextIO, text: str) -> int:
+        if os.getpid() != self.pid:
+            return type(stream).write(stream, text)
         with self.lock:
             self.unsent[name] += text
             if "\n" in text or "\r" in text:  # whole lines, so that those of two ranks do not mix
-                self._flush()
+                self._flush(stream)
         return len(text)
 
-    def _flush_stream(self, stream: TextIO) -> None:
-        if os.getpid() == self.pid:
-            self._flush()
-        else:
-            type(stream).flush(stream)
-
-    def _flush(self) -> None:
+    def _flush(self, stream: TextIO) -> None:
+        if os.getpid() != self.pid:
+            return type(stream).flush(stream)
         with self.lock:
             texts, self.unsent = self.unsent, dict.fromkeys(self.unsent, "")
             for name, text in texts.items():
                 if text:
                     self.pipe.send((name, text))
 
-    def _display(self, method: Message, *args: Any, **kwargs: Any) -> None:
+    def _display(self, method: str, *args: Any, **kwargs: Any) -> None:
         if os.getpid() == self.pid:
             self.send(method, (args, kwargs))
-
-# %% ../../nbs/api/launch/relay.ipynb #ccec4653
-def _show(kind: Message, content: Any) -> None:
-    "Print or display, in this process, what an `Outbox` has captured."
-    if kind in (Message.STDOUT, Message.STDERR):
-        getattr(sys, kind).write(content)
-        getattr(sys, kind).flush()
-    else:
-        args, kwargs = content
-        getattr(ipython_shell().display_pub, kind)(*args, **kwargs)
 
 # %% ../../nbs/api/launch/relay.ipynb #a531dad6
 class _Pickler(cloudpickle.Pickler):
@@ -133,7 +96,6 @@ def pack(value: object) -> bytes:
 
 
 def unpack(data: bytes) -> Any:
-    "What was packed."
     return torch.load(io.BytesIO(data), "cpu", weights_only=False)
 
 # %% ../../nbs/api/launch/relay.ipynb #2d4d77d5
@@ -141,134 +103,91 @@ class _RankTraceback(Exception):
     "Carries the text of a traceback from another process."
 
 
-@dataclass
 class Failure:
     "An exception, on its way to the notebook."
 
-    where: str  # such as "on rank 1"
-    summary: str  # its type and text
-    trace: str
-    last_frame: str
-    packed: bytes  # empty if it cannot be pickled
-    is_echo: bool  # whether it only repeats another rank's, as `Ranks.together` has it do
-
-    @classmethod
-    def of(cls, error: BaseException, where: str) -> "Failure":
-        packed = b""
-        with suppress(Exception):
-            packed = pack(error)
+    def __init__(self, error: BaseException, where: str) -> None:
+        self.where, self.summary, self.packed = where, f"{type(error).__name__}: {error}", b""
+        self.trace = "".join(traceback.format_exception(error))
+        self.last_frame = traceback.format_tb(error.__traceback__)[-1].rstrip()
         failed_rank = relayed_from(error)
-        return cls(
-            where,
-            summary=f"{type(error).__name__}: {error}",
-            trace="".join(traceback.format_exception(error)),
-            last_frame=traceback.format_tb(error.__traceback__)[-1].rstrip(),
-            packed=packed,
-            is_echo=failed_rank is not None and where != f"on rank {failed_rank}",
-        )
+        self.is_echo = failed_rank is not None and where != f"on rank {failed_rank}"  # it only repeats another rank's
+        with suppress(Exception):  # not every exception survives pickling
+            self.packed = pack(error)
 
     def exception(self) -> BaseException:
         error: BaseException = RuntimeError(self.summary)
-        with suppress(Exception):  # not every exception survives pickling
+        with suppress(Exception):
             error = unpack(self.packed)
         error.__cause__ = _RankTraceback(f"{self.where}\n{self.trace}")
         error.add_note(f"Raised {self.where}, whose whole traceback is above, at\n{self.last_frame}")
         return error
 
-# %% ../../nbs/api/launch/relay.ipynb #8438a646
-def _death_of(rank: int, code: int | None) -> RuntimeError:
-    if code is not None and code < 0:
-        how = f"was killed by {signal.Signals(-code).name}"
-    else:
-        how = f"exited (code {code or 'unknown'})"
-    message = f"Rank {rank} {how} before its function had returned."
-    if code == -signal.SIGKILL:
-        message += " That is what Linux does when memory runs out: try fewer ranks or loader workers."
-    return RuntimeError(message)
 
-# %% ../../nbs/api/launch/relay.ipynb #603f2fdf
+def is_alive(pid: int) -> bool:
+    "A process that has ended counts as dead even before its parent has collected it."
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 class Inbox:
     """What the notebook has heard from the ranks and their launcher.
 
-    A rank ends in one of three ways: it sends a result, it sends a failure, or it dies without a word. A death is the
-    likeliest cause of the others' failures, so `error` reports that first, then a rank's own failure, then an echo.
+    A rank sends a result, sends a failure, or dies without a word. A death is the likeliest cause of the others'
+    failures, so `result` raises that first, then a rank's own failure, then an echo.
     """
 
     def __init__(self, nproc: int) -> None:
         self.nproc = nproc
-        self.pids: dict[int, int] = {}  # this and the other dicts are by rank
-        self.results: dict[int, bytes] = {}
-        self.failures: list[Failure] = []
-        self.exit_codes: dict[int, int] = {}
+        self.heard = defaultdict[str, dict[int, Any]](dict)  # by kind and rank
         self.dead: list[int] = []  # the first ranks to go without a word; the launcher then ends the rest
-        self._reported: set[int] = set()  # those that have sent a result or a failure
 
-    def follow(
-        self,
-        pipes: Sequence[Connection],  # One for each rank, and the launcher's last
-        launcher_is_alive: Callable[[], bool],
-    ) -> None:
+    def follow(self, pipes: Sequence[Connection], launcher_is_alive: Callable[[], bool]) -> None:
         "Show the output until all ranks are done, or until the cause of a failure is known."
-        open_pipes = dict(enumerate(pipes))
-        trouble_since: float | None = None
+        open_pipes, failures, last_calm = dict(enumerate(pipes)), self.heard["failure"], time.monotonic()
         while True:
             # Look for the dead first, so that their last words are read before they are counted.
             is_over = not launcher_is_alive()
-            gone = [rank for rank, pid in self.pids.items() if not is_alive(pid)]
-            heard = self._read_once(open_pipes, timeout=0 if is_over else 0.1)
-            if not self.dead:
-                self.dead = [rank for rank in gone if rank not in self._reported and rank not in heard]
-            if is_over and not heard:
-                return
-            if self.failures or self.dead:
-                if trouble_since is None:
-                    trouble_since = time.monotonic()
-                if time.monotonic() - trouble_since > self._patience():
-                    return
-
-    def _read_once(self, open_pipes: dict[int, Connection], timeout: float) -> list[int]:
-        "Read one message from each pipe that has any, and drop those that are closed. Returns the ranks of both."
-        ready = wait(list(open_pipes.values()), timeout)
-        heard = [rank for rank, pipe in open_pipes.items() if pipe in ready]
-        for rank in heard:
-            try:
-                kind, content = open_pipes[rank].recv()
-            except (EOFError, OSError):
-                del open_pipes[rank]
+            gone = [rank for rank, pid in self.heard["pid"].items() if not is_alive(pid)]
+            ready = wait(list(open_pipes.values()), timeout=0 if is_over else 0.1)
+            speaking = [rank for rank, pipe in open_pipes.items() if pipe in ready]
+            for rank in speaking:
+                try:
+                    message = open_pipes[rank].recv()
+                except (EOFError, OSError):
+                    del open_pipes[rank]
+                else:
+                    self._receive(rank, *message)
+            reported = {*self.heard["result"], *failures}
+            self.dead = self.dead or [rank for rank in gone if rank not in reported and rank not in speaking]
+            # Wait for a better account: the first rank to speak may only have lost its peer.
+            if not failures and not self.dead:
+                last_calm, patience = time.monotonic(), math.inf
+            elif self.dead or all(failure.is_echo for failure in failures.values()):
+                patience = 10
             else:
-                self._receive(rank, kind, content)
-        return heard
+                patience = 0 if reported >= set(range(self.nproc)) else 0.5
+            if (is_over and not speaking) or time.monotonic() - last_calm > patience:
+                return
 
-    def _receive(self, rank: int, kind: Message, content: Any) -> None:
-        if kind == Message.PID:
-            self.pids[rank] = content
-        elif kind == Message.EXIT_CODES:
-            self.exit_codes = content
-        elif kind == Message.RESULT:
-            self.results[rank] = content
-            self._reported.add(rank)
-        elif kind == Message.FAILURE:
-            self.failures.append(content)
-            self._reported.add(rank)
+    def _receive(self, rank: int, kind: str, content: Any) -> None:
+        if kind in ("stdout", "stderr"):
+            print(content, end="", file=getattr(sys, kind), flush=True)
+        elif kind in ("publish", "clear_output"):
+            getattr(ipython_shell().display_pub, kind)(*content[0], **content[1])
         else:
-            _show(kind, content)
+            self.heard[kind][rank] = content
 
-    def _patience(self) -> float:
-        "Seconds to wait for a better account: the first rank to speak may only have lost its peer."
-        if self.dead or all(failure.is_echo for failure in self.failures):
-            return 10
-        return 0 if self._reported >= set(range(self.nproc)) else 0.5
-
-    def error(self) -> BaseException | None:
-        "What to raise in the notebook, if anything."
-        if len(self.results) == self.nproc:
-            return None
-        dead = [*self.exit_codes, *self.dead]
-        if dead:
-            return _death_of(dead[0], self.exit_codes.get(dead[0]))
-        if self.failures:
-            causes = [failure for failure in self.failures if not failure.is_echo]
-            return (causes or self.failures)[0].exception()
-        return RuntimeError(
-            "The process that starts the ranks died before they had finished. If memory has run out, try fewer ranks."
-        )
+    def result(self) -> Any:
+        if len(self.heard["result"]) == self.nproc:
+            return unpack(self.heard["result"][0])
+        codes = self.heard["exit_codes"].get(self.nproc, {})
+        if dead := [*codes, *self.dead]:
+            code = codes.get(dead[0], 0)
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited (code {code or 'unknown'})"
+            advice = " Linux does that when memory runs out: try fewer ranks or workers." * (code == -signal.SIGKILL)
+            raise RuntimeError(f"Rank {dead[0]} {how} before its function had returned.{advice}")
+        if self.heard["failure"]:
+            raise min(self.heard["failure"].values(), key=lambda failure: failure.is_echo).exception()
+        raise RuntimeError("The process that starts the ranks has died. If memory has run out, try fewer ranks.")

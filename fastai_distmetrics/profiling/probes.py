@@ -8,12 +8,11 @@ The kernel, torch's allocator and `tracemalloc` each keep one high-water mark fo
 __all__ = []
 
 # %% ../../nbs/api/profiling/probes.ipynb #7377cc69
-import multiprocessing
 import re
 import threading
 import tracemalloc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from weakref import WeakSet
@@ -26,21 +25,13 @@ from fastai_distmetrics.loop.hooks import Kind
 
 MIB = 2**20
 
-# %% ../../nbs/api/profiling/probes.ipynb #c406988e
+
 class Gauge:
-    """One kind of memory, with a high-water mark that the whole process shares.
+    "`read` gives the bytes in use and the high-water mark, and `reset` lowers the mark to what is in use."
 
-    The mark is never reset before every open window has had it. So each window's `highest` covers its whole life,
-    however many others open and close meanwhile. A window that nobody refers to is closed.
-    """
-
-    def __init__(
-        self,
-        read: Callable[[], tuple[int, int]],  # The bytes in use, and the high-water mark
-        reset: Callable[[], object],  # Lowers the mark to what is in use
-    ) -> None:
+    def __init__(self, read: Callable[[], tuple[int, int]], reset: Callable[[], object] = lambda: None) -> None:
         self._read, self._reset = read, reset
-        self.windows: WeakSet[Window] = WeakSet()
+        self.windows: WeakSet[Window] = WeakSet()  # one that nobody refers to is closed
 
     def hand_out(self) -> int:
         "Give the mark to the open windows, and return the bytes in use."
@@ -50,29 +41,18 @@ class Gauge:
         return now
 
     def poll(self) -> int:
-        "The same, and then reset the mark."
         now = self.hand_out()
         self._reset()
         return now
 
-# %% ../../nbs/api/profiling/probes.ipynb #7b444a97
+
 class Window:
     "A stretch of time that starts now."
 
-    def __init__(
-        self,
-        gauge: Gauge,  # What to watch
-    ) -> None:
+    def __init__(self, gauge: Gauge) -> None:
         self.gauge = gauge
-        self.before = gauge.poll()  # bytes
-        self.highest = self.before
+        self.before = self.highest = gauge.poll()
         gauge.windows.add(self)
-
-    def close(self) -> dict[str, float]:
-        "End it, and return its figures in MiB."
-        figures = self.so_far()
-        self.gauge.windows.discard(self)
-        return figures
 
     def so_far(self) -> dict[str, float]:
         "Its figures up to now, in MiB."
@@ -84,27 +64,26 @@ class Window:
             "max_used": (self.highest - self.before) / MIB,
         }
 
-# %% ../../nbs/api/profiling/probes.ipynb #9cb29796
-def measured_phase(
-    cb: LoopCallback,  # A profiler, in one of its hooks
-) -> str | None:
-    "'train' or 'validate' if the pass that is under way is measured as such."
-    now = cb.now
-    return now.kind if now.name and Kind.PHASES in cb.scopes else None
+    def close(self) -> dict[str, float]:
+        figures = self.so_far()
+        self.gauge.windows.discard(self)
+        return figures
 
-# %% ../../nbs/api/profiling/probes.ipynb #24551c3f
+
+PYTHON = Gauge(tracemalloc.get_traced_memory, tracemalloc.reset_peak)
+
+
+def measured_phase(cb: LoopCallback) -> str | None:
+    "'train' or 'validate' for an epoch's own passes and evaluations with a name. Others count to what they interrupt."
+    return cb.now.kind if cb.now.name and Kind.PHASES in cb.scopes else None
+
+# %% ../../nbs/api/profiling/probes.ipynb #5703773c
 def _read_status() -> tuple[int, int]:
-    "The resident bytes, and their high-water mark."
     sizes = dict(re.findall(rb"^(VmRSS|VmHWM):\s+(\d+) kB", Path("/proc/self/status").read_bytes(), re.MULTILINE))
     return int(sizes[b"VmRSS"]) * 1024, int(sizes[b"VmHWM"]) * 1024
 
 
-def _reset_status() -> None:
-    with open("/proc/self/clear_refs", "w") as file:
-        file.write("5")
-
-
-_KERNEL = Gauge(_read_status, _reset_status)
+_KERNEL = Gauge(_read_status, lambda: Path("/proc/self/clear_refs").write_text("5"))
 
 
 def kernel_gauge() -> Gauge | None:
@@ -116,15 +95,11 @@ def kernel_gauge() -> Gauge | None:
         return None
     return _KERNEL if mark - now < 8 * MIB else None  # some sandboxes take the write and do nothing
 
-# %% ../../nbs/api/profiling/probes.ipynb #a9b641c1
+
 @contextmanager
-def sampled_gauge(
-    interval: float = 0.001,  # Seconds between samples
-) -> Iterator[Gauge]:
-    "The same by sampling from a thread, which can miss a short spike."
-    process = psutil.Process()
-    done = threading.Event()
-    mark = 0
+def sampled_gauge() -> Iterator[Gauge]:
+    "The same from a thread that looks once a millisecond."
+    process, done, mark = psutil.Process(), threading.Event(), 0
 
     def read() -> tuple[int, int]:
         nonlocal mark
@@ -137,7 +112,7 @@ def sampled_gauge(
         mark = 0
 
     def watch() -> None:
-        while not done.wait(interval):
+        while not done.wait(0.001):
             read()
 
     thread = threading.Thread(target=watch, name="PeakMem sampler", daemon=True)
@@ -148,47 +123,26 @@ def sampled_gauge(
         done.set()
         thread.join()
 
-# %% ../../nbs/api/profiling/probes.ipynb #8f53425f
-def workers_mib() -> float:
-    "The private memory of this process's daemon children, which is what loaders' workers are."
-    total = 0
-    for child in multiprocessing.active_children():
-        if child.daemon:
-            with suppress(psutil.Error):  # it may just have ended
-                total += psutil.Process(child.pid).memory_full_info().uss
-    return total / MIB
 
-# %% ../../nbs/api/profiling/probes.ipynb #a2923c9d
-@cache
-def device_gauges(
-    device: torch.device,  # The model's
-) -> dict[str, Gauge]:
-    """Gauges of the `allocated` and the `reserved` memory of torch's allocator; none for the CPU.
-
-    They are cached, since all who reset a device's marks must go through the same gauges.
-    """
+@cache  # all who reset a device's marks must go through the same gauges
+def device_gauges(device: torch.device) -> dict[str, Gauge]:
+    "Of what torch's allocator has handed out (`gpu`) and holds (`reserved`); none for the CPU."
     if device.type == "mps":  # it keeps no mark, so only the ends of each phase are seen
         return {
-            "allocated": Gauge(lambda: (torch.mps.current_allocated_memory(), 0), lambda: None),
-            "reserved": Gauge(lambda: (torch.mps.driver_allocated_memory(), 0), lambda: None),
+            "gpu": Gauge(lambda: (torch.mps.current_allocated_memory(), 0)),
+            "reserved": Gauge(lambda: (torch.mps.driver_allocated_memory(), 0)),
         }
     module = getattr(torch, device.type, None)
     if module is None or not hasattr(module, "reset_peak_memory_stats"):
         return {}
-
-    def allocated() -> tuple[int, int]:
-        return module.memory_allocated(device), module.max_memory_allocated(device)
-
-    def reserved() -> tuple[int, int]:
-        return module.memory_reserved(device), module.max_memory_reserved(device)
 
     def reset() -> None:  # torch resets both marks at once
         for gauge in gauges.values():
             gauge.hand_out()
         module.reset_peak_memory_stats(device)
 
-    gauges = {"allocated": Gauge(allocated, reset), "reserved": Gauge(reserved, reset)}
+    gauges = {
+        "gpu": Gauge(lambda: (module.memory_allocated(device), module.max_memory_allocated(device)), reset),
+        "reserved": Gauge(lambda: (module.memory_reserved(device), module.max_memory_reserved(device)), reset),
+    }
     return gauges
-
-
-PYTHON = Gauge(tracemalloc.get_traced_memory, tracemalloc.reset_peak)

@@ -50,7 +50,7 @@ def test_it_trains_after_the_caller_has_used_torch_and_leaves_the_caller_as_it_w
         learn, values, size, texts = dist_launch(train, 3, 2, cpu=True)
         assert (dict(os.environ), signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == before
         assert torch.get_num_threads() == 2 and not psutil.Process().children()
-        assert size == 3 and any("sync_bn=False" in text for text in texts)
+        assert size == 3 and not [text for text in texts if "BatchNorm" in text]
         assert (weights(learn) != weights(classifier(norm=True))).any()
         assert_same(values, learn.remove_cb(GatherMetrics).validate())
 

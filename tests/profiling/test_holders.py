@@ -24,7 +24,7 @@ from planted import block
 from torch.utils.checkpoint import checkpoint
 
 from fastai_distmetrics.all import GatherMetrics, PeakMem, TraceMalloc, ValidateEvery, ValidateOn, memory_holders
-from fastai_distmetrics.profiling import growth
+from fastai_distmetrics.profiling import advice
 
 MIB = 2**20
 REST = "(other live tensors)"
@@ -194,7 +194,7 @@ def test_the_warning_names_a_global_list(script):
 
 
 def test_a_steady_run_counts_no_holders():
-    with mock.patch.object(growth, "memory_holders", wraps=memory_holders) as counting:
+    with mock.patch.object(advice, "holders_of", wraps=memory_holders) as counting:
         classifier(4, cbs=PeakMem()).fit(8)
     assert not counting.called
 

@@ -1,16 +1,15 @@
 """The verdict on statuses that are written by hand."""
 
 from fastai_distmetrics.watchdog.stacks import Place
-from fastai_distmetrics.watchdog.status import Departure, RankState, Status
-from fastai_distmetrics.watchdog.verdict import verdict_on, verdict_on_lost_rank
+from fastai_distmetrics.watchdog.verdict import Departure, Status, verdict_on
 
 
-def waiting(rank, state=RankState.RUNNING, **fields):
+def waiting(rank, state="running", **fields):
     return Status(rank, state, run=2, idle=9, place=Place("the model", collective="barrier"), **fields)
 
 
 def test_a_rank_that_is_between_two_calls():
-    headline, advice = verdict_on([Status(0, RankState.LEFT, run=1), waiting(1)]).splitlines()[:2]
+    headline, advice = verdict_on([Status(0, "left", run=1), waiting(1)]).splitlines()[:2]
     assert headline == "Rank 0 has not started the fit. Rank 1 waits for it in barrier."
     assert "distrib_barrier()" in advice
 
@@ -22,8 +21,8 @@ def test_all_ranks_in_one_collective():
 
 
 def test_a_lost_connection_is_never_blamed_on_where_a_live_rank_is():
-    cut_off, busy = waiting(0, RankState.CUT_OFF), Status(1, RankState.RUNNING, run=2, place=Place("the loader"))
-    assert verdict_on_lost_rank([cut_off, busy, Status(2)], None, True) == ""
-    gone_on = Status(2, RankState.RUNNING, run=3, departures={2: Departure("at epoch 1")})
-    text = verdict_on_lost_rank([cut_off, busy, gone_on], None, True)
+    cut_off, busy = waiting(0, "cut off"), Status(1, "running", run=2, place=Place("the loader"))
+    assert verdict_on([cut_off, busy, Status(2)], has_raised=True) == ""
+    gone_on = Status(2, "running", run=3, departures=[Departure(2, "at epoch 1")])
+    text = verdict_on([cut_off, busy, gone_on], has_raised=True)
     assert text == "Rank 2 has left the fit at epoch 1. Rank 0 waited for it in barrier.\n\nRank 0:"

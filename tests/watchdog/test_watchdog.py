@@ -29,8 +29,7 @@ from fastai_distmetrics.all import (
     ValidateOn,
 )
 from fastai_distmetrics.watchdog.stacks import Place
-from fastai_distmetrics.watchdog.status import RankState, Status
-from fastai_distmetrics.watchdog.verdict import verdict_on
+from fastai_distmetrics.watchdog.verdict import Status, verdict_on
 
 TIMEOUT = 1
 
@@ -271,7 +270,7 @@ def test_a_bad_timeout(timeout):
 
 def test_on_gpus_the_rank_with_the_fewest_collectives_is_blamed():
     logging = Place("Log.after_batch", "t.py:3")
-    statuses = [Status(r, RankState.RUNNING, run=1, idle=9, place=logging, collectives=8) for r in range(8)]
+    statuses = [Status(r, "running", run=1, idle=9, place=logging, collectives=8) for r in range(8)]
     statuses[1].place, statuses[1].collectives = Place("the loader"), 7
     said = "Rank 1 has been in the loader for 9 s. Ranks 0 and 2 to 7 wait for it in Log.after_batch (t.py:3)."
     assert verdict_on(statuses).splitlines()[0] == said
