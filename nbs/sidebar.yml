@@ -4,6 +4,7 @@ website:
     collapse-level: 2
     contents:
       - index.ipynb
+      - tutorial.ipynb
       - section: Guides
         contents:
           - guides/metric_differs.ipynb
@@ -21,11 +22,9 @@ website:
           - guides/own_callback.ipynb
       - section: Manual
         contents:
-          - manual/life_of_a_fit.ipynb
           - api/check.ipynb
           - manual/from_fastai.ipynb
-          - manual/how_it_works.ipynb
-          - manual/history_format.ipynb
+          - manual/formats.ipynb
           - manual/benchmarks.ipynb
           - changelog.ipynb
       - section: Reference

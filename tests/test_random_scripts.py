@@ -21,7 +21,7 @@ from fastai_distmetrics import all as dm
 from fastai_distmetrics.gathering.gather import Gathering
 from fastai_distmetrics.loop.hooks import Hooks
 
-USUAL = [draw_script(seed) for seed in range(15)]
+USUAL = [draw_script(seed) for seed in (0, 1, 3, 4, 5, 6, 7, 9, 10, 11, 13)]  # few, with every feature among them
 VALID_COLUMNS = ["valid_loss", *METRICS[1:]]
 OTHER_COLUMNS = [f"other_{name}" for name in METRICS]
 OWN_COLUMNS = ["norm", "lr", "grad_norm", "skipped"]

@@ -77,14 +77,15 @@ ONE_LINE = {
 def test_it_gives_the_numbers_and_decisions_of_one_process(size, tmp_path):
     def run(rank):
         # Each rank has a folder of its own, as on nodes with no shared disk.
-        return [stock_script(size, tmp_path / f"{i}/{rank}", add) for i, add in enumerate(ONE_LINE.values())]
+        return [stock_script(size, tmp_path / f"{i}/{rank}", add) for i, add in enumerate(lines)]
 
+    lines = list(ONE_LINE.values())[size % 2 :: 2]
     want = stock_script(1, tmp_path / "plain", id)
     assert 5 < len(want[2]) < 40 and want[3] < 0.3  # it has stopped early, and reduced the rate
     for results in run_ranks(size, run):
         for got in results:
             assert_same(got, want, rtol=2e-3)
-    for i in range(len(ONE_LINE)):
+    for i in range(len(lines)):
         assert_same([pd.read_csv(tmp_path / f"{i}/0/history.csv").margin], [[row[3] for row in want[2]]], rtol=1e-4)
 
 

@@ -45,14 +45,14 @@ def test_shuffled_orders_beside_fastais_callbacks(seed, tmp_path):
 
 
 @pytest.mark.slow
-def test_500_epochs_keep_nothing_but_their_rows():
+def test_many_epochs_keep_nothing_but_their_rows():
     def run(rank):
         sizes, package = [], str(Path(fastai_distmetrics.__file__).parent)
 
         def look(learn):
-            if learn.epoch == 459:
+            if learn.epoch == 119:
                 tracemalloc.start()
-            if learn.epoch in (469, 499):
+            if learn.epoch in (129, 159):
                 # The records that users read are meant to grow. Nothing else may.
                 for records in (
                     learn.history_logger._rows,
@@ -74,16 +74,16 @@ def test_500_epochs_keep_nothing_but_their_rows():
         learn.add_cb(
             On(
                 before_validate=lambda learn: (
-                    learn.epoch in (50, 458) and levels.append(learn.history_logger._rows[-1]["cpu_max"])
+                    learn.epoch in (20, 118) and levels.append(learn.history_logger._rows[-1]["cpu_max"])
                 )
             )
         )
         with distributed(learn):
-            learn.fit(500, 1e-3)
+            learn.fit(160, 1e-3)
         return sizes[1] - sizes[0], levels[1] - levels[0]
 
     def small(cbs):
         return classifier(2, bs=1, n_train=2, metrics=[*make_learner().metrics[1:3], dm.StreamF1()], cbs=cbs)
 
     for python_bytes, resident_mib in run_ranks(2, run, timeout=300):
-        assert python_bytes < 30 * 250 and resident_mib < 8
+        assert python_bytes < 30 * 250 and resident_mib < 4
