@@ -34,15 +34,27 @@ from .gathering.metric_columns import metric_columns
 from .gathering.torch_metric import TorchMetric
 from .launch.launch import dist_launch
 from .loop.callback import LoopCallback
-from .metrics.calibration import StreamBrier, StreamECE
-from .metrics.confusion import StreamConfusion
-from .metrics.counts import StreamF1, StreamFBeta, StreamPrecision, StreamRecall
-from .metrics.curves import StreamAveragePrecision, StreamRocAuc
-from .metrics.operating_point import StreamOperatingPoint
-from .metrics.overlap import StreamDice, StreamJaccard
+from fastai_distmetrics.metrics.counts import (
+    StreamBalancedAccuracy,
+    StreamConfusion,
+    StreamDice,
+    StreamF1,
+    StreamFBeta,
+    StreamJaccard,
+    StreamKappa,
+    StreamMCC,
+    StreamPrecision,
+    StreamRecall,
+)
+from fastai_distmetrics.metrics.curves import (
+    StreamAveragePrecision,
+    StreamBrier,
+    StreamECE,
+    StreamOperatingPoint,
+    StreamRocAuc,
+)
 from .metrics.regression import StreamExplainedVariance, StreamPearson, StreamR2, StreamRMSE
 from .metrics.stream import StreamMetric
-from .metrics.table import StreamBalancedAccuracy, StreamKappa, StreamMCC
 from .profiling.holders import memory_holders
 from .profiling.memory import PeakMem
 from .profiling.timer import EpochTimer

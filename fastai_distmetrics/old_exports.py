@@ -22,7 +22,8 @@ _GONE = (
     "core.callback core.ranks core.run control.checkpoint control.checkpoint_file control.decisions control.launch "
     "diagnostics diagnostics.holders diagnostics.memory diagnostics.timer diagnostics.trace diagnostics.watchdog "
     # Release 0.3
-    "loop.activity metrics.goal metrics.per_item"
+    "loop.activity metrics.goal metrics.per_item metrics.calibration metrics.confusion metrics.kept "
+    "metrics.operating_point metrics.overlap metrics.scale metrics.table"
 )
 _RENAMED = {
     "_same_task": "same_task",

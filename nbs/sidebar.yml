@@ -43,12 +43,7 @@ website:
             contents:
               - api/metrics/stream.ipynb
               - api/metrics/counts.ipynb
-              - api/metrics/overlap.ipynb
-              - api/metrics/table.ipynb
-              - api/metrics/confusion.ipynb
               - api/metrics/curves.ipynb
-              - api/metrics/operating_point.ipynb
-              - api/metrics/calibration.ipynb
               - api/metrics/regression.ipynb
           - section: Control
             contents:

@@ -46,8 +46,8 @@ from fastai_distmetrics.checkpoint.packing import checksum, packed, unpacked
 from fastai_distmetrics.core.items import lists_of_length, spread
 from fastai_distmetrics.core.nested import StateDict, as_plain_tensor
 from fastai_distmetrics.metrics.bins import Binning
+from fastai_distmetrics.metrics.curve_state import KeptRows
 from fastai_distmetrics.metrics.inputs import Task
-from fastai_distmetrics.metrics.kept import KeptRows
 
 # %% ../../nbs/api/checkpoint/format1.ipynb #a64d46ea
 _CPU = torch.device("cpu")

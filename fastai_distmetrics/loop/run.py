@@ -114,7 +114,7 @@ class Run:
         kinds = [kind for cb in callbacks for kind in type(cb).shares]
         if self.is_ours:
             # `load_learner` may not have needed these.
-            for module in ("gathering.gather", "metrics.passes", "control.fastai_callbacks"):
+            for module in ("gathering.gather", "control.fastai_callbacks"):
                 import_module(f"fastai_distmetrics.{module}")
             kinds = [*_IN_EVERY_RUN.values(), *kinds]
         return sorted([*map(self.shared, dict.fromkeys(kinds)), *callbacks], key=attrgetter("order"))

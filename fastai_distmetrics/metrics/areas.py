@@ -38,13 +38,8 @@ class Steps(NamedTuple):
 RATES = ("precision", "recall", "specificity")
 
 
-def rates_at(
-    true: Array,  # The positives at or above each threshold
-    false: Array,  # The negatives at or above each
-    n_positives: Any,  # A number, or a column with one for each row of `true`
-    n_negatives: Any,  # The same
-) -> dict[str, Array]:
-    "The three rates at each threshold; NaN where one is not defined."
+def rates_at(true: Array, false: Array, n_positives: Any, n_negatives: Any) -> dict[str, Array]:
+    "From the positives and the negatives at or above each threshold; NaN where a rate is not defined."
     return {
         "precision": ratio(true, true + false, math.nan),
         "recall": ratio(true, n_positives, math.nan),

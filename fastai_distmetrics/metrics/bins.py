@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from fastai_distmetrics.metrics.areas import Steps
-from fastai_distmetrics.metrics.inputs import Array, blocks, valid_labels
+from fastai_distmetrics.metrics.inputs import Array, as_array, blocks, valid_labels
 
 # %% ../../nbs/api/metrics/bins.ipynb #b5a37144
 _SIGN_BIT = 0x8000
@@ -45,38 +45,19 @@ class Binning:
         "Whether every bin counts as rounded, with no look at the scores."
         return self.bits < 16 or self.is_softmax
 
-    def of_labels(self, labels: slice) -> "Binning":
-        "For scores that have only those."
-        return replace(self, center=self.center[labels]) if isinstance(self.center, tuple) else self
-
     def _centers(self, scores: Tensor) -> Tensor:
         return torch.tensor(self.center, dtype=torch.float64).view(-1, 1).to(scores.device, non_blocking=True)
 
-    def keys(
-        self,
-        scores: Tensor,  # Logits
-    ) -> Tensor:
+    def keys(self, scores: Tensor) -> Tensor:
         "Each score's 16 bits, as int16."
         return (scores.double() - self._centers(scores) if self.center else scores).to(self.dtype).view(torch.int16)
 
-    def is_rounded(
-        self,
-        scores: Tensor,  # Logits
-        keys: Tensor,  # Theirs
-    ) -> Tensor:
+    def is_rounded(self, scores: Tensor, keys: Tensor) -> Tensor:
         "Where a score does not fit its 16 bits exactly."
         value = keys.view(self.dtype)
         return scores != (value.double() + self._centers(scores) if self.center else value)
 
-    def descending(self) -> Array:
-        "The bins, from the highest score to the lowest. The two zeros are neighbours."
-        half = 1 << (self.bits - 1)
-        return np.concatenate([np.arange(half - 1, -1, -1), np.arange(half, 2 * half)])
-
-    def lower_edges(
-        self,
-        bins: Array,  # Indices of bins
-    ) -> Array:
+    def lower_edges(self, bins: Array) -> Array:
         "For each, the logit from which on a score falls into it or a higher one."
         n_dropped = 16 - self.bits
         codes = bins.astype(np.int64) << n_dropped
@@ -91,157 +72,39 @@ class Binning:
         just_above = np.nextafter(edges.astype(np.float32), np.float32(math.inf))
         return np.asarray(np.where((lowest % 2 == 1) & np.isfinite(edges), just_above, edges) + np.array(self.center))
 
-# %% ../../nbs/api/metrics/bins.ipynb #f2481202
-def bin_plain(
-    counts: Tensor,  # `L,2,B`
-    rounded: Tensor,  # `B`
-    faults: Tensor,  # Gains the labels that are out of range, and the NaN scores
-    scores: Tensor,  # Logits, `N,L,M`
-    target: Tensor,  # The same shape, or class indices, `N,1,M`
-    ignore_index: int | None,  # The label to leave out
-    binning: Binning,  # How to bin
-) -> None:
-    "Add a block to the histogram, on any device and without waiting for it."
-    size = len(counts)
-    has_indices = target.shape != scores.shape
-    labels, valid, n_bad = valid_labels(target, size if has_indices else 2, ignore_index)
-    faults += torch.stack([n_bad, (scores.isnan() & valid).sum()]).to(faults.device)
-    keys = binning.keys(scores)
-    bins = keys.to(torch.int32, memory_format=torch.contiguous_format).bitwise_and_(0xFFFF)
-    if not binning.rounds_all:
-        _add_at(rounded, bins, binning.is_rounded(scores, keys) & valid)
-    if binning.bits < 16:
-        bins >>= 16 - binning.bits
-    columns = torch.arange(size, dtype=torch.int32, device=scores.device)[:, None]
-    is_positive = labels == (columns if has_indices else 1)
-    n_bins = len(rounded)
-    cells = bins.add_(is_positive, alpha=n_bins).add_(columns, alpha=2 * n_bins)  # in the flattened counts
-    _add_at(counts.view(-1), cells, valid.expand_as(cells))
-
-
-def _add_at(totals: Tensor, index: Tensor, mask: Tensor) -> None:
-    "Add 1 at each index where `mask` is set, and 0 at the others: selecting them would wait for the device."
-    ones = mask.to(totals.device, torch.int64, memory_format=torch.contiguous_format)
-    totals.index_add_(0, index.view(-1).to(totals.device), ones.view(-1))
-
 # %% ../../nbs/api/metrics/bins.ipynb #ca53eb41
 _IGNORED_MARK = 2  # in a one-hot target that `_one_hot` has made
 
 
-def bin_fast(
-    counts: Tensor,  # `L,2,B`
-    rounded: Tensor,  # `B`
-    scores: Tensor,  # Logits, `N,L,M`
-    target: Tensor,  # The same shape, or class indices, `N,1,M`
-    ignore_index: int | None,  # The label to leave out
-    binning: Binning,  # How to bin
-    piece: int,  # How many scores to count at a time
-) -> bool:
-    """As `bin_plain`, on the CPU. Returns `False`, with nothing counted, for a block that it cannot take.
-
-    A NaN or a bad label shows only when its piece is reached. That is rare, so the pieces before it are then
-    subtracted again, which spares every good block a pass to check it first.
-    """
-    if not (scores.is_cpu and counts.is_cpu):
-        return False
-    if target.shape != scores.shape:
-        marks = _one_hot(as_array(target), len(counts), ignore_index)
-        if marks is None:
-            return False
-        target = torch.from_numpy(marks)
-        ignore_index = None if ignore_index is None else _IGNORED_MARK
-
-    n, size, m = scores.shape
-    # Many scores of one label in a row keep its bins in the cache, and repay the new table that `bincount` makes.
-    by_label = min(n * m, piece) >= 2**16 and n * m >= 2**17 and (size == 1 or m >= 256)
-    groups = [slice(label, label + 1) for label in range(size)] if by_label else [slice(None)]
-    parts = [(group, *part) for group in groups for part in blocks(scores[:, group], target[:, group], piece)]
-    # A large block is first counted into a table of int32, which takes half as much of the cache.
-    uses_scratch = len(parts) > 1 and not by_label and scores.numel() >= 2 * counts.numel()
-    added = torch.zeros_like(counts, dtype=torch.int32) if uses_scratch else counts
-
-    def add(sign: int, group: slice, scores: Tensor, target: Tensor) -> bool:
-        cells = _cells(rounded, scores, target, ignore_index, binning.of_labels(group))
-        if cells is None:
-            return False
-        totals = added[group].view(-1)
-        index = torch.from_numpy(cells)
-        if by_label:
-            totals.add_(index.bincount(minlength=len(totals)), alpha=sign)
-        else:
-            totals.index_add_(0, index, totals.new_full((1,), sign).expand(len(index)))
-        return True
-
-    for n_done, part in enumerate(parts):
-        if not add(1, *part):
-            for earlier in parts[:n_done]:
-                add(-1, *earlier)
-            return False
-    if uses_scratch:
-        np.add(counts.numpy(), added.numpy(), out=counts.numpy())
-    return True
+def are_labels(labels: Array, n_classes: int) -> bool:
+    "Whether all are whole numbers in range. There must be at least one."
+    if labels.dtype.kind == "f":
+        return bool(labels.min() >= 0 and labels.max() < n_classes and (labels == np.floor(labels)).all())
+    unsigned = labels.view(f"u{labels.itemsize}")  # which puts a negative label above all others
+    top = np.bitwise_or.reduce(unsigned, None) if n_classes == 2 else unsigned.max()
+    if labels.dtype.kind == "i":  # with 300 classes, -1 in int8 would pass as 255
+        n_classes = min(n_classes, np.iinfo(labels.dtype).max + 1)
+    return int(top) < n_classes
 
 
-def _clean_labels(labels: Array, n_classes: int, ignore_index: int | None) -> tuple[Array, Array | None] | None:
-    "The labels with 0 for the ignored, and a mask of those to keep (`None` for all); `None` if one is out of range."
-    keep = None
-    if ignore_index is not None:
-        is_kept = labels != np.int64(ignore_index)
-        if not is_kept.all():
-            keep = is_kept
-            labels = labels * keep
-    return (labels, keep) if are_labels(labels, n_classes) else None
+def _kept_labels(target: Tensor, ignore_index: int | None) -> tuple[Array, Array | None]:
+    "The labels with 0 for the ignored, and a mask of those to keep, or `None` for all."
+    labels = as_array(target)
+    if ignore_index is None or (keep := labels != np.int64(ignore_index)).all():
+        return labels, None
+    return labels * keep, keep
 
 
-def _one_hot(indices: Array, size: int, ignore_index: int | None) -> Array | None:
-    "1 for the true class, 0 for the others, and `_IGNORED_MARK` for all classes of an ignored item."
-    clean = _clean_labels(indices, size, ignore_index)
-    if clean is None:
+def _one_hot(target: Tensor, size: int, ignore_index: int | None) -> Tensor | None:
+    "With `_IGNORED_MARK` for all classes of an ignored item; `None` if a label is out of range."
+    labels, keep = _kept_labels(target, ignore_index)
+    if not are_labels(labels, size):
         return None
-    labels, keep = clean
     classes = np.arange(size, dtype=np.min_scalar_type(size))[:, None]
-    marks: Array = (labels.astype(classes.dtype) == classes).view(np.uint8)
+    marks = (labels.astype(classes.dtype) == classes).view(np.uint8)
     if keep is not None:
         np.maximum(marks, np.uint8(_IGNORED_MARK) * ~keep, out=marks)
-    return marks
-
-
-def _cells(rounded: Tensor, scores: Tensor, target: Tensor, ignore_index: int | None, binning: Binning) -> Array | None:
-    "Each score's index in the flattened counts, with `rounded` brought up to date; `None` if anything is wrong."
-    keys = binning.keys(scores)
-    bins = keys.numpy().view(np.uint16)
-    infinity = _INFINITY_BITS[binning.dtype]
-    if bins.view(np.int16).max() > infinity or bins.max() > (_SIGN_BIT | infinity):  # a NaN, of either sign
-        return None
-    clean = _clean_labels(as_array(target), 2, ignore_index)
-    if clean is None:
-        return None
-    labels, keep = clean
-    _note_rounded(rounded.numpy(), scores, keys, keep, binning)
-
-    # The counts have a row for each label's negatives, and the next for its positives.
-    rows = labels
-    if labels.shape[1] > 1:
-        offsets = _offsets(labels.shape)
-        rows = labels.astype(offsets.dtype, order="C")
-        rows += offsets
-    index: Array = torch.from_numpy(rows).to(torch.int32, copy=True, memory_format=torch.contiguous_format).numpy()
-    index <<= binning.bits
-    index |= bins if binning.bits == 16 else bins >> np.uint16(16 - binning.bits)
-    return index.reshape(-1) if keep is None else index[keep]
-
-
-def _note_rounded(rounded: Array, scores: Tensor, keys: Tensor, keep: Array | None, binning: Binning) -> None:
-    "Mark the bins that get a score which does not fit its 16 bits."
-    is_lossless = scores.dtype == binning.dtype and not binning.center
-    all_are_marked = rounded[-1]  # a NaN's bin, which no score marks by itself
-    if is_lossless or all_are_marked:
-        return
-    inexact = binning.is_rounded(scores, keys).numpy()
-    bins = keys.numpy().view(np.uint16)[inexact if keep is None else inexact & keep]
-    if len(bins):
-        rounded[bins] = 1
-        rounded |= np.count_nonzero(rounded) > _MAX_ROUNDED_BINS
+    return torch.from_numpy(marks)
 
 
 @lru_cache(maxsize=2)
@@ -251,28 +114,13 @@ def _offsets(shape: tuple[int, ...]) -> Array:
     has_long_last_axis = shape[2] >= 256 or (shape[2] == 1 and shape[1] >= 256)
     return rows if has_long_last_axis else np.broadcast_to(rows, shape).copy()
 
-# %% ../../nbs/api/metrics/bins.ipynb #24614026
-def as_array(
-    tensor: Tensor,  # On the CPU
-) -> Array:
-    "A view for NumPy, or a copy in float32 of half precision, which it lacks or is slow with."
-    return (tensor.float() if tensor.itemsize == 2 and tensor.is_floating_point() else tensor).numpy()
 
+def _add_at(totals: Tensor, index: Tensor, mask: Tensor) -> None:
+    "Add 1 at each index where `mask` is set, and 0 at the others: selecting them would wait for the device."
+    ones = mask.to(totals.device, torch.int64, memory_format=torch.contiguous_format)
+    totals.index_add_(0, index.view(-1).to(totals.device), ones.view(-1))
 
-def are_labels(
-    labels: Array,  # Of any type, and not empty
-    n_classes: int,  # Labels run from 0 to one below this
-) -> bool:
-    "Whether all are whole numbers in range."
-    if labels.dtype.kind == "f":
-        return bool(labels.min() >= 0 and labels.max() < n_classes and (labels == np.floor(labels)).all())
-    unsigned = labels.view(f"u{labels.itemsize}")  # which puts a negative label above all others
-    top = np.bitwise_or.reduce(unsigned, None) if n_classes == 2 else unsigned.max()
-    if labels.dtype.kind == "i":  # with 300 classes, -1 in int8 would pass as 255
-        n_classes = min(n_classes, np.iinfo(labels.dtype).max + 1)
-    return int(top) < n_classes
-
-# %% ../../nbs/api/metrics/bins.ipynb #61f03904
+# %% ../../nbs/api/metrics/bins.ipynb #747b18f8
 class Points(NamedTuple):
     "One label's thresholds from the highest down, and how many items each adds to those above it."
 
@@ -280,58 +128,122 @@ class Points(NamedTuple):
     negatives: Array
     positives: Array
 
-# %% ../../nbs/api/metrics/bins.ipynb #1745e7ec
+
 @dataclass(frozen=True)
 class Histogram:
-    "The tables of binned scores."
-
-    counts: Tensor
-    rounded: Tensor
+    counts: Tensor  # `L,2,B`
+    rounded: Tensor  # `B`
     binning: Binning
 
-    def steps(
-        self,
-        labels: range | None,  # `None` pools all labels into one
-    ) -> Iterator[Steps]:
-        "Those of `labels`, a few of them at a time."
+    def of_label(self, label: int) -> "Histogram":
+        "A view."
+        center = self.binning.center
+        binning = replace(self.binning, center=center[label : label + 1]) if isinstance(center, tuple) else self.binning
+        return Histogram(self.counts[label : label + 1], self.rounded, binning)
+
+    def add(self, faults: Tensor, scores: Tensor, target: Tensor, ignore_index: int | None, piece: int) -> None:
+        "Count a block of an arranged batch, `piece` scores at a time."
+        if scores.is_cpu and target.shape == scores.shape:
+            self._add_fast(faults, scores, target, ignore_index, piece)
+        elif scores.is_cpu and (marks := _one_hot(target, len(self.counts), ignore_index)) is not None:
+            self._add_fast(faults, scores, marks, None if ignore_index is None else _IGNORED_MARK, piece)
+        else:
+            for part in blocks(scores, target, piece):
+                self._add_plain(faults, *part, ignore_index)
+
+    def _add_plain(self, faults: Tensor, scores: Tensor, target: Tensor, ignore_index: int | None) -> None:
+        size, _, n_bins = self.counts.shape
+        has_indices = target.shape != scores.shape
+        labels, valid, n_bad = valid_labels(target, size if has_indices else 2, ignore_index)
+        faults += torch.stack([n_bad, (scores.isnan() & valid).sum()]).to(faults.device)
+        keys = self.binning.keys(scores)
+        bins = keys.to(torch.int32, memory_format=torch.contiguous_format).bitwise_and_(0xFFFF)
+        if not self.binning.rounds_all:
+            _add_at(self.rounded, bins, self.binning.is_rounded(scores, keys) & valid)
+        if self.binning.bits < 16:
+            bins >>= 16 - self.binning.bits
+        columns = torch.arange(size, dtype=torch.int32, device=scores.device)[:, None]
+        is_positive = labels == (columns if has_indices else 1)
+        cells = bins.add_(is_positive, alpha=n_bins).add_(columns, alpha=2 * n_bins)  # in the flattened counts
+        _add_at(self.counts.view(-1), cells, valid.expand_as(cells))
+
+    def _add_fast(self, faults: Tensor, scores: Tensor, target: Tensor, ignore_index: int | None, piece: int) -> None:
+        n, size, m = scores.shape
+        # Many scores of one label in a row keep its bins in the cache, and repay the new table that `bincount` makes.
+        by_label = min(n * m, piece) >= 2**16 and n * m >= 2**17 and (size == 1 or m >= 256)
+        if by_label and size > 1:
+            for i in range(size):
+                self.of_label(i)._add_fast(faults, scores[:, i : i + 1], target[:, i : i + 1], ignore_index, piece)
+            return
+        # A large block is first counted into a table of int32, which takes half as much of the cache.
+        uses_scratch = not by_label and scores.numel() > piece and scores.numel() >= 2 * self.counts.numel()
+        totals = (torch.zeros_like(self.counts, dtype=torch.int32) if uses_scratch else self.counts).view(-1)
+        for part in blocks(scores, target, piece):
+            if (cells := self._cells(*part, ignore_index)) is None:
+                self._add_plain(faults, *part, ignore_index)
+            elif by_label:
+                totals += cells.bincount(minlength=len(totals))
+            else:
+                totals.index_add_(0, cells, totals.new_ones(1).expand(len(cells)))
+        if uses_scratch:
+            np.add(self.counts.numpy(), totals.view_as(self.counts).numpy(), out=self.counts.numpy())
+
+    def _cells(self, scores: Tensor, target: Tensor, ignore_index: int | None) -> Tensor | None:
+        "Each score's index in the flattened counts, with `rounded` brought up to date; `None` if anything is wrong."
+        binning, rounded, keys = self.binning, self.rounded.numpy(), self.binning.keys(scores)
+        bins, infinity = keys.numpy().view(np.uint16), _INFINITY_BITS[binning.dtype]
+        has_nan = bins.view(np.int16).max() > infinity or bins.max() > (_SIGN_BIT | infinity)  # of either sign
+        rows, keep = _kept_labels(target, ignore_index)
+        if has_nan or not are_labels(rows, 2):
+            return None
+        all_are_marked = rounded[-1]  # a NaN's bin, which no score marks by itself
+        if (scores.dtype != binning.dtype or binning.center) and not all_are_marked:
+            inexact = binning.is_rounded(scores, keys).numpy()
+            if len(marked := bins[inexact if keep is None else inexact & keep]):
+                rounded[marked] = 1
+                rounded |= np.count_nonzero(rounded) > _MAX_ROUNDED_BINS
+        if rows.shape[1] > 1:  # the counts have a row for each label's negatives, and the next for its positives
+            offsets = _offsets(rows.shape)
+            rows = rows.astype(offsets.dtype, order="C")
+            rows += offsets
+        index = torch.from_numpy(rows).to(torch.int32, copy=True, memory_format=torch.contiguous_format).numpy()
+        index <<= binning.bits
+        index |= bins if binning.bits == 16 else bins >> np.uint16(16 - binning.bits)
+        return torch.from_numpy(index.reshape(-1) if keep is None else index[keep])
+
+    def steps(self, labels: range | None) -> Iterator[Steps]:
+        "Those of `labels`, a few of them at a time. `None` pools all labels into one."
         rounded = self.rounded.cpu().numpy() > 0
         rounded |= np.count_nonzero(rounded) > _MAX_ROUNDED_BINS
         rounded[0] |= rounded[len(rounded) // 2]  # the two zeros are one bin
         counts = self.counts.sum(0, keepdim=True) if labels is None else self.counts[labels.start : labels.stop]
         for part in counts.split(max(1, 2**16 // counts.shape[2])):
-            bins, negatives, positives = self._sorted(part)
+            bins, negatives, positives = _sorted(part)
             yield Steps.of_bins(negatives, positives, rounded[bins])
 
-    def points(
-        self,
-        labels: Sequence[int],  # Their indices
-    ) -> Iterator[Points]:
-        "The points of each label's curve."
-        for label in labels:
-            bins, negatives, positives = self._sorted(self.counts[label : label + 1])
-            edges = self.binning.of_labels(slice(label, label + 1)).lower_edges(bins)
-            yield Points(edges, negatives[0], positives[0])
+    def points(self, labels: Sequence[int]) -> Iterator[Points]:
+        for own in map(self.of_label, labels):
+            bins, negatives, positives = _sorted(own.counts)
+            yield Points(own.binning.lower_edges(bins), negatives[0], positives[0])
 
     def crowded(self, are_pooled: bool) -> float | tuple[float, ...]:
         "The score at which the most positives and negatives share a bin: for each label, or for all together."
         scores = []
         for counts in (self.counts.sum(0, keepdim=True) if are_pooled else self.counts).split(1):
-            bins, negatives, positives = self._sorted(counts)
+            bins, negatives, positives = _sorted(counts)
             fullest = bins[np.argsort((negatives * positives.astype(float))[0])[-1:]]
             scores.append(float(np.nan_to_num(self.binning.lower_edges(fullest), posinf=0, neginf=0).sum()))
         return scores[0] if are_pooled else tuple(scores)
 
-    def _sorted(self, counts: Tensor) -> tuple[Array, Array, Array]:
-        "The bins that are in use, from the highest score down, and their negatives and positives."
-        table = counts.cpu().numpy()
-        n_bins = counts.shape[2]
-        minus_zero = n_bins // 2  # its bin is read as part of bin 0, since -0.0 ties with 0.0
-        used = table.reshape(-1, n_bins).any(0).reshape(-1)
-        used[0] |= used[minus_zero]
-        used[minus_zero] = False
-        bins = self.binning.descending()
-        bins = bins[used[bins]]
-        kept = table.take(bins, 2)
-        if used[0]:
-            kept[:, :, bins == 0] += table[:, :, [minus_zero]]
-        return bins, kept[:, 0], kept[:, 1]
+
+def _sorted(counts: Tensor) -> tuple[Array, Array, Array]:
+    "The bins that are in use, from the highest score down, and their negatives and positives."
+    table, n_bins = counts.cpu().numpy(), counts.shape[2]
+    minus_zero = n_bins // 2  # its bin is read as part of bin 0, since -0.0 ties with 0.0
+    used = table.reshape(-1, n_bins).any(0).reshape(-1)
+    used[0] |= used[minus_zero]
+    bins = np.r_[minus_zero - 1 : -1 : -1, minus_zero + 1 : n_bins]
+    bins = bins[used[bins]]
+    kept = table.take(bins, 2)
+    kept[:, :, bins == 0] += table[:, :, [minus_zero]]
+    return bins, kept[:, 0], kept[:, 1]

@@ -8,51 +8,289 @@ The curves keep their rows while those take no more bytes than the histogram wou
 __all__ = []
 
 # %% ../../nbs/api/metrics/curve_state.ipynb #769daf57
+import itertools
 import math
 import operator
 from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
-from fastai_distmetrics.metrics.bins import Binning, Histogram, are_labels, as_array, bin_fast, bin_plain
-from fastai_distmetrics.metrics.inputs import Array, Hints, Task, TaskKind, block_size, blocks, valid_labels
-from fastai_distmetrics.metrics.kept import ExactScores, KeptRows
-from fastai_distmetrics.metrics.scale import Scale
+from fastai_distmetrics.metrics.areas import Steps
+from fastai_distmetrics.metrics.bins import Binning, Histogram, Points, are_labels
+from fastai_distmetrics.metrics.inputs import Array, Hints, Task, TaskKind, as_array, block_size, blocks, valid_labels
 from fastai_distmetrics.metrics.states import State, merged_by
+
+# %% ../../nbs/api/metrics/curve_state.ipynb #7f5d57cc
+def log_odds(logits: Tensor) -> Tensor:
+    "`log(p / (1 - p))` of the softmax over axis 1: each logit, minus the log-sum-exp of the other classes."
+    if logits.shape[1] == 2:
+        return logits - logits.flip(1)
+    top, where = logits.max(1, keepdim=True)
+    rest = logits.scatter(1, where, -math.inf)
+    second = rest.amax(1, keepdim=True).clamp_min(torch.finfo(logits.dtype).min)
+    shares = rest.sub_(second).exp_()  # relative to the runner-up, so that the top class's own odds cannot underflow
+    total = shares.sum(1, keepdim=True)
+    # For each class: the log of the others' total, relative to the top class.
+    others = shares.neg_().add_(total).mul_((second - top).exp()).log1p_()
+    odds = others.neg_().add_(logits - top)  # right for all but the top class
+    return odds.scatter_(1, where, top - second - total.log())
+
+# %% ../../nbs/api/metrics/curve_state.ipynb #e75b4790
+def _class_score(odds: Tensor) -> Tensor:
+    "The score of one of several classes, from its log-odds: `log(2p)` up to `p = 1/2`, and the log-odds above."
+    return odds.where(odds > 0, logsigmoid(odds).add_(math.log(2)))
+
+# %% ../../nbs/api/metrics/curve_state.ipynb #2ae9db8a
+def _class_sum(values: Array) -> Array:
+    "The sum over axis 1, one class after the other. With a last axis of 1, `sum` would add in pairs instead."
+    total: Array = values.sum(1, keepdims=True) if values.shape[2] > 1 else values.cumsum(1)[:, -1:]
+    return total
+
+
+@np.errstate(all="ignore")
+def _softmax_scores(x: Array, out: Array) -> None:
+    """Write `_class_score(log_odds(x))` into `out`, with one `exp` for each score and two `log`s for each item.
+
+    A class's `log(2p)` is its distance from the top logit, plus the top class's `log(2p)`. Only the top class can
+    have `p` above 1/2, and so need its log-odds. It is fastest where the last axis is long.
+    """
+    x = x if x.strides[2] == x.itemsize else np.ascontiguousarray(x)
+    peak = x.max(1, keepdims=True)
+    scores = np.subtract(x, peak, order="C")
+    if (peak == math.inf).any():  # a class that is certain; two of them give NaN
+        scores[(x == math.inf) & ((x == math.inf).sum(1, keepdims=True) == 1)] = 0
+    shares = torch.from_numpy(scores).exp()
+    top = -np.log(_class_sum(shares.numpy()) / 2)  # the top class's log(2p)
+    odds = -np.log(_class_sum(shares.frac_().numpy()))  # its log-odds: `frac_` drops its own share, which is 1
+    is_far = (odds > 70) & (top > 0)
+    if is_far.any():  # the other shares may have underflowed
+        far = scores.swapaxes(1, 2)[is_far[:, 0]]
+        odds[is_far] = -np.logaddexp.reduce(np.where(far == 0, -math.inf, far), 1)
+    scores += top
+    # Only the top class can be above 0. This stretches it to its log-odds, and leaves the scores below 0 alone.
+    stretch = np.where(top > 0, np.maximum(odds / top, 1), 1)
+    np.maximum(scores, np.multiply(scores, stretch, out=shares.numpy()), out=out)
+
+# %% ../../nbs/api/metrics/curve_state.ipynb #ef1bb499
+class RowSoftmax:
+    """What the softmax of kept rows, given in `parts` of shape `N,C`, needs to know of the other classes.
+
+    For each row, `best` is the top class, `peak` its logit, `top` its `log(2p)`, and `own` its score. Any other
+    class's score is its logit, minus `peak`, plus `top`.
+    """
+
+    def __init__(self, parts: Iterable[Array]) -> None:
+        terms = [self._terms(logits) for logits in parts]
+        self.best, self.peak, self.top, self.own = (np.concatenate(term) for term in zip(*terms, strict=True))
+
+    @np.errstate(all="ignore")
+    def scores(self, labels: Array, logits: Array) -> Array:
+        "The score of each of the classes `labels` in every row, from its `logits`."
+        scores: Array = logits.astype(float)
+        scores -= self.peak
+        scores += self.top
+        np.copyto(scores, self.own, where=self.best == labels[:, None])
+        return scores
+
+    @staticmethod
+    @np.errstate(all="ignore")
+    def _terms(logits: Array) -> tuple[Array, Array, Array, Array]:
+        rows, best = np.arange(len(logits)), logits.argmax(1)
+        others = logits.astype(float, order="C")
+        peak = others[rows, best]
+        others -= peak[:, None]
+        others[rows, best] = -math.inf
+        rest = torch.from_numpy(others).exp().numpy().sum(1)
+        odds = -np.log(rest)
+        top = math.log(2) - np.log1p(rest)
+        odds[odds > 700] = -np.logaddexp.reduce(others[odds > 700], 1)  # where the shares underflow
+        return best.astype(np.int32), peak, top, np.where(odds > 0, odds, top)
+
+# %% ../../nbs/api/metrics/curve_state.ipynb #e4eea3eb
+@dataclass(frozen=True)
+class Scale:
+    "How predictions map to scores, and scores to logits."
+
+    logits: bool  # or probabilities
+    classes: int  # how many logits make up one softmax; 1 if each stands alone
+
+    def scores(self, pred: Tensor, piece: int = 2**18) -> Tensor:
+        "`N,C,M`, with NaN where a prediction cannot be used. A softmax on the CPU takes `piece` logits at a time."
+        if not self.logits:
+            return (pred.double() / (1 - pred.double())).log_()  # unlike `logit`, the same bits in any position
+        if self.classes == 1:
+            return pred
+        dtype = torch.promote_types(pred.dtype, torch.float32)
+        if self.classes == 2 or not pred.is_cpu:
+            odds = log_odds(pred.to(dtype))
+            return odds if self.classes == 2 else _class_score(odds)
+        scores = torch.empty(pred.shape, dtype=dtype)
+        for logits, out in blocks(pred, scores, piece):
+            _softmax_scores(as_array(logits), out.numpy())
+        return scores
+
+    def score(self, logit: float) -> float:
+        if self.classes <= 2 or not logit:
+            return logit
+        return _class_score(torch.tensor(logit, dtype=torch.float64)).item()
+
+    def logit(self, scores: Array) -> Array:
+        "The inverse of `score`."
+        return scores - np.log1p(-np.expm1(np.minimum(scores, 0))) if self.classes > 2 else scores
+
+# %% ../../nbs/api/metrics/curve_state.ipynb #638d3dfb
+@dataclass
+class KeptRows:
+    """Copies of the batches so far, as pairs of predictions and labels.
+
+    `nbytes` never falls, not even when rows move into the histogram. It follows from the shapes alone, so every rank
+    and every batch size agree on whether the rows have outgrown their room.
+    """
+
+    nbytes: int = 0  # what all rows so far would take once checked
+    checked: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # `N,C,1`; a label that is left out is -1
+    unchecked: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # as they came
+
+    def __add__(self, other: "KeptRows") -> "KeptRows":
+        return KeptRows(self.nbytes + other.nbytes, self.checked + other.checked, self.unchecked + other.unchecked)
+
+# %% ../../nbs/api/metrics/curve_state.ipynb #660590d5
+def _count_below(scores: Array, steps: Array) -> tuple[Array, Array]:
+    """Row by row, how many `scores` are below each of the sorted `steps`, and how many are not above it.
+
+    It sorts `scores` in place. If no score ties with a step, the two results are the same object.
+    """
+    scores.sort()
+    below = np.stack([row.searchsorted(own) for row, own in zip(scores, steps, strict=True)])
+    next_scores = np.take_along_axis(scores, np.minimum(below, scores.shape[1] - 1), 1)
+    if not (next_scores == steps).any():
+        return below, below
+    return below, np.stack([row.searchsorted(own, "right") for row, own in zip(scores, steps, strict=True)])
+
+
+@np.errstate(over="ignore")
+def _count_below_few(scores: Array, steps: Array) -> tuple[Array, Array]:
+    """As `_count_below`, and faster where there are few steps.
+
+    It sorts in float32, with all scores below the lowest step made equal. Rounding keeps the order, so the result is
+    exact unless there is a tie. Only then are the true scores sorted.
+    """
+    rough, rough_steps = scores.astype(np.float32), steps.astype(np.float32)
+    np.maximum(rough, np.nextafter(rough_steps[:, :1], np.float32(-math.inf)), out=rough)
+    below, not_above = _count_below(rough, rough_steps)
+    return (below, below) if not_above is below else _count_below(scores, steps)
+
+
+def _steps(scores: Array, is_positive: Array, is_negative: Array) -> Steps:
+    """Of some labels, which have a row in each argument. It overwrites `scores`.
+
+    Labels with fewer positives than the others are padded with steps at infinity, which hold none.
+    """
+    n_positives, n_negatives = (np.array([[np.count_nonzero(row)] for row in t]) for t in (is_positive, is_negative))
+    n_labels, n_items = scores.shape
+    n_steps = n_positives.max()
+    places = np.arange(1, n_steps + 1)
+    steps = np.full((n_labels, n_steps), math.inf, scores.dtype)
+    steps[places <= n_positives] = scores[is_positive]
+    steps.sort()
+
+    np.copyto(scores, -math.inf, where=~is_negative)  # these sort first
+    count_below = _count_below_few if 0 < n_steps <= 256 else _count_below
+    below, not_above = count_below(scores, steps)
+    is_last = np.ones(steps.shape, bool)  # equal positives share the column of the last of them
+    is_last[:, :-1] = steps[:, :-1] != steps[:, 1:]
+    reached = np.maximum.accumulate(np.minimum(places, n_positives) * is_last, 1)
+    false, above = (np.minimum(n_items - count, n_negatives)[:, ::-1] for count in (below, not_above))
+    return Steps(np.diff(reached, prepend=0)[:, ::-1], false, above, n_negatives[:, 0])
+
+# %% ../../nbs/api/metrics/curve_state.ipynb #924741ae
+@dataclass(frozen=True)
+class ExactScores:
+    "The tables of kept rows, as `Histogram` gives those of binned ones."
+
+    parts: list[tuple[Tensor, Tensor]]  # checked rows
+    size: int  # how many classes or labels there are
+    scale: Scale
+
+    def steps(self, labels: range | None) -> Iterator[Steps]:
+        if labels is None:
+            groups = zip(*self._groups(range(self.size)), strict=True)
+            yield _steps(*(np.concatenate(arrays).reshape(1, -1) for arrays in groups))
+        else:
+            yield from itertools.starmap(_steps, self._groups(labels))
+
+    def points(self, labels: Sequence[int]) -> Iterator[Points]:
+        for group in self._groups(labels):
+            for scores, is_positive, is_negative in zip(*group, strict=True):
+                valid = is_positive | is_negative
+                minus_steps, step_of = np.unique(-scores[valid], return_inverse=True)  # negated, to sort downwards
+                added = (np.bincount(step_of[own[valid]], None, len(minus_steps)) for own in (is_negative, is_positive))
+                yield Points(0.0 - minus_steps.astype(float), *added)  # a plain minus would give -0.0
+
+    def _groups(self, labels: Sequence[int]) -> Iterator[tuple[Array, Array, Array]]:
+        "For a few labels at a time, each in a row: the scores, where they are positives, and where negatives."
+        targets = [target.cpu().numpy()[:, :, 0] for _, target in self.parts]
+        target = np.concatenate(targets or [np.empty((0, self.size))])
+        has_indices = target.shape[1] < self.size
+        has_two_classes = self.scale.classes == 2
+        columns = self._columns(range(2) if has_two_classes else labels)
+        softmax = RowSoftmax(self._blocks()) if self.scale.classes > 2 and self.parts else None
+
+        group_size = max(1, 2**16 // max(1, len(target)))
+        for start in range(0, len(labels), group_size):
+            group = np.array(labels[start : start + group_size], np.int32)
+            pred = columns[start : start + group_size]
+            if has_two_classes:
+                with np.errstate(invalid="ignore"):  # a row that is left out may hold anything
+                    scores = columns[group].astype(float) - columns[1 - group]
+            elif softmax is not None:
+                scores = softmax.scores(group, pred)
+            else:
+                scores = pred if self.scale.logits else self.scale.scores(torch.from_numpy(pred)).numpy()
+            if has_indices:
+                is_positive = group[:, None] == target.T
+                yield scores, is_positive, is_positive ^ (target.T >= 0)
+            else:
+                marks = target.T[group]
+                yield scores, marks == 1, marks == 0
+
+    def _columns(self, labels: Sequence[int]) -> Array:
+        "A row for each of `labels`, with its predictions."
+        chosen = slice(None) if labels == range(self.size) else list(labels)
+        dtype = np.float32 if all(pred.itemsize <= 4 for pred, _ in self.parts) else np.float64
+        columns, start = np.empty((len(labels), sum(len(pred) for pred, _ in self.parts)), dtype), 0
+        for block in self._blocks():
+            columns[:, start : start + len(block)] = block[:, chosen].T
+            start += len(block)
+        return columns
+
+    def _blocks(self) -> Iterator[Array]:
+        "The predictions as `N,C`, in pieces that fit the cache."
+        for pred, _ in self.parts:
+            yield from map(as_array, pred[:, :, 0].cpu().split(max(16, 2**16 // self.size)))
 
 # %% ../../nbs/api/metrics/curve_state.ipynb #9448b85a
 _SMALL_BATCH = 2**12  # scores; checking one this small would take longer than copying it
 _MAX_UNCHECKED = 128  # batches
 
 
-def scale_of(task: Task, logits: bool) -> Scale:
-    has_softmax = logits and task.kind == TaskKind.MULTI_CLASS
-    return Scale(logits, classes=task.size if has_softmax else 1)
-
-
 def _are_rows(task: Task, pred: Tensor, target: Tensor) -> bool:
     "Whether a batch has the everyday shapes of `task`, which need no arranging."
-    if not pred.is_floating_point():
-        return False
     shape = pred.shape
     if task.kind == TaskKind.BINARY:  # each is `N` or `N,1`
         return len(shape) > 0 and {shape, target.shape} <= {shape[:1], (shape[0], 1)}
-    if len(shape) != 2 or shape[1] != task.size:
-        return False
-    return target.shape == (shape[:1] if task.kind == TaskKind.MULTI_CLASS else shape)
+    return shape[1:] == (task.size,) and target.shape == (shape[:1] if task.is_multi_class else shape)
 
 
 def _as_rows(block: Tensor, dtype: torch.dtype) -> Tensor:
     "A copy of `N,C,M` as `N·M,C,1`."
     return block.mT.to(dtype, copy=True, memory_format=torch.contiguous_format).view(-1, block.shape[1], 1)
-
-
-def _label_type(task: Task) -> torch.dtype:
-    return torch.int32 if task.kind == TaskKind.MULTI_CLASS else torch.int8
 
 # %% ../../nbs/api/metrics/curve_state.ipynb #1ba7acc0
 @dataclass(kw_only=True)
@@ -75,7 +313,7 @@ class Scores(State):
     def arranged(self, pred: Tensor, target: Tensor, hints: Hints) -> tuple[Task, Tensor, Tensor]:
         "Arranging a small batch takes longer than keeping it, so plain rows skip that once the task is known."
         reads_plainly = self.task is not None and len(self.reading.ignored) < 2 and self.reading.axis in (None, 1, -1)
-        if reads_plainly and _are_rows(self.task, pred, target):
+        if reads_plainly and pred.is_floating_point() and _are_rows(self.task, pred, target):
             return self.task, pred, target
         return self.reading.arranged(pred, target, hints)
 
@@ -87,46 +325,49 @@ class Scores(State):
         if bits < 4 or budget <= 0:
             needed = math.ceil(16 * bytes_per_bin / 2**20)
             raise ValueError(f"The curves of {task.size} labels need max_mib={needed} or more, not {self.max_mib:g}")
-        scale = scale_of(task, self.logits)
+        scale = self._scale_of(task)
         center = scale.score(self.center) if self.crowded is None else self.crowded
         # Logits of bfloat16 that are binned as they come lose nothing in bins of their own type.
-        bins_as_given = self.logits and task.kind != TaskKind.MULTI_CLASS and not center and bits == 16
+        bins_as_given = self.logits and not task.is_multi_class and not center and bits == 16
         dtype = torch.bfloat16 if bins_as_given and pred.dtype == torch.bfloat16 else torch.float16
         self._rows = KeptRows()
         self.rounded = torch.zeros(1, dtype=torch.int64, device=device)  # a merge broadcasts it to all bins
         return Task(task.kind, task.size, Binning(dtype, bits, center, is_softmax=scale.classes > 2))
 
-    @property
-    def _binning(self) -> Binning:
-        return cast(Binning, self.task.encoding)
+    def _scale_of(self, task: Task) -> Scale:
+        return Scale(self.logits, classes=task.size if self.logits and task.is_multi_class else 1)
 
     @property
     def scale(self) -> Scale:
-        return scale_of(self.task, self.logits)
+        return self._scale_of(self.task)
+
+    @property
+    def binning(self) -> Binning:
+        return cast(Binning, self.task.encoding)
+
+    @property
+    def _room(self) -> int:
+        "The bytes of the histogram, which has two int64 counts for each label and bin."
+        return (16 * self.task.size) << self.binning.bits
 
     @property
     def is_binned(self) -> bool:
-        return self.task is not None and self._rows.nbytes > self._histogram_bytes(self.task)
+        return self.task is not None and self._rows.nbytes > self._room
 
-    def _histogram_bytes(self, task: Task) -> int:
-        "The bytes of the histogram, which has two int64 counts for each label and bin."
-        return (16 * task.size) << self._binning.bits
-
-    def _piece_size(self, task: Task, pred: Tensor) -> int:
+    def _piece_size(self, pred: Tensor) -> int:
         "How many scores to work on at a time. On the CPU, temporaries stay under the predictions and one histogram."
-        on_cpu = min((pred.nbytes + self._histogram_bytes(task)) // 64, max(2**18, 128 * task.size))
+        on_cpu = min((pred.nbytes + self._room) // 64, max(2**18, 128 * self.task.size))
         return block_size(pred, on_cpu, 12 * max(4, pred.itemsize))
 
     def add(self, pred: Tensor, target: Tensor) -> None:
-        task = self.task
         if pred.device != self.rounded.device:
             pred, target = pred.to(self.rounded.device), target.to(self.rounded.device)
-        self._rows.nbytes += pred.nbytes + target.numel() * _label_type(task).itemsize
+        self._rows.nbytes += pred.nbytes + target.numel() * (4 if self.task.is_multi_class else 1)  # as `_checked`
         if self.is_binned:
-            self._bin_rows(task)
-            self._bin(task, *self.with_three_axes(task, pred, target), self.reading.ignore_index, self.faults)
+            self._bin_rows()
+            self._bin(*self.with_three_axes(self.task, pred, target), self.reading.ignore_index, self.faults)
         elif pred.numel() > _SMALL_BATCH:
-            self._rows.checked += self._checked(task, pred, target)
+            self._rows.checked += self._checked(pred, target)
         else:
             self._rows.unchecked.append((pred.clone(), target.clone()))
             if len(self._rows.unchecked) == _MAX_UNCHECKED:
@@ -134,36 +375,30 @@ class Scores(State):
 
     def with_three_axes(self, task: Task, pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         "The batch as `N,C,M`. Each score comes through here once, so this also notes their range."
-        is_multi_class = task.kind == TaskKind.MULTI_CLASS
         self.note_range(pred)
         if pred.ndim == 3:
             return pred, target
-        return pred.reshape(-1, task.size, 1), target.reshape(-1, 1 if is_multi_class else task.size, 1)
+        return pred.reshape(-1, task.size, 1), target.reshape(-1, 1 if task.is_multi_class else task.size, 1)
 
     def check_rows(self) -> None:
         "Check the small batches that wait, with those of one layout together."
-        if not self._rows.unchecked:
-            return
         layouts = defaultdict(list)
         for pred, target in self._rows.unchecked:
             layouts[pred.shape[1:], target.shape[1:]].append((pred, target))
-        checked = list(self._rows.checked)
-        for batches in layouts.values():
-            preds, targets = zip(*batches, strict=True)
-            checked += self._checked(self.task, torch.cat(preds), torch.cat(targets))
-        self._rows = KeptRows(self._rows.nbytes, checked)
+        if layouts:
+            joined = (map(torch.cat, zip(*batches, strict=True)) for batches in layouts.values())
+            checked = [rows for pred, target in joined for rows in self._checked(pred, target)]
+            self._rows = KeptRows(self._rows.nbytes, self._rows.checked + checked)
 
-    def _checked(self, task: Task, pred: Tensor, target: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def _checked(self, pred: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         "Count the faults of a batch, and copy it as rows, with labels of a small type."
-        n_classes = task.size if task.kind == TaskKind.MULTI_CLASS else 2
-        parts = []
-        for block, labels in blocks(*self.with_three_axes(task, pred, target), self._piece_size(task, pred)):
+        n_classes, label_type = (self.task.size, torch.int32) if self.task.is_multi_class else (2, torch.int8)
+        for block, labels in blocks(*self.with_three_axes(self.task, pred, target), self._piece_size(pred)):
             if not (block.is_cpu and self._is_clean(as_array(block), as_array(labels), n_classes)):
                 labels, valid, n_bad = valid_labels(labels, n_classes, self.reading.ignore_index)
                 self.faults += torch.stack([n_bad, (self.scale.scores(block).isnan() & valid).sum()])
                 labels.masked_fill_(~valid, -1)
-            parts.append((_as_rows(block, block.dtype), _as_rows(labels, _label_type(task))))
-        return parts
+            yield _as_rows(block, block.dtype), _as_rows(labels, label_type)
 
     def _is_clean(self, pred: Array, labels: Array, n_classes: int) -> bool:
         "Whether there is plainly no fault, and nothing to leave out."
@@ -171,48 +406,34 @@ class Scores(State):
         ignores = any(0 <= label < n_classes for label in self.reading.ignored)
         return bool(is_usable) and not ignores and are_labels(labels, n_classes)
 
-    def _bin_rows(self, task: Task) -> None:
-        "Move the kept rows into a histogram."
+    def _bin_rows(self) -> None:
+        "Move the kept rows into new tensors: after a merge, another state may hold the old ones."
         self.check_rows()
-        parts = self._rows.checked
-        binning = self._binning
-        device = self.rounded.device
-        # Into new tensors: after a merge, another state may hold the old ones.
+        parts, n_bins, device = self._rows.checked, 1 << self.binning.bits, self.rounded.device
         if self._histogram is None:
-            self._histogram = torch.zeros(task.size, 2, 1 << binning.bits, dtype=torch.int64, device=device)
+            self._histogram = torch.zeros(self.task.size, 2, n_bins, dtype=torch.int64, device=device)
         elif parts:
             self._histogram = self._histogram.clone()
         else:
             return
         self._rows = KeptRows(self._rows.nbytes)
-        self.rounded = self.rounded.expand(1 << binning.bits).clamp(min=int(binning.rounds_all))
+        self.rounded = self.rounded.expand(n_bins).clamp(min=int(self.binning.rounds_all))
         for pred, labels in parts:  # their faults were counted when they were checked
-            self._bin(task, pred.to(device), labels.to(device), ignore_index=-1, faults=self.faults.clone())
+            self._bin(pred.to(device), labels.to(device), ignore_index=-1, faults=self.faults.clone())
 
-    def _bin(self, task: Task, pred: Tensor, target: Tensor, ignore_index: int | None, faults: Tensor) -> None:
-        "Add a batch to the histogram, by the fast kernel wherever that takes it."
-        scale = self.scale
-        binning = self._binning
-        counts = self._histogram
-        piece = self._piece_size(task, pred)
-        if scale.classes > 1 and pred.is_cpu and pred.shape[2] == 1:
-            pred, target = pred.permute(2, 1, 0), target.permute(2, 1, 0)  # a softmax is faster with a long last axis
-        for block, labels in blocks(pred, target, self._scoring_limit(task, pred, scale, piece)):
-            scores = scale.scores(block, piece)
-            if not bin_fast(counts, self.rounded, scores, labels, ignore_index, binning, piece):
-                for part in blocks(scores, labels, piece):
-                    bin_plain(counts, self.rounded, faults, *part, ignore_index, binning)
-
-    def _scoring_limit(self, task: Task, pred: Tensor, scale: Scale, piece: int) -> int:
-        "How many predictions to turn into scores at a time. `bin_fast` is faster the more of one label it gets."
-        if not pred.is_cpu:
-            return piece
-        if scale.logits and scale.classes == 1:  # they are their own scores, and take no room
-            return 2**30
-        if scale.classes > 2:  # as many as there is room for
-            bytes_each = 1.5 * max(4, pred.itemsize) + 12 / task.size
-            return min(task.size << 18, int((pred.nbytes + self._histogram.nbytes) / bytes_each))
-        return piece
+    def _bin(self, pred: Tensor, target: Tensor, ignore_index: int | None, faults: Tensor) -> None:
+        scale, histogram = self.scale, Histogram(self._histogram, self.rounded, self.binning)
+        piece = limit = self._piece_size(pred)
+        if pred.is_cpu and scale.logits:  # the more of one label the histogram gets at a time, the faster it is
+            if scale.classes == 1:  # they are their own scores, and take no room
+                limit = 2**30
+            elif scale.classes > 2:
+                bytes_each = 1.5 * max(4, pred.itemsize) + 12 / scale.classes
+                limit = min(scale.classes << 18, int((pred.nbytes + self._room) / bytes_each))
+        if pred.is_cpu and scale.classes > 1 and pred.shape[2] == 1:  # a softmax is faster with a long last axis
+            pred, target = pred.permute(2, 1, 0), target.permute(2, 1, 0)
+        for block, labels in blocks(pred, target, limit):
+            histogram.add(faults, scale.scores(block, piece), labels, ignore_index, piece)
 
     def may_be_probabilities(self) -> bool:
         "Only a softmax of more than two would change their order."
@@ -226,5 +447,5 @@ class Scores(State):
         self.check_rows()
         if not self.is_binned:
             return ExactScores(self._rows.checked, self.task.size, self.scale)
-        self._bin_rows(self.task)
-        return Histogram(self._histogram, self.rounded, self._binning)
+        self._bin_rows()
+        return Histogram(self._histogram, self.rounded, self.binning)

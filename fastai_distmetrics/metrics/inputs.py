@@ -8,12 +8,12 @@ Every batch is brought to one layout, `N,C,M`: rows, then classes or labels, the
 __all__ = []
 
 # %% ../../nbs/api/metrics/inputs.ipynb #4814824a
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,16 +35,17 @@ Ignored = int | Sequence[int] | None  # the argument `ignore_index`
 Inputs = Callable[..., tuple[Any, Any]]  # the argument `inputs`: from `(pred, *yb)` to the predictions and the target
 
 # %% ../../nbs/api/metrics/inputs.ipynb #bac6efaf
-def ratio(
-    numerator: ArrayLike,  # Numbers or arrays
-    denominator: ArrayLike,  # The same
-    empty: float = 0.0,  # The result where the denominator is zero
-) -> Array:
-    "Division in float64."
+def ratio(numerator: ArrayLike, denominator: ArrayLike, empty: float = 0.0) -> Array:
+    "Division in float64, with `empty` where the denominator is zero."
     numerator, denominator = np.asarray(numerator, float), np.asarray(denominator, float)
     result = np.full(np.broadcast(numerator, denominator).shape, empty, float)
     np.divide(numerator, denominator, out=result, where=denominator != 0)
     return result
+
+
+def as_array(tensor: Tensor) -> Array:
+    "A view of a CPU tensor, or a copy in float32 of half precision, which NumPy lacks or is slow with."
+    return (tensor.float() if tensor.itemsize == 2 and tensor.is_floating_point() else tensor).numpy()
 
 # %% ../../nbs/api/metrics/inputs.ipynb #5c304b9d
 class Hints(NamedTuple):
@@ -85,11 +86,9 @@ def _hints_of_loss(loss: Any) -> Hints:
     return Hints(logits=True if code in _TAKES_LOGITS or activation == "sigmoid" else None)
 
 
-def hints_of(
-    learn: Any,  # A learner, or a report's stand-in, which brings its hints along
-    has_heads: bool = False,  # The predictions are one of several, so the loss and the last vocab may be another's
-) -> Hints:
-    if isinstance(given := get_own(learn, "hints"), Hints):
+def hints_of(learn: Any, has_heads: bool = False) -> Hints:
+    "With `has_heads`, the predictions are one of several, so the loss and the last vocab may be another's."
+    if isinstance(given := get_own(learn, "hints"), Hints):  # a report's stand-in for a learner brings them along
         return given
     vocab = next((found for path in _VOCABS if (found := nested_attr(learn, path)) is not None), None)
     vocabs: list[Any] = [vocab] if isinstance(vocab, _LISTS) and len(vocab) else []
@@ -125,121 +124,69 @@ class Task:
         return 2 if self.kind == TaskKind.BINARY else self.size
 
     @property
+    def is_multi_class(self) -> bool:
+        return self.kind == TaskKind.MULTI_CLASS
+
+    @property
     def has_two_classes(self) -> bool:
         return self.kind != TaskKind.MULTI_LABEL and self.n_classes == 2
 
 # %% ../../nbs/api/metrics/inputs.ipynb #66db8601
-def plain_pair(
-    pred: object,  # A batch's predictions
-    target: object,  # Its target
-) -> tuple[Tensor, Tensor]:
-    "Both as plain tensors on one device: that of the predictions, or the CPU in place of MPS."
-    if not (isinstance(pred, Tensor) and isinstance(target, Tensor)):
-        kinds = f"{type(pred).__name__} and {type(target).__name__}"
-        raise TypeError(
-            f"A streaming metric takes one tensor of predictions and one target tensor, not {kinds}; "
-            "pick them with inputs=, as in inputs=lambda pred, *yb: (pred[0], yb[0])"
-        )
-    pred, target = as_plain_tensor(pred), as_plain_tensor(target)
-    if pred.is_cpu and target.is_cpu:
-        return pred, target
-    device = counting_device(pred.device)
-    return pred.to(device), target.to(device)
-
-
-def counting_device(
-    wanted: str | torch.device,  # Where the predictions are, or where the user asked for the state
-) -> torch.device:
+def counting_device(wanted: str | torch.device) -> torch.device:
     "`wanted`, or the CPU in place of MPS, which has no float64 and, in older torch, no int64 `index_add_`."
     device = torch.device(wanted)
     return torch.device("cpu") if device.type == "mps" else device
 
-# %% ../../nbs/api/metrics/inputs.ipynb #dbf81f46
+
 def _shapes(pred: torch.Size, target: torch.Size) -> str:
     return f"predictions of shape {tuple(pred)} and a target of shape {tuple(target)}"
 
 
-def _fits(pred: torch.Size, target: torch.Size, axis: int) -> bool:
-    "Whether `target` is `pred` without `axis`, or with a length of 1 there."
-    before, after = pred[:axis], pred[axis + 1 :]
-    return target in ((*before, *after), (*before, 1, *after))
-
-
 def _class_axis(pred: torch.Size, target: torch.Size, axis: int | None, usual_axis: int | None) -> int:
     "The user's `axis`, or else whichever of axis 1 and the last fits the target. `usual_axis` breaks a tie."
-    n_axes = len(pred)
+    n_axes, shapes = len(pred), _shapes(pred, target)
     if axis is not None and not -n_axes <= axis < n_axes:
-        raise ValueError(f"axis={axis} is out of range for {_shapes(pred, target)}; pass the axis of the classes")
+        raise ValueError(f"axis={axis} is out of range for {shapes}; pass the axis of the classes")
     if pred == target:
         return ((usual_axis or 1) if axis is None else axis) % n_axes
-
     candidates = {1, n_axes - 1} if axis is None else {axis % n_axes}
-    fitting = [candidate for candidate in candidates if _fits(pred, target, candidate)]
+    fitting = [i for i in candidates if target in ((*pred[:i], *pred[i + 1 :]), (*pred[:i], 1, *pred[i + 1 :]))]
     if not fitting:
         where = "on axis 1 or on the last" if axis is None else f"at axis={axis}"
         raise ValueError(
-            f"There is no class axis that fits {_shapes(pred, target)} {where}. The target needs the predictions' "
-            "shape, with or without the class axis; pass axis=, or reshape them with inputs="
+            f"There is no class axis that fits {shapes} {where}. The target needs the predictions' shape, with or "
+            "without the class axis; pass axis=, or reshape them with inputs="
         )
     if len(fitting) == 1 or pred[1] == pred[-1] == 1:  # in the second case, both give the same layout
         return fitting[0]
     if usual_axis is not None and usual_axis % n_axes in fitting:
         return usual_axis % n_axes
-    raise ValueError(
-        f"With {_shapes(pred, target)}, the classes may be on axis 1 or on the last; pass axis=1 or axis=-1"
-    )
-
-
-def _squeezed(shape: torch.Size) -> list[int]:
-    return [length for length in shape if length != 1]
-
-
-def _kind_by_shapes(size: int, has_indices: bool) -> TaskKind:
-    if size == 1:
-        return TaskKind.BINARY
-    return TaskKind.MULTI_CLASS if has_indices else TaskKind.MULTI_LABEL
-
-
-class _Layout(NamedTuple):
-    task: Task
-    pred_shape: tuple[int, int, int]
-    target_shape: tuple[int, int, int]
+    raise ValueError(f"With {shapes}, the classes may be on axis 1 or on the last; pass axis=1 or axis=-1")
 
 
 @lru_cache(maxsize=64)  # an epoch has few shapes, and this takes longer than counting a small batch
 def _layout(
     pred: torch.Size, target: torch.Size, axis: int | None, kind: str | None, usual_axis: int | None
-) -> _Layout:
-    if kind == TaskKind.BINARY and pred and _squeezed(pred) == _squeezed(target):  # masks with no class axis
+) -> tuple[Task, tuple[int, ...], tuple[int, ...]]:
+    "The task, and the shapes that the predictions and the target get."
+    if kind == TaskKind.BINARY and pred and [n for n in pred if n != 1] == [n for n in target if n != 1]:  # masks
         if axis is not None and pred[axis : axis + 1 or None] != (1,):
             raise ValueError(f"axis={axis} would be ignored, since task='binary' reads every value as a score")
-        shape = pred[0], 1, math.prod(pred[1:])
-        return _Layout(Task(TaskKind.BINARY, 1), shape, shape)
+        shape = pred[0], 1, pred[1:].numel()
+        return Task(TaskKind.BINARY, 1), shape, shape
     if len(pred) < 2:  # one score for each item
-        pred = torch.Size([pred.numel(), 1])
-        axis = None
-
-    class_axis = _class_axis(pred, target, axis, usual_axis)
-    rows = math.prod(pred[:class_axis])
-    size = pred[class_axis]
-    positions = math.prod(pred[class_axis + 1 :])
-    has_indices = size > 1 and pred != target
-
+        pred, axis = torch.Size([pred.numel(), 1]), None
+    axis = _class_axis(pred, target, axis, usual_axis)
+    rows, size, positions = pred[:axis].numel(), pred[axis], pred[axis + 1 :].numel()
+    has_indices, is_multi_class = size > 1 and pred != target, kind == TaskKind.MULTI_CLASS
     if kind is None or (kind == TaskKind.BINARY and size == 2):  # two scores against an index are two classes
-        kind = _kind_by_shapes(size, has_indices)
-    elif kind == TaskKind.MULTI_CLASS and size == 1:
-        raise _misfit(kind, "a score for each of two or more classes", pred, target)
-    elif kind != TaskKind.MULTI_CLASS and has_indices:
-        raise _misfit(kind, "a target for each score", pred, target)
-    return _Layout(Task(kind, size), (rows, size, positions), (rows, 1 if has_indices else size, positions))
+        kind = TaskKind.BINARY if size == 1 else TaskKind.MULTI_CLASS if has_indices else TaskKind.MULTI_LABEL
+    elif (is_multi_class and size == 1) or (not is_multi_class and has_indices):
+        needs = "a score for each of two or more classes" if is_multi_class else "a target for each score"
+        raise ValueError(f"task='{kind}' needs {needs}, not {_shapes(pred, target)}; leave it out to go by the shapes")
+    return Task(kind, size), (rows, size, positions), (rows, 1 if has_indices else size, positions)
 
-
-def _misfit(kind: str, needs: str, pred: torch.Size, target: torch.Size) -> ValueError:
-    return ValueError(
-        f"task='{kind}' needs {needs}, but the batch has {_shapes(pred, target)}; leave task= out to go by the shapes"
-    )
-
-# %% ../../nbs/api/metrics/inputs.ipynb #f880c491
+# %% ../../nbs/api/metrics/inputs.ipynb #dbf81f46
 _MOST_MASKS = 32  # an image with more labels than this may as well be a volume with no label axis
 
 
@@ -260,23 +207,26 @@ class Reading:
         return self.ignored[0] if self.ignored else None
 
     def pair(self, learn: Learner) -> tuple[Tensor, Tensor]:
-        "The predictions and the target of the learner's batch."
-        if self.inputs is None:
-            return plain_pair(learn.pred, learn.y)
-        pair = self.inputs(learn.pred, *learn.yb)
+        "The predictions and the target of the learner's batch, as plain tensors on one device."
+        pair = (learn.pred, learn.y) if self.inputs is None else self.inputs(learn.pred, *learn.yb)
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise TypeError(f"inputs= must return a pair, (predictions, target), and its {type(pair).__name__} is none")
+        pred, target = pair
+        if not (isinstance(pred, Tensor) and isinstance(target, Tensor)):
             raise TypeError(
-                f"inputs= must return a pair, (predictions, target), and it returned a {type(pair).__name__} that is "
-                "not one"
+                f"A streaming metric takes one tensor of predictions and one target tensor, not {type(pred).__name__} "
+                f"and {type(target).__name__}; pick them with inputs=, as in inputs=lambda pred, *yb: (pred[0], yb[0])"
             )
-        return plain_pair(*pair)
+        pred, target = as_plain_tensor(pred), as_plain_tensor(target)
+        if pred.is_cpu and target.is_cpu:
+            return pred, target
+        device = counting_device(pred.device)
+        return pred.to(device), target.to(device)
 
     def arranged(self, pred: Tensor, target: Tensor, hints: Hints) -> tuple[Task, Tensor, Tensor]:
         "The task, scores of shape `N,C,M`, and a target of that shape or, for class indices, `N,1,M`."
         if not pred.is_floating_point():
-            raise TypeError(
-                f"A streaming metric takes scores of a float type, not {pred.dtype}; pass logits, not classes"
-            )
+            raise TypeError(f"A streaming metric takes float scores, not {pred.dtype}; pass logits, not classes")
         shape, kind = pred.shape, self.kind
         if kind is None and len(shape) > 1 and shape == target.shape:
             kind = self._kind_of_equal(shape, hints)
@@ -300,64 +250,35 @@ class Reading:
 # %% ../../nbs/api/metrics/inputs.ipynb #20c9c1b0
 def is_one_hot(task: Task, target: Tensor) -> bool:
     "Whether an arranged target has a column for each class in place of an index."
-    return task.kind == TaskKind.MULTI_CLASS and target.ndim > 1 and target.shape[1] > 1
+    return task.is_multi_class and target.ndim > 1 and target.shape[1] > 1
 
 
-def relabel_size(task: Task, target: Tensor) -> int:
-    "A `limit` for `blocks` that keeps the copies made by `relabelled` small."
-    return 2**21 * task.size // target.shape[1]
-
-# %% ../../nbs/api/metrics/inputs.ipynb #09ec3819
-def relabelled(
-    task: Task,  # What the batch is
-    target: Tensor,  # `N,C,M` or `N,1,M`
-    ignored: Sequence[int],  # The labels to leave out
-) -> Tensor:
+def relabelled(task: Task, target: Tensor, ignored: Sequence[int]) -> Tensor:
     "`target` with class indices for one-hot rows, and the first of the `ignored` labels for all of them."
     if len(ignored) < 2 and not is_one_hot(task, target):
         return target
-    target = _wide_enough(target)
+    if target.itemsize < 4:  # -100 does not fit a byte
+        target = target.float() if target.is_floating_point() else target.int()
     if is_one_hot(task, target):
-        target = _class_indices(target, ignored)
+        top, indices = target.max(1, keepdim=True)
+        is_valid = (top == 1) & ((target != 0).sum(1, keepdim=True, dtype=torch.int32) == 1)
+        indices.masked_fill_(~is_valid, -(2**62))  # out of range, and so reported
+        for label in set(ignored) - {0, 1}:  # unless the row is filled with an ignored label
+            indices.masked_fill_((target == label).all(1, keepdim=True), label)
+        target = indices
     for label in ignored[1:]:
         target = target.masked_fill(target == label, ignored[0])
     return target
 
 
-def _wide_enough(target: Tensor) -> Tensor:
-    "In a type that can hold any ignored label: -100 does not fit a byte."
-    if target.itemsize >= 4:
-        return target
-    return target.float() if target.is_floating_point() else target.int()
-
-
-def _class_indices(one_hot: Tensor, ignored: Sequence[int]) -> Tensor:
-    "A row that is not one-hot gets a label out of range, and so is reported, unless it is filled with an ignored one."
-    top, labels = one_hot.max(1, keepdim=True)
-    is_valid = (top == 1) & ((one_hot != 0).sum(1, keepdim=True, dtype=torch.int32) == 1)
-    labels.masked_fill_(~is_valid, -(2**62))
-    for label in set(ignored) - {0, 1}:
-        labels.masked_fill_((one_hot == label).all(1, keepdim=True), label)
-    return labels
-
-# %% ../../nbs/api/metrics/inputs.ipynb #24e1db8e
-def equal_to(
-    target: Tensor,  # Of any type
-    label: int | None,  # Such as `ignore_index`
-) -> Tensor:
+def equal_to(target: Tensor, label: int | None) -> Tensor:
     "Where `target` is `label`. With `==`, torch would take -100 for 156 in a tensor of bytes."
-    if label is None or not _can_hold(target.dtype, label):
+    limits = None if target.is_floating_point() or target.dtype == torch.bool else torch.iinfo(target.dtype)
+    if label is None or (limits and not limits.min <= label <= limits.max):
         return torch.zeros_like(target, dtype=torch.bool)
     return target == label
 
 
-def _can_hold(dtype: torch.dtype, label: int) -> bool:
-    if dtype.is_floating_point or dtype == torch.bool:  # these are compared by value
-        return True
-    limits = torch.iinfo(dtype)
-    return limits.min <= label <= limits.max
-
-# %% ../../nbs/api/metrics/inputs.ipynb #75f4f211
 class CheckedLabels(NamedTuple):
     "Labels that are safe to index with. Those that do not count are masked, since dropping them would wait for a GPU."
 
@@ -366,12 +287,7 @@ class CheckedLabels(NamedTuple):
     n_bad: Tensor  # how many are neither valid nor ignored
 
 
-def valid_labels(
-    target: Tensor,  # Of any type
-    n_classes: int,  # Labels run from 0 to one below this
-    ignore_index: int | None,  # The label to leave out
-) -> CheckedLabels:
-    "Check each label, on its own device."
+def valid_labels(target: Tensor, n_classes: int, ignore_index: int | None) -> CheckedLabels:
     labels = target.long()
     valid = (labels >= 0) & (labels < n_classes)
     if target.is_floating_point():
@@ -382,28 +298,18 @@ def valid_labels(
     return CheckedLabels(labels * valid, valid, n_bad)
 
 # %% ../../nbs/api/metrics/inputs.ipynb #261a61c5
-def blocks(
-    pred: Tensor,  # `N,C,M`
-    target: Tensor,  # `N,C,M` or `N,1,M`
-    limit: int,  # About how many scores a block may hold; it always has all classes
-) -> Iterator[tuple[Tensor, Tensor]]:
-    "Views that together cover the batch: several whole rows each, or a part of one row that is too large."
+def blocks(pred: Tensor, target: Tensor, limit: int) -> Iterator[tuple[Tensor, Tensor]]:
+    "Views of about `limit` scores that cover an arranged batch: whole rows, or parts of one, each with all classes."
     n, c, m = pred.shape
     if 0 < n * c * m <= limit:
         yield pred, target
         return
-    rows = max(1, limit // max(1, c * m))
-    positions = max(1, min(m, limit // c))
-    for row in range(0, n, rows):
-        for position in range(0, m, positions):
-            part = slice(row, row + rows), slice(None), slice(position, position + positions)
-            yield pred[part], target[part]
+    rows, positions = max(1, limit // max(1, c * m)), max(1, min(m, limit // c))
+    for row, position in product(range(0, n, rows), range(0, m, positions)):
+        part = slice(row, row + rows), slice(None), slice(position, position + positions)
+        yield pred[part], target[part]
 
-# %% ../../nbs/api/metrics/inputs.ipynb #2e669bfc
-def block_size(
-    pred: Tensor,  # A batch's predictions
-    on_cpu: int,  # The size that suits the CPU's cache
-    bytes_each: float = 64,  # The temporary memory that a kernel needs for each score
-) -> int:
-    "The `limit` for `blocks`. On an accelerator, temporaries may take the larger of 256 MiB and the size of `pred`."
+
+def block_size(pred: Tensor, on_cpu: int, bytes_each: float = 64) -> int:
+    "A `limit`. On an accelerator, temporaries of `bytes_each` a score may take 256 MiB, or as much as `pred`."
     return on_cpu if pred.is_cpu else int(max(2**28, pred.nbytes) / bytes_each)

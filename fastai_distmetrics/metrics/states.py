@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from functools import reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from scipy.special import logit
 from torch import Tensor
 
 from fastai_distmetrics.gathering.merge import Rule
+from fastai_distmetrics.metrics import tally
 from fastai_distmetrics.metrics.inputs import (
     Array,
     Hints,
@@ -32,19 +33,8 @@ from fastai_distmetrics.metrics.inputs import (
     blocks,
     equal_to,
     is_one_hot,
-    relabel_size,
     relabelled,
     valid_labels,
-)
-from fastai_distmetrics.metrics.tally import (
-    Masks,
-    guesses,
-    label_counts,
-    rounded_up,
-    tally_classes_fast,
-    tally_classes_plain,
-    tally_pairs,
-    thresholded,
 )
 
 # %% ../../nbs/api/metrics/states.ipynb #be7a3a77
@@ -69,6 +59,11 @@ def either(first: Any, second: Any) -> Any:
 def merged_by(rule: Rule) -> Any:
     "A field that the first batch makes, and that is no setting."
     return field(default=None, init=False, compare=False, repr=False, metadata={"rule": rule})
+
+
+def _relabelling_block(task: Task, target: Tensor) -> int:
+    "A `limit` for `blocks` that keeps the copies made by `relabelled` small."
+    return 2**21 * task.size // target.shape[1]
 
 # %% ../../nbs/api/metrics/states.ipynb #f1508dd9
 @dataclass(kw_only=True)
@@ -103,7 +98,7 @@ class State:
         if len(self.reading.ignored) < 2 and not is_one_hot(self.task, target):
             yield pred, target
             return
-        for scores, labels in blocks(pred, target, relabel_size(self.task, target)):
+        for scores, labels in blocks(pred, target, _relabelling_block(self.task, target)):
             yield scores, relabelled(self.task, labels, self.reading.ignored)
 
     def start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
@@ -121,8 +116,6 @@ class State:
         """
         raise NotImplementedError
 
-    # Logits or probabilities.
-
     @property
     def logits(self) -> bool:
         "As the user has said, or else the loss. Where neither has, they are logits."
@@ -132,10 +125,9 @@ class State:
         "Call it wherever probabilities that are taken for logits would change the counts."
         if self.reading.logits is not None or self._loss_takes_logits is not None or not pred.numel():
             return
-        if self.extremes.is_cpu and self._has_seen_logits():  # on a GPU, asking would cost more than the pass
-            return
-        low, high = pred.aminmax()
-        self.extremes.clamp_(min=torch.stack([-low, high]).to(self.extremes))
+        if not (self.extremes.is_cpu and self._has_seen_logits()):  # on a GPU, asking would cost more than the pass
+            low, high = pred.aminmax()
+            self.extremes.clamp_(min=torch.stack([-low, high]).to(self.extremes))
 
     def _has_seen_logits(self) -> bool:
         minus_lowest, highest = self.extremes.tolist()
@@ -146,22 +138,6 @@ class State:
         return self.extremes.tolist()[1] > -math.inf and not self._has_seen_logits()
 
 # %% ../../nbs/api/metrics/states.ipynb #df18be08
-def counting_block(task: Task, pred: Tensor) -> int:
-    "The `limit` for `blocks`. Multi-class temporaries are for each item and not each score, so its blocks are larger."
-    if task.kind != TaskKind.MULTI_CLASS:
-        return block_size(pred, 2**18)
-    whole_image = task.size * min(pred.shape[2], 2**20)  # a part of one would have to be copied
-    cache_sized = min(task.size * 2**17, 2**22)
-    return block_size(pred, on_cpu=max(whole_image, cache_sized), bytes_each=128 / task.size)
-
-
-def _logit(thresh: float | Decimal) -> float:
-    "A `Decimal` keeps a probability apart from 1, where a float cannot."
-    if isinstance(thresh, Decimal) and 0 < thresh < 1:
-        return float((thresh / (1 - thresh)).ln())
-    return float(logit(float(thresh)))
-
-# %% ../../nbs/api/metrics/states.ipynb #624e9c1a
 @dataclass(kw_only=True)
 class Counts(State):
     "`counts` has three rows: each class's hits, predictions and labels."
@@ -169,51 +145,62 @@ class Counts(State):
     thresh: float | Decimal
     counted: Tensor = merged_by("sum")  # in binary and multi-label, how many items count for each label
     item_scores: Tensor = merged_by("sum")  # in a subclass, the sum and the number of the items' own scores
+    _has_pairs: ClassVar[bool] = False  # see `Pairs`
 
     def start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
-        self.counts = torch.zeros(3, task.n_classes, dtype=torch.int64, device=device)
-        if task.kind != TaskKind.MULTI_CLASS:
+        n_rows = task.size if self._has_pairs and task.is_multi_class else 3
+        self.counts = torch.zeros(n_rows, task.n_classes, dtype=torch.int64, device=device)
+        if not task.is_multi_class:
             self.counted = self.counts.new_zeros(task.size)
         return task
 
+    def _limit(self, pred: Tensor) -> int:
+        "For `blocks`. Multi-class temporaries are for each item and not each score, so its blocks are larger."
+        if not self.task.is_multi_class:
+            return block_size(pred, 2**18)
+        c = self.task.size
+        whole_image = c * min(pred.shape[2], 2**20)  # a part of one would have to be copied
+        return block_size(pred, on_cpu=max(whole_image, min(c * 2**17, 2**22)), bytes_each=128 / c)
+
     def add(self, pred: Tensor, target: Tensor) -> None:
-        for block in blocks(pred, target, counting_block(self.task, pred)):
+        for block in blocks(pred, target, self._limit(pred)):
             self._add_block(self.counts, self.counted, *block)
 
     def _add_block(self, counts: Tensor, counted: Tensor, pred: Tensor, target: Tensor) -> None:
         "Add to `counts` of shape `3,C`, or to each row's own in `N,3,C`."
-        if self.task.kind == TaskKind.MULTI_CLASS:
-            pred = self._with_threshold(pred)
-            if not tally_classes_fast(counts, pred, target, self.reading.ignore_index):
-                tally_classes_plain(counts, self.faults, pred, target, self.reading.ignore_index)
-            return
-        is_binary = self.task.kind == TaskKind.BINARY
-        added, n_valid = label_counts(*self._masks(pred, target), by_row=counts.ndim == 3, binary=is_binary)
+        if self.task.is_multi_class:
+            kernel = tally.tally_pairs if self._has_pairs else tally.tally_classes
+            return kernel(counts, self.faults, self._with_threshold(pred), target, self.reading.ignore_index)
+        masks = self._masks(pred, target)
+        added, n_valid = tally.label_counts(masks, by_row=counts.ndim == 3, binary=self.task.has_two_classes)
         counts += added.to(counts.device)
         counted += n_valid.to(counts.device)
 
     def terms(self, pred: Tensor, target: Tensor) -> Terms:
-        if self.task.kind != TaskKind.MULTI_CLASS:
-            is_binary = self.task.kind == TaskKind.BINARY
-            counts, counted = label_counts(*self._masks(pred, target), by_row=True, binary=is_binary)
+        task, ignore_index = self.task, self.reading.ignore_index
+        if not task.is_multi_class:
+            counts, counted = tally.label_counts(self._masks(pred, target), by_row=True, binary=task.has_two_classes)
             return {"counts": (None, counts), "counted": (None, counted)}
-        guess, labels, valid = guesses(self.faults, self._with_threshold(pred), target, self.reading.ignore_index)
-        cells = torch.cat([labels, guess + self.task.size, labels + 2 * self.task.size], 1)
+        guess, labels, valid = tally.guesses(self.faults, self._with_threshold(pred), target, ignore_index)
+        if self._has_pairs:
+            return {"counts": (labels * task.size + guess, valid)}
+        cells = torch.cat([labels, guess + task.size, labels + 2 * task.size], 1)
         return {"counts": (cells, torch.cat([valid & (guess == labels), valid, valid], 1))}
 
     def margins(self, chosen: list[int] | None = None) -> Array:
         "The hits, predictions and labels of the `chosen` classes, or of all."
-        counts = self.counts.cpu().numpy()
-        return counts if chosen is None else counts[:, chosen]
+        return self.counts.cpu().numpy()[:, chosen or slice(None)]
 
     @property
     def _cut(self) -> float:
-        "`thresh`, on the scale of the predictions."
-        return _logit(self.thresh) if self.logits else float(self.thresh)
+        "`thresh`, on the scale of the predictions. A `Decimal` keeps a probability apart from 1, where a float cannot."
+        if self.logits and isinstance(self.thresh, Decimal) and 0 < self.thresh < 1:
+            return float((self.thresh / (1 - self.thresh)).ln())
+        return float(logit(float(self.thresh)) if self.logits else self.thresh)
 
-    def _masks(self, pred: Tensor, target: Tensor) -> Masks:
+    def _masks(self, pred: Tensor, target: Tensor) -> tally.Masks:
         self.note_range(pred)
-        return thresholded(self.faults, pred, target, self.reading.ignore_index, self._cut, self.logits)
+        return tally.thresholded(self.faults, pred, target, self.reading.ignore_index, self._cut, self.logits)
 
     def _with_threshold(self, pred: Tensor) -> Tensor:
         "Multi-class scores whose highest is the class that `thresh` picks. A NaN stays one."
@@ -222,45 +209,23 @@ class Counts(State):
         self.note_range(pred)
         pred = pred.to(torch.promote_types(pred.dtype, torch.float32))
         score = pred[:, 1] - pred[:, 0] if self.logits else pred[:, 1]  # as the curves have it, so their thresholds fit
-        is_yes = (score >= rounded_up(self._cut, score.dtype)).to(pred.dtype)
+        is_yes = (score >= tally.rounded_up(self._cut, score.dtype)).to(pred.dtype)
         is_usable = ~score.isnan() if self.logits else (score >= 0) & (score <= 1)
         return torch.stack([1 - is_yes, is_yes.masked_fill(~is_usable, math.nan)], 1)
 
     def may_be_probabilities(self) -> bool:
-        if not super().may_be_probabilities():
-            return False
         minus_lowest, highest = self.extremes.tolist()
         cuts = self._cut, float(self.thresh)
         decides_alike = max(cuts) <= -minus_lowest or min(cuts) > highest
-        return self.task.kind == TaskKind.MULTI_CLASS or not decides_alike
+        return super().may_be_probabilities() and (self.task.is_multi_class or not decides_alike)
 
-# %% ../../nbs/api/metrics/states.ipynb #27f6a13f
-MAX_CLASSES = 2048  # a table of 32 MiB
-
-
+# %% ../../nbs/api/metrics/states.ipynb #624e9c1a
 @dataclass(kw_only=True)
 class Pairs(Counts):
     "In multi-class, `counts` is the confusion matrix, with a row for each label. With one score, the three rows do."
 
     used: Array | None = field(default=None, init=False, compare=False)  # set by a report: no other cell holds anything
-
-    def start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
-        if task.kind != TaskKind.MULTI_CLASS:
-            return super().start(task, pred, device)
-        self.counts = torch.zeros(task.size, task.size, dtype=torch.int64, device=device)
-        return task
-
-    def _add_block(self, counts: Tensor, counted: Tensor, pred: Tensor, target: Tensor) -> None:
-        if self.task.kind == TaskKind.MULTI_CLASS:
-            tally_pairs(counts, self.faults, self._with_threshold(pred), target, self.reading.ignore_index)
-        else:
-            super()._add_block(counts, counted, pred, target)
-
-    def terms(self, pred: Tensor, target: Tensor) -> Terms:
-        if self.task.kind != TaskKind.MULTI_CLASS:
-            return super().terms(pred, target)
-        guess, labels, valid = guesses(self.faults, self._with_threshold(pred), target, self.reading.ignore_index)
-        return {"counts": (labels * self.task.size + guess, valid)}
+    _has_pairs = True
 
     def matrix(self, chosen: list[int] | None = None) -> Array:
         "Of the items whose label and prediction are both among the `chosen` classes."
@@ -275,7 +240,7 @@ class Pairs(Counts):
         if self.task.kind == TaskKind.MULTI_LABEL:
             return super().margins(chosen)
         pairs = self.matrix(chosen)
-        if self.used is None or pairs.size != self.counts.numel() or chosen:
+        if self.used is None or chosen or not self.task.is_multi_class:
             return np.stack([pairs.diagonal(), pairs.sum(0), pairs.sum(1)])
         labels, guess = np.divmod(self.used, len(pairs))
         sums = [np.bincount(side, pairs.take(self.used), len(pairs)) for side in (guess, labels)]
@@ -286,13 +251,13 @@ class Pairs(Counts):
 class SampleCounts(Counts):
     "In multi-label: `Counts`, and the sum of the scores that each item, pixel or token has over its labels."
 
-    score: Callable[[Masks], Tensor]  # gives `N,M`; NaN leaves one out
+    score: Callable[[tally.Masks], Tensor]  # gives `N,M`; NaN leaves one out
 
     def start(self, task: Task, pred: Tensor, device: torch.device) -> Task:
         self.item_scores = torch.zeros(2, dtype=torch.float64, device=device)
         return super().start(task, pred, device)
 
-    def _masks(self, pred: Tensor, target: Tensor) -> Masks:
+    def _masks(self, pred: Tensor, target: Tensor) -> tally.Masks:
         masks = super()._masks(pred, target)
         scores = self.score(masks)
         self._by_row = torch.stack([scores.nansum(1), (~scores.isnan()).sum(1).double()], 1)
@@ -305,7 +270,7 @@ class SampleCounts(Counts):
 
 @dataclass(kw_only=True)
 class ImageCounts(Counts):
-    "`Counts`, and the sums of each image's own scores, so that the state does not grow with the data."
+    "`Counts`, and in `item_scores` two rows: the sums of each image's own scores, and their numbers."
 
     # From `N,4,C`, each item's hits, predictions, labels and positions that count, to `N,K` scores; NaN leaves one out.
     score: Callable[[Tensor], Tensor]
@@ -319,15 +284,15 @@ class ImageCounts(Counts):
 
     def parts(self, pred: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         "Whole items, which `terms` relabels."
-        _, n_classes, n_positions = pred.shape
-        if pred.is_cpu and n_positions >= 1024:
+        _, c, m = pred.shape
+        if pred.is_cpu and m >= 1024:
             n_items = 1  # the CPU's fast kernels cannot keep items apart
         else:  # as many as fit a block, while their own counts stay small
-            n_items = max(1, min(self._limit(pred, target) // (n_classes * max(1, n_positions)), 2**18 // n_classes))
+            n_items = max(1, min(self._item_limit(pred, target) // (c * max(1, m)), 2**18 // c))
         return zip(pred.split(n_items), target.split(n_items), strict=True)
 
-    def _limit(self, pred: Tensor, target: Tensor) -> int:
-        return min(counting_block(self.task, pred), relabel_size(self.task, target))
+    def _item_limit(self, pred: Tensor, target: Tensor) -> int:
+        return min(self._limit(pred), _relabelling_block(self.task, target))
 
     def add(self, pred: Tensor, target: Tensor) -> None:
         for name, (_, rows) in self.terms(pred, target).items():
@@ -338,12 +303,10 @@ class ImageCounts(Counts):
         "There is either one block, or one item in several."
         counts = self.counts.new_zeros(len(pred), *self.counts.shape)
         counted = self.counts.new_zeros(len(pred), pred.shape[1])
-        for scores, labels in blocks(pred, target, self._limit(pred, target)):
+        for scores, labels in blocks(pred, target, self._item_limit(pred, target)):
             labels = relabelled(self.task, labels, self.reading.ignored)
             self._add_block(counts.squeeze(0), counted.squeeze(0), scores, labels)
-        terms: Terms = {"counts": (None, counts)}
-        if self.task.kind != TaskKind.MULTI_CLASS:
-            terms["counted"] = None, counted
+        terms: Terms = {"counts": (None, counts)} | ({} if self.task.is_multi_class else {"counted": (None, counted)})
         if self.task.kind != TaskKind.MULTI_LABEL:  # each position that counts has one label
             counted = counts[:, 2].sum(1, keepdim=True).expand(-1, self.task.n_classes)
         scores = self.score(torch.cat([counts, counted[:, None]], 1))
@@ -367,7 +330,7 @@ class Probabilities(State):
 
     def terms(self, pred: Tensor, target: Tensor) -> Terms:
         self.note_range(pred)
-        is_multi_class = self.task.kind == TaskKind.MULTI_CLASS
+        is_multi_class = self.task.is_multi_class
         probs = pred.to(torch.float64, copy=True)
         if self.logits:
             probs = probs.softmax(1) if is_multi_class else probs.sigmoid_()
@@ -393,7 +356,7 @@ class SquaredErrors(Probabilities):
         return task
 
     def _terms(self, probs: Tensor, labels: Tensor, valid: Tensor) -> Terms:
-        if self.task.kind == TaskKind.MULTI_CLASS:
+        if self.task.is_multi_class:
             gaps = probs.scatter_(1, labels, probs.gather(1, labels) - 1)  # `probs` minus the one-hot labels
             errors = gaps.square_().sum(1, keepdim=True)
         else:
@@ -413,7 +376,7 @@ class Confidences(Probabilities):
         return task
 
     def _terms(self, probs: Tensor, labels: Tensor, valid: Tensor) -> Terms:
-        if self.task.kind == TaskKind.MULTI_CLASS:
+        if self.task.is_multi_class:
             confidence, guess = probs.max(1, keepdim=True)
         else:
             confidence, guess = probs.maximum(1 - probs), probs >= 0.5

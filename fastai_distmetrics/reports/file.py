@@ -25,7 +25,7 @@ from torch import Tensor
 
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.core.patching import set_own
-from fastai_distmetrics.metrics import calibration, confusion, counts, overlap, regression, table
+from fastai_distmetrics.metrics import counts, curves, regression
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.old_exports import upgraded
 from fastai_distmetrics.reports.assemble import Contents
@@ -41,7 +41,7 @@ _Nullable = pd.arrays.IntegerArray | pd.arrays.FloatingArray | pd.arrays.Boolean
 _KINDS = {kind.kind: kind for kind in (Statistic, Means, Sums, MomentSums, Ranked, Binned, Replayed)}
 _FASTAIS = Dice, DiceMulti, JaccardCoeff, JaccardCoeffMulti, Perplexity, AvgLoss
 _METRICS: dict[str, type[Metric]] = {kind.__name__: kind for kind in _FASTAIS}
-for _module in (calibration, confusion, counts, overlap, regression, table):
+for _module in (counts, curves, regression):
     _METRICS |= {name: getattr(_module, name) for name in _module.__all__ if name.startswith("Stream")}
 
 # %% ../../nbs/api/reports/file.ipynb #b3fb1d88

@@ -21,11 +21,10 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from fastai_distmetrics.metrics.areas import Curve, Goal, Steps
-from fastai_distmetrics.metrics.bins import Histogram, Points, as_array
+from fastai_distmetrics.metrics.bins import Histogram, Points
+from fastai_distmetrics.metrics.curve_state import ExactScores, RowSoftmax
 from fastai_distmetrics.metrics.curves import CurveMetric
-from fastai_distmetrics.metrics.inputs import Array, Hints, Task, TaskKind, ratio, relabelled, valid_labels
-from fastai_distmetrics.metrics.kept import ExactScores
-from fastai_distmetrics.metrics.scale import RowSoftmax
+from fastai_distmetrics.metrics.inputs import Array, Hints, Task, TaskKind, as_array, ratio, relabelled, valid_labels
 from fastai_distmetrics.reports.statistic import Batch, Columns, NotPerItem, Reader, Statistic
 from fastai_distmetrics.reports.sums import Rows
 

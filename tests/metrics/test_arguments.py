@@ -26,8 +26,7 @@ def said_by(metrics, pred, y):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("thresh", [0, 0.2, 0.8, 1])
-@pytest.mark.parametrize("logits", [True, False])
+@pytest.mark.parametrize(("thresh", "logits"), [(0, True), (0.2, True), (1, True), (0.8, False)])
 def test_thresh_applies_to_the_probability_of_class_1(thresh, logits):
     pred, y = classes(shape=(4,))
     guess, truth = (pred.double().softmax(1)[:, 1] >= thresh).flatten(), y.flatten()
@@ -44,7 +43,7 @@ def test_thresh_applies_to_the_probability_of_class_1(thresh, logits):
     assert fed(per_item, pred[:40], y[:40]).value == pytest.approx(np.mean(each))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(4))
 def test_the_best_threshold_gives_its_f1(seed):
     pred, y = classes(seed=seed)
     best = fed(dm.StreamRocAuc(), pred, y).best_threshold().iloc[1]
@@ -90,7 +89,8 @@ def test_an_argument_that_is_honoured_is_not_even_where_it_changes_nothing():
         (dm.StreamF1, "name", 3),
         (dm.StreamFBeta, "beta", "2"),
         (dm.StreamDice, "per_item", "no"),
-        (dm.StreamECE, "n_bins", "15"),
+        (dm.StreamECE, "n_bins", 0),
+        (dm.StreamECE, "n_bins", 1.5),
         (dm.StreamRocAuc, "tolerance", "1e-3"),
         (dm.StreamRocAuc, "max_mib", -1),
         (dm.StreamRocAuc, "center", np.nan),

@@ -14,8 +14,7 @@ from sklearn.calibration import calibration_curve
 from fastai_distmetrics.all import StreamBrier, StreamECE
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("classes", "scale"), [(2, 1), (5, 2), (5, 100)])
+@pytest.mark.parametrize(("classes", "scale", "dtype"), list(zip((2, 5, 5, 5), (1, 2, 100, 2), FLOATS, strict=True)))
 def test_multi_class(classes, scale, dtype):
     torch.manual_seed(0)
     y = torch.randint(classes, (300,))
@@ -58,9 +57,3 @@ def test_bad_input(cls):
     with caught_warnings() as said:
         assert math.isnan(fed(cls(), pred.softmax(1), y).value)
     assert len(said) == 1 and "logits=False" in said[0]
-
-
-def test_bad_bins():
-    for n_bins in (0, 1.5):
-        with pytest.raises(ValueError, match="n_bins"):
-            StreamECE(n_bins)

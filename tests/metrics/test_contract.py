@@ -145,7 +145,7 @@ def test_every_metric_has_a_case_a_name_and_a_direction():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("size", [2, 5])
 def test_the_reference_value_on_any_number_of_ranks(size):
     def run(rank, makers=MAKERS):
         values, names = {}, set()

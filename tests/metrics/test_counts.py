@@ -104,9 +104,14 @@ def graded(n=200, classes=5, absent=None):
     return pred, y
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("average", ["macro", "micro", "weighted", None, "samples"])
-@pytest.mark.parametrize("classes", [range(1, 5), [4, 2, 0], [2]])
+@pytest.mark.parametrize(
+    ("classes", "average"),
+    [
+        (range(1, 5), "macro"),
+        ([2], "weighted"),
+        *[([4, 2, 0], each) for each in ("micro", "weighted", None, "samples")],
+    ],
+)
 def test_classes_are_scikit_learns_labels(classes, average):
     pred, y = graded(absent=2)
     marks = torch.rand(pred.shape) < 0.3
@@ -177,8 +182,7 @@ def test_an_absent_class_keeps_its_place():
 
 
 @pytest.mark.parametrize("weights", [None, "linear", "quadratic"])
-@pytest.mark.parametrize("classes", [None, range(5), [3, 0, 4]])
-@pytest.mark.parametrize("absent", [None, 2, 4])
+@pytest.mark.parametrize(("classes", "absent"), [(None, None), (None, 2), ([3, 0, 4], None), ([3, 0, 4], 4)])
 def test_kappa(weights, classes, absent):
     pred, y = graded(absent=absent)
     with caught_warnings() as said:

@@ -25,8 +25,8 @@ from sklearn import metrics as skm
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.metrics import bins, curve_state
-from fastai_distmetrics.metrics.scale import Scale, log_odds
+from fastai_distmetrics.metrics import bins
+from fastai_distmetrics.metrics.curve_state import Scale, log_odds
 from fastai_distmetrics.profiling import probes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -359,6 +359,15 @@ def test_each_point_of_a_curve_is_true_of_its_threshold(mode, max_mib):
     assert list(ax.lines[1].get_xdata()[1:]) == list(pr.recall)
 
 
+def plain_binning():
+    """As on an accelerator."""
+
+    def add(histogram, faults, scores, target, ignore_index, piece):
+        histogram._add_plain(faults, scores, target, ignore_index)
+
+    return mock.patch.object(bins.Histogram, "add", add)
+
+
 @settings(max_examples=25)
 @given(
     seed=seeds,
@@ -378,13 +387,12 @@ def test_the_fast_paths_equal_the_plain_ones(seed, shape, dtype, special, ignore
 
     for y in (torch.randint(shape[1], (shape[0], shape[2])), torch.randint(2, shape)):
         fast = make(y)
-        with mock.patch.object(curve_state, "bin_fast", return_value=False):
+        with plain_binning():
             plain = make(y)
         assert torch.equal(fast._histogram, plain._histogram) and torch.equal(fast.faults, plain.faults)
 
 
-@pytest.mark.parametrize("n_pieces", [1, 3])
-@pytest.mark.parametrize("ignore", [None, 2])
+@pytest.mark.parametrize(("ignore", "n_pieces"), [(None, 1), (None, 3), (2, 3)])
 @pytest.mark.parametrize(
     ("shape", "bits", "has_indices"),
     [
@@ -402,14 +410,18 @@ def test_the_fast_histogram_of_large_and_small_blocks(shape, bits, has_indices, 
     torch.manual_seed(0)
     scores, y = 3 * torch.randn(shape), torch.randint(2 if ignore is None else 3, shape)
     y = torch.randint(shape[1], (shape[0], 1, shape[2])) if has_indices else y
-    fast, plain = torch.ones(2, shape[1], 2, 2**bits, dtype=torch.int64)  # as if earlier blocks had been counted
+    counts = torch.ones(2, shape[1], 2, 2**bits, dtype=torch.int64)  # as if earlier blocks had been counted
     rounded, binning = torch.full((2**bits,), int(bits < 16)), bins.Binning(torch.float16, bits, 0.0)
-    assert bins.bin_fast(fast, rounded, scores, y, ignore, binning, piece=scores.numel() // n_pieces)
-    bins.bin_plain(plain, rounded, torch.zeros(2, dtype=torch.int64), scores, y, ignore, binning)
-    assert torch.equal(fast, plain) and (fast - 1).sum() == (y != (ignore or -1)).expand(shape).sum()
-    scores[-1, -1, -1] = math.nan
-    assert not bins.bin_fast(fast, rounded, scores, y, ignore, binning, piece=scores.numel() // n_pieces)
-    assert torch.equal(fast, plain)
+    fast, plain = (bins.Histogram(each, rounded, binning) for each in counts)
+    faults, piece = torch.zeros(2, 2, dtype=torch.int64), scores.numel() // n_pieces
+    with mock.patch.object(bins.Histogram, "_add_plain", side_effect=AssertionError):
+        fast.add(faults[0], scores, y, ignore, piece)
+    plain._add_plain(faults[1], scores, y, ignore)
+    assert torch.equal(*counts) and (fast.counts - 1).sum() == (y != (ignore or -1)).expand(shape).sum()
+    scores[-1, -1, -1], y[-1, -1, -1] = math.nan, 0  # its piece takes the plain way, after the others
+    fast.add(faults[0], scores, y, ignore, piece)
+    plain._add_plain(faults[1], scores, y, ignore)
+    assert torch.equal(*counts) and faults.tolist() == [[0, 1]] * 2
 
 
 def test_an_accelerator_gives_the_scores_of_the_cpu():

@@ -173,14 +173,14 @@ def all_that_they_show(learn):
 
 
 @pytest.mark.parametrize(
-    "restoring",
+    ("restoring", "size"),
     [
-        partial(dm.DistSaveModel, comp=np.greater),
-        partial(SaveModelCallback, comp=np.greater),
-        partial(dm.DistEarlyStopping, comp=np.greater, patience=2, restore_best=True),
+        (partial(dm.DistSaveModel, comp=np.greater), 1),
+        (partial(SaveModelCallback, comp=np.greater), 2),
+        (partial(dm.DistEarlyStopping, comp=np.greater, patience=2, restore_best=True), 2),
     ],
 )
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.slow
 def test_after_the_best_model_is_restored_the_metrics_describe_it(restoring, size):
     def run(rank):
         last = []

@@ -1,6 +1,7 @@
 """The path that an accelerator takes, on tensors with no data. `test_curves` does the same for the curves."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from fastai_distmetrics import all as dm
 from fastai_distmetrics.all import StreamBrier, StreamConfusion, StreamECE, StreamRMSE
-from fastai_distmetrics.metrics.inputs import counting_device, plain_pair
+from fastai_distmetrics.metrics.inputs import Reading, counting_device
 
 PER_ITEM = partial(dm.StreamDice, per_item=True, classes=[1])
 
@@ -64,7 +65,8 @@ def test_temporaries_stay_under_256_mib_or_the_predictions(make, shape, kind):
 def test_batches_and_states_on_mps_go_to_the_cpu(monkeypatch):
     monkeypatch.setattr(FakeTensor, "as_subclass", lambda self, kind: self)  # torch 2.6 cannot retype one
     with FakeTensorMode():
-        pair = plain_pair(torch.empty(4, 3, device="mps"), torch.empty(4, dtype=torch.int64, device="mps"))
+        batch = SimpleNamespace(pred=torch.empty(4, 3, device="mps"), y=torch.empty(4, dtype=torch.int64, device="mps"))
+        pair = Reading().pair(batch)
     assert [t.device.type for t in pair] == ["cpu", "cpu"] and counting_device("cuda:1") == torch.device("cuda:1")
     metrics = [cls(device="mps") for cls in (dm.StreamF1, dm.StreamRocAuc, StreamRMSE, StreamECE)]
     y = torch.tensor([0, 1, 1])

@@ -40,6 +40,7 @@ def test_each_output_leaves_out_its_own_ignored_targets():
     np.testing.assert_allclose(fed(dm.StreamPearson(multioutput="raw_values", ignore_index=-1), pred, y).value, want)
 
 
+@pytest.mark.slow
 def test_pooled_and_separate_scores_side_by_side_on_two_ranks():
     def make():
         metrics = [dm.StreamR2(multioutput="pooled"), dm.StreamR2(multioutput="uniform_average")]

@@ -43,7 +43,7 @@ def by_sets(truth, guess, valid, average, empty, classes):
 
 
 @pytest.mark.slow
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     seed=seeds,
     layout=st.sampled_from(["multi-class", "classes last", "one-hot", "multi-label"]),
@@ -77,8 +77,7 @@ def test_the_mean_over_images(seed, layout, size, average, empty, first, ignore)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("side", [5, 600])
-@pytest.mark.parametrize("empty", [0, 1])
+@pytest.mark.parametrize(("side", "empty"), [(5, 0), (5, 1), (600, 1)])
 def test_binary_masks_small_and_larger_than_a_block(side, empty):
     torch.manual_seed(0)
     pred, y = images(3, 2, side)

@@ -12,7 +12,7 @@ from learners import classifier
 
 from fastai_distmetrics import all as dm
 from fastai_distmetrics.all import StreamMetric
-from fastai_distmetrics.metrics import states, tally
+from fastai_distmetrics.metrics import tally
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -20,9 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeW
 def test_metrics_of_one_learner_share_the_work():
     metrics = [cls() for cls in (dm.StreamPrecision, dm.StreamMCC, *CURVES)] + [dm.StreamF1(ignore_index=0)]
     learn = classifier(metrics=metrics)
-    with (
-        mock.patch.object(states, "tally_classes_fast", wraps=tally.tally_classes_fast) as argmax,
-    ):
+    with mock.patch.object(tally, "tally_classes", wraps=tally.tally_classes) as argmax:
         together = learn.validate()[1:]
     assert argmax.call_count == 12
     assert list(together) == [classifier(metrics=copy.deepcopy(metric)).validate()[1] for metric in metrics]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as skm
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.metrics import states, tally
+from fastai_distmetrics.metrics import tally
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -36,10 +36,7 @@ def test_the_fast_paths_equal_the_plain_ones(seed, shape, dtype, special, ignore
 
     for y in (torch.randint(shape[1], (shape[0], shape[2])), torch.randint(2, shape)):
         fast = make(y)
-        with (
-            mock.patch.object(states, "tally_classes_fast", return_value=False),
-            mock.patch.object(tally, "_clean_truth", return_value=None),
-        ):
+        with mock.patch.object(torch.Tensor, "is_cpu", False):  # as on an accelerator
             for a, b in zip(fast, make(y), strict=True):
                 assert torch.equal(a.counts, b.counts) and torch.equal(a.faults, b.faults)
 
