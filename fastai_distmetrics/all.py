@@ -47,17 +47,13 @@ from .profiling.holders import memory_holders
 from .profiling.memory import PeakMem
 from .profiling.timer import EpochTimer
 from .profiling.trace import TraceMalloc
-from .recording.columns import ColumnsCallback
-from .recording.history import read_history
+from .recording.columns import ColumnsCallback, TrainingStats
+from .recording.history import plot_history, read_history
 from .recording.log_rows import LogRows
 from .recording.logger import HistoryLogger
-from .recording.named_run import NamedRun
-from .recording.plots import plot_history
-from .recording.runs import read_runs
-from .recording.sheets import HistoryError
-from .recording.training_stats import TrainingStats
-from .recording.validate_every import ValidateEvery
-from .recording.validate_on import ValidateOn
+from .recording.named_run import NamedRun, read_runs
+from .recording.tables import HistoryError
+from .recording.validate_every import ValidateEvery, ValidateOn
 from .reports.report import dist_report, read_report
 from .watchdog.watchdog import DistWatchdog
 

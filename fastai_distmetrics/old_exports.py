@@ -22,6 +22,8 @@ _GONE = (
     "core.callback core.ranks core.run control.checkpoint control.checkpoint_file control.decisions control.launch "
     "diagnostics diagnostics.holders diagnostics.memory diagnostics.timer diagnostics.trace diagnostics.watchdog "
     # Release 0.3
+    "recording.console recording.pickling recording.plots recording.run_fits recording.run_params recording.runs "
+    "recording.safe_names recording.sheets recording.validate_on "
     "loop.activity metrics.goal metrics.per_item"
 )
 _RENAMED = {

@@ -65,14 +65,9 @@ website:
               - api/control/lr_find.ipynb
           - section: Recording
             contents:
-              - api/recording/logger.ipynb
               - api/recording/history.ipynb
-              - api/recording/plots.ipynb
               - api/recording/named_run.ipynb
-              - api/recording/runs.ipynb
               - api/recording/validate_every.ipynb
-              - api/recording/validate_on.ipynb
-              - api/recording/training_stats.ipynb
               - api/recording/log_rows.ipynb
               - api/recording/columns.ipynb
           - api/reports/report.ipynb

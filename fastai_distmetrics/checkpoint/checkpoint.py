@@ -44,8 +44,7 @@ from fastai_distmetrics.loop.outcome import FitOutcome, FitState, outcome_of
 from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.ranks.one_process import writes_files
 from fastai_distmetrics.ranks.ranks import ranks_of, require_same, warn_once
-from fastai_distmetrics.recording.console import without_tensors
-from fastai_distmetrics.recording.rows import headings
+from fastai_distmetrics.recording.rows import headings, without_tensors
 
 # %% ../../nbs/api/checkpoint/checkpoint.ipynb #c899bd08
 class DistCheckpoint(LoopCallback):

@@ -31,7 +31,7 @@ from fastcore.imports import ipython_shell
 
 from fastai_distmetrics.launch.processes import is_alive
 from fastai_distmetrics.ranks.ranks import relayed_from
-from fastai_distmetrics.recording.pickling import reduce_with_rows
+from fastai_distmetrics.recording.logger import reduce_with_rows
 
 # %% ../../nbs/api/launch/relay.ipynb #e359d3e0
 class Message(StrEnum):

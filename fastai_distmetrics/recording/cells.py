@@ -11,7 +11,7 @@ __all__ = []
 import json
 import re
 from collections import UserString
-from collections.abc import Mapping, Sequence, Set, ValuesView
+from collections.abc import Iterable, Mapping, Sequence, Set, ValuesView
 from dataclasses import fields, is_dataclass
 from numbers import Integral
 from types import SimpleNamespace
@@ -26,13 +26,11 @@ from fastai_distmetrics.core.nested import as_plain_tensor
 
 MAX_DEPTH = 32  # of lists and dicts inside one another
 MAX_CELL = 16 * 2**20  # characters
+_BUILT_IN = (str, bytes, bytearray, UserString, int, float, list, tuple, Mapping)
 
 # %% ../../nbs/api/recording/cells.ipynb #c58f1e99
-def as_python(
-    value: Any,  # Anything
-    depth: int = MAX_DEPTH,  # How many levels of containers to keep; deeper ones become text
-) -> Any:
-    "`value` as `None`, a bool, number, text, list, tuple or dict. Any other object becomes its `str`."
+def as_python(value: Any, depth: int = MAX_DEPTH) -> Any:
+    "`value` as `None`, a bool, number, text, list, tuple or dict. Other objects, and deeper ones, become text."
     if not isinstance(value, _BUILT_IN):
         value = _unpacked(value)
     if value is None or isinstance(value, bool):
@@ -53,18 +51,12 @@ def as_python(
         return f"<a {type(value).__name__} that is nested too deeply>"
 
 
-_BUILT_IN = (str, bytes, bytearray, UserString, int, float, list, tuple, Mapping)
-
-
 def _unpacked(value: Any) -> Any:
     "Another library's container as a list or a dict. Its `str` would leave items out."
     if value is pd.NA or value is pd.NaT:
         return None
     if isinstance(value, torch.Tensor):
-        tensor = as_plain_tensor(value)
-        if tensor.layout != torch.strided:
-            tensor = tensor.to_dense()
-        return tensor.tolist()
+        return as_plain_tensor(value).to_dense().tolist()
     if isinstance(value, pd.Series | pd.DataFrame):
         items = list(value.items())
         return dict(items) if value.keys().is_unique else items
@@ -79,7 +71,7 @@ def _unpacked(value: Any) -> Any:
     if hasattr(type(value), "__array__"):
         return np.asarray(value).tolist()
     if isinstance(value, set | frozenset):  # in the same order on every rank
-        return sorted(value, key=_numbers_before_text)
+        return sorted(value, key=lambda item: (0, item) if isinstance(item, int | float) else (1, str(item)))
     if is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in fields(value)}
     if isinstance(value, SimpleNamespace):
@@ -87,10 +79,6 @@ def _unpacked(value: Any) -> Any:
     if isinstance(value, Sequence | Set | ValuesView):
         return list(value)
     return value
-
-
-def _numbers_before_text(item: Any) -> tuple[int, float | str]:
-    return (0, item) if isinstance(item, int | float) else (1, str(item))
 
 
 def _key(key: Any, depth: int) -> Any:
@@ -123,10 +111,7 @@ def _untagged(value: Any, depth: int) -> Any:
     return {_untagged(key, depth - 1): _untagged(item, depth - 1) for key, item in pairs}
 
 
-def decode(
-    cell: str,  # One field of a CSV row
-) -> Any:
-    "The value that `cell` stands for."
+def decode(cell: str) -> Any:
     if cell.startswith("'"):
         return cell[1:]
     cell = cell.strip()
@@ -161,10 +146,8 @@ def _tagged(value: Any) -> Any:
     return {"$dict": [[_tagged(key), _tagged(item)] for key, item in value.items()]}
 
 
-def encode(
-    value: Any,  # A value from `as_python`
-) -> str:
-    "The cell for `value`. It never holds a line break, and is never a formula."
+def encode(value: Any) -> str:
+    "The cell for a value from `as_python`. It never holds a line break, and is never a formula."
     if value is None:
         return ""
     if isinstance(value, int | float):
@@ -177,15 +160,7 @@ def encode(
         return json.dumps(_tagged(value))
     return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
-# %% ../../nbs/api/recording/cells.ipynb #04d65e8a
-def csv_line(
-    cells: list[str],  # From `encode`
-) -> str:
-    "One row. A cell with a semicolon is quoted too, since some spreadsheets would split it there."
-    return ",".join(map(_quoted, cells)) + "\n"
 
-
-def _quoted(cell: str) -> str:
-    if not re.search('[,;"]', cell):
-        return cell
-    return '"' + cell.replace('"', '""') + '"'
+def csv_line(cells: Iterable[str]) -> str:
+    "A cell with a semicolon is quoted too, since some spreadsheets would split it there. `csv` cannot do that."
+    return ",".join('"' + cell.replace('"', '""') + '"' if re.search('[,;"]', cell) else cell for cell in cells) + "\n"

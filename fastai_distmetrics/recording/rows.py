@@ -8,75 +8,41 @@ fastai's Recorder keeps a row by position, and the row comes out short when a ph
 __all__ = []
 
 # %% ../../nbs/api/recording/rows.ipynb #0277f304
+import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from fastai.callback.core import CancelEpochException, CancelFitException
+from fastai.callback.progress import ProgressCallback
 from fastai.imports import noop
 from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
-from fastprogress.fastprogress import format_time
+from fastprogress.fastprogress import ConsoleMasterBar, format_time
+from torch import Tensor
 
 from fastai_distmetrics.core.combining import EMPTY
 from fastai_distmetrics.core.names import declared_by, unique
+from fastai_distmetrics.core.nested import map_leaves
 from fastai_distmetrics.core.patching import patched
-from fastai_distmetrics.core.snapshot import SMALL, Snapshot
+from fastai_distmetrics.core.snapshot import SMALL, Snapshot, names_in
+from fastai_distmetrics.core.source_lines import users_methods
 from fastai_distmetrics.loop.callback import LoopCallback
-from fastai_distmetrics.loop.hooks import Hooks, Kind, Step, callbacks_of
+from fastai_distmetrics.loop.hooks import STEP_EVENTS, Hooks, Kind, Step, callbacks_of
 from fastai_distmetrics.loop.run import Run, current_run
 from fastai_distmetrics.ranks.ranks import Ranks, ranks_of, require_same
 from fastai_distmetrics.recording.cells import as_python
-from fastai_distmetrics.recording.console import ConsoleTable, without_tensors
 
-# %% ../../nbs/api/recording/rows.ipynb #ca994869
-OWN_NAMES = ("epoch", "time", "epoch_s", "fit", "started")  # the columns that a history has besides the recorded ones
-
-# %% ../../nbs/api/recording/rows.ipynb #c64bd5e3
-def headings(
-    recorder: Recorder,  # After its `before_fit`
-) -> list[str]:
-    "Distinct names for the Recorder's columns between `epoch` and `time`."
-    names = list(recorder.metric_names[1:])
-    if recorder.add_time and "time" in names:
-        # A metric may be called `time` too. The Recorder's own is the last of that name.
-        last = max(i for i, name in enumerate(names) if name == "time")
-        del names[last]
-    return unique(map(str, names), OWN_NAMES)
+_OWN_NAMES = ("epoch", "time", "epoch_s", "fit", "started")  # the columns that a history has besides the recorded ones
+_n_fits: WeakKeyDictionary[Learner, int] = WeakKeyDictionary()  # that have had a row
 
 
-def _epoch_values(recorder: Recorder) -> list[Any]:
-    """This epoch's values so far, with empty cells where the Recorder has left some out.
-
-    A whole row is the training loss, the training metrics if `train_metrics` is set, and then the validation's loss
-    and metrics if `valid_metrics` is set. With neither setting, the metrics have headings and no values.
-    """
-    values = list(recorder.log[1:])
-    n_metrics = len(recorder.metrics)
-    n_train = 1 + n_metrics if recorder.train_metrics else 1
-    if recorder.cancel_train:
-        values = [EMPTY] * n_train + values
-    n_missing = 0
-    if recorder.valid_metrics and recorder.cancel_valid:
-        n_missing = 1 + n_metrics
-    elif not recorder.valid_metrics and not recorder.train_metrics:
-        n_missing = n_metrics
-    return values[:n_train] + [EMPTY] * n_missing + values[n_train:]
-
-
-def _first_metric_columns(recorder: Recorder, n_metrics: int) -> list[int]:
-    "Where among `headings` the metrics start: once, or twice if they are recorded for both phases."
-    if not recorder.valid_metrics:
-        return [1]  # train_loss, metrics
-    if recorder.train_metrics:
-        return [1, 2 + n_metrics]  # train_loss, metrics, valid_loss, metrics
-    return [2]  # train_loss, valid_loss, metrics
-
-# %% ../../nbs/api/recording/rows.ipynb #c2d49d58
 @dataclass
 class Row:
     "A real training epoch, or a validation within one, as all ranks know it."
@@ -87,31 +53,97 @@ class Row:
     ends_epoch: bool = True  # if not, training goes on, and no `after_epoch` follows
 
 
-class _RankPart(NamedTuple):
-    "What one rank sends for a row."
-
-    values: dict[str, Any]  # by heading; the columns that callbacks add are still empty
-    by_callback: list[Any]  # each callback's `_rank_part`
-
-
-class _BuiltRow(NamedTuple):
-    "One row in its two forms."
-
-    row: Row  # for our callbacks
-    cells: list[Any]  # for fastai: this rank's values in the order of `headings`, with `EMPTY` for an empty cell
-
-# %% ../../nbs/api/recording/rows.ipynb #5daed74f
-def place(
-    epoch: int | None,  # A row's
-    step: int | None,  # Its step, if it has one
-) -> str:
+def place(epoch: int | None, step: int | None) -> str:
     "Where a row is, for messages."
     return f"epoch {epoch}" if step is None else f"epoch {epoch}, step {step}"
 
+
+def headings(recorder: Recorder) -> list[str]:
+    "Distinct names for the Recorder's columns between `epoch` and `time`."
+    names = list(recorder.metric_names[1:])
+    if recorder.add_time and "time" in names:  # a metric may be called `time` too, but the Recorder's own comes last
+        del names[max(i for i, name in enumerate(names) if name == "time")]
+    return unique(map(str, names), _OWN_NAMES)
+
+
+def _epoch_values(recorder: Recorder) -> list[Any]:
+    """This epoch's values so far, with empty cells where the Recorder has left some out.
+
+    A whole row is the training loss, the training metrics if `train_metrics` is set, and then the validation's loss
+    and metrics if `valid_metrics` is set. With neither setting, the metrics have headings and no values.
+    """
+    n_metrics = len(recorder.metrics)
+    n_train = 1 + n_metrics if recorder.train_metrics else 1
+    values = [EMPTY] * (n_train if recorder.cancel_train else 0) + list(recorder.log[1:])
+    if recorder.valid_metrics:
+        n_missing = 1 + n_metrics if recorder.cancel_valid else 0
+    else:
+        n_missing = 0 if recorder.train_metrics else n_metrics
+    return values[:n_train] + [EMPTY] * n_missing + values[n_train:]
+
+
+def _for_storage(cells: dict[str, Any]) -> dict[str, Any]:
+    return {name: None if value is EMPTY else as_python(value) for name, value in cells.items()}
+
+# %% ../../nbs/api/recording/rows.ipynb #c64bd5e3
+def without_tensors(value: Any) -> Any:
+    "`value` with numbers and lists in place of its tensors and arrays, so that it prints without `tensor(...)`."
+    return map_leaves(_printable, value)
+
+
+def _printable(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor | np.ndarray | np.generic):
+        return leaf
+    if math.prod(leaf.shape) > 1000:  # torch would not print it whole either
+        return f"[{' x '.join(map(str, leaf.shape))} values]"
+    digits = 7 if leaf.itemsize <= 4 else 17  # or a float32 of 0.1 would print as 0.10000000149011612
+    return map_leaves(lambda x: float(f"{x:.{digits}g}") if isinstance(x, float) else x, leaf.tolist())
+
+
+def _shown(value: Any) -> str:
+    "A cell as short text on one line, with its control characters escaped."
+    text = f"{value:.6f}" if isinstance(value, float) else str(value)
+    short = text if len(text) <= 60 else text[:57] + "..."
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in short)
+
+
+class _ConsoleTable:
+    "Prints the header with the first row, when the widths are known, and again whenever a column has to grow."
+
+    is_muted = False
+
+    def __init__(self, progress: ProgressCallback) -> None:
+        self.progress = progress
+        self.header: dict[int, str] = {}  # by the column's number, as are the widths
+        self.widths: dict[int, int] = {}
+        self.digits: dict[str | None, int] = {}  # by heading, where not 6
+
+    def __call__(self, log: Sequence[Any]) -> None:
+        if self.is_muted:
+            return
+        if is_header := len(log) > 0 and log[0] == "epoch":
+            self.header, self.widths = dict(enumerate(log)), {}
+        rounded = list(log)
+        for i, value in enumerate(log):
+            if isinstance(value, float) and (digits := self.digits.get(self.header.get(i))) is not None:
+                rounded[i] = f"{value:z.{digits}f}"
+        bar = getattr(self.progress, "mbar", None)
+        if not isinstance(bar, ConsoleMasterBar):  # a notebook: fastai's own method, from under this object
+            type(self.progress)._write_stats(self.progress, rounded)
+        elif not is_header:
+            cells = [_shown(value) for value in rounded]
+            if any(len(cell) > self.widths.get(i, -1) for i, cell in enumerate(cells)):
+                names = [_shown(self.header.get(i, "")) for i in range(len(cells))]
+                for i, cell in enumerate(cells):
+                    spare = 2 if isinstance(log[i], float) else 0  # room for a sign and a digit more
+                    self.widths[i] = max(self.widths.get(i, 8), len(names[i]), len(cell) + spare)
+                bar.write(self._line(names))
+            bar.write(self._line(cells))
+
+    def _line(self, cells: list[str]) -> str:
+        return "  ".join(map(str.ljust, cells, self.widths.values())).rstrip()
+
 # %% ../../nbs/api/recording/rows.ipynb #6cbce805
-_n_fits: WeakKeyDictionary[Learner, int] = WeakKeyDictionary()  # that have had a row
-
-
 class RowBuilder(Hooks):
     """Builds each row of a real fit, and hands it to every `RowCallback`.
 
@@ -124,93 +156,65 @@ class RowBuilder(Hooks):
 
     order = 52
 
-    def __init__(
-        self,
-        run: Run,  # Has one of these, for all its callbacks
-    ) -> None:
-        self._run = run
-        self.learn = run.learn
+    def __init__(self, run: Run) -> None:
+        self._run, self.learn = run, run.learn
         self.higher_is_better: dict[str, bool] = {"epoch_s": False}  # by heading, where a column has declared it
         self.last_step: int | None = None  # of the last row
-        self._screen: ConsoleTable | None = None  # only with a progress bar and added columns
+        self.is_validated = True  # `ValidateEvery` may leave this epoch's validation out
+        self.fit_number = _n_fits.get(self.learn, 0)  # the history's `fit`; a `HistoryLogger` sets it at each row
+        self._screen: _ConsoleTable | None = None  # only with a progress bar and added columns
         # A callback that adds columns makes this object before `CSVLogger` and the bar replace the learner's logger.
         self._original_logger = self.learn.logger
         self._is_repeat = False
-        self.is_validated = True  # `ValidateEvery` may leave this epoch's validation out
-        self.fit_number = _n_fits.get(self.learn, 0)  # the history's `fit`; a `HistoryLogger` sets it at each row
         self._unnumbered: list[dict[str, Any]] = []
         self._start_clock()
 
-    # Before the first epoch.
-
-    def add_columns(
-        self,
-        names: Sequence[str],  # As a callback calls them
-        higher_is_better: Mapping[str, bool],  # For some of them
-        digits: Mapping[str, int],  # For some of them, on screen
-    ) -> dict[str, str]:
+    def add_columns(self, names: list[str], higher: Mapping[str, bool], digits: Mapping[str, int]) -> dict[str, str]:
         "Make room before `time`, and return each name's heading, which has a suffix if the name is taken."
-        recorder = self.learn.recorder
+        recorder, progress = self.learn.recorder, getattr(self.learn, "progress", None)
         present = headings(recorder)
-        added = unique(map(str, names), [*present, *OWN_NAMES])
-        recorder.metric_names = L(["epoch", *present, *added])
-        if recorder.add_time:
-            recorder.metric_names.append("time")
-        self._take_over_the_screen()
-        heading_of = dict(zip(names, added, strict=True))
-        for name, heading in heading_of.items():
-            if name in higher_is_better:
-                self.higher_is_better[heading] = higher_is_better[name]
-            if name in digits and self._screen is not None:
-                self._screen.digits[heading] = digits[name]
+        heading_of = dict(zip(names, unique(map(str, names), [*present, *_OWN_NAMES]), strict=True))
+        recorder.metric_names = L(["epoch", *present, *heading_of.values(), *(["time"] if recorder.add_time else [])])
+        self.higher_is_better |= {heading_of[name]: higher[name] for name in names if name in higher}
+        if progress is not None:
+            if self._screen is None:
+                self._screen = _ConsoleTable(progress)
+                self._run.cleanup.enter_context(patched(progress, _write_stats=self._screen))
+            self._screen.digits.update({heading_of[name]: digits[name] for name in names if name in digits})
         return heading_of
 
-    def _take_over_the_screen(self) -> None:
-        progress = getattr(self.learn, "progress", None)
-        if progress is not None and self._screen is None:
-            self._screen = ConsoleTable(progress)
-            self._run.cleanup.enter_context(patched(progress, _write_stats=self._screen))
-
     def before_training(self) -> None:
-        recorder = getattr(self.learn, "recorder", None)
-        if recorder is not None:
-            self._note_directions_of_metrics(recorder)
-            self._run.cleanup.enter_context(patched(recorder, logger=self._log_epoch))
-
-    def _note_directions_of_metrics(self, recorder: Recorder) -> None:
-        names = headings(recorder)
-        metrics = list(self.learn.metrics)
-        for first in _first_metric_columns(recorder, len(metrics)):
-            for name, metric in zip(names[first:], metrics, strict=False):
-                higher = declared_by(metric)
-                if higher is not None:
-                    self.higher_is_better[name] = higher
+        if (recorder := getattr(self.learn, "recorder", None)) is None:
+            return
+        directions = [declared_by(metric) for metric in self.learn.metrics]
+        phase = [None, *directions]  # its loss and its metrics
+        row = (phase if recorder.train_metrics else [None]) + (phase if recorder.valid_metrics else [])
+        by_heading = zip(headings(recorder), row if len(row) > 1 else phase, strict=False)
+        self.higher_is_better |= {name: higher for name, higher in by_heading if higher is not None}
+        self._run.cleanup.enter_context(patched(recorder, logger=self._log_epoch))
 
     def around_batches(self, work: Step) -> None:
-        "Refuse a column that has no rule, once its callback is seen to collect from the training batches."
         ranks, is_training = ranks_of(self.learn), self._run.now.name == "train"
         without_rules = [cb for cb in self._callbacks() if is_training and ranks.size > 1 and cb.collected_columns()]
         before = [Snapshot([cb], SMALL) for cb in without_rules]
         work()
         for cb, snapshot in zip(without_rules, before, strict=True):
-            ranks.together(f"checking {cb!r}", partial(cb._require_rules, any(snapshot.changes())))
-
-    # The row at the end of an epoch.
+            ranks.together(f"checking {cb!r}", partial(_require_rules, cb, snapshot))
 
     def around_phases(self, work: Step) -> None:
         self._start_clock()
         self.is_validated = True
         try:
             work()
-            self._before_row()
+            for cb in self._callbacks():
+                cb.before_row()
         except CancelEpochException:
             self._add_epoch_row()
             raise
         self._add_epoch_row()
 
     def _add_epoch_row(self) -> None:
-        recorder = self.learn.recorder
-        previous_step = self.last_step
+        recorder, previous_step = self.learn.recorder, self.last_step
         row, cells = self._build(_epoch_values(recorder), ends_epoch=True)
         recorder.log = L([recorder.log[0], *cells])
         self._is_repeat = row.step is not None and row.step == previous_step
@@ -223,31 +227,24 @@ class RowBuilder(Hooks):
 
     def _log_epoch(self, log: Sequence[Any]) -> None:
         "What the Recorder calls with its row. The learner's logger prints it, and may be `CSVLogger`'s as well."
-        logger = self.learn.logger
-        if not (self._is_repeat and self._run.now.kind == Kind.EPOCH):
-            logger(_printable(log))
-        elif logger is self._original_logger:
-            return  # it has had this step's row
-        elif self._screen is None:
-            logger(_printable(log))
-        else:
-            with patched(self._screen, is_muted=True):
-                logger(_printable(log))
+        logger, cells = self.learn.logger, L(map(without_tensors, log))
+        is_repeat = self._is_repeat and self._run.now.kind == Kind.EPOCH
+        if not (is_repeat and logger is self._original_logger):  # which has had this step's row
+            with patched(self._screen, is_muted=is_repeat) if self._screen else nullcontext():
+                logger(cells)
 
-    # A row in the middle of an epoch.
-
-    def add_step_row(
-        self,
-        validated: list[Any],  # The loss and the metrics, from `dist_evaluate`
-    ) -> None:
-        "Build a row in mid-epoch, and show it. If a callback stops the fit there, the others still get the row."
-        recorder = self.learn.recorder
-        self._before_row()
+    def add_step_row(self, validated: list[Any]) -> None:
+        "In mid-epoch, from a validation's loss and metrics. If a callback stops the fit, the others still get the row."
+        learn, recorder = self.learn, self.learn.recorder
+        for cb in self._callbacks():
+            cb.before_row()
         training = [recorder.smooth_loss.value.item() if recorder.smooth_loss.count else EMPTY]
         if recorder.train_metrics:  # they are gathered only at the end of an epoch
-            training += [EMPTY] * len(self.learn.metrics)
+            training += [EMPTY] * len(learn.metrics)
         row, cells = self._build([*training, *validated], ends_epoch=False)
-        self._show_step_row(row, cells)
+        if self._original_logger is not noop:  # as under `no_logging`
+            log = [learn.epoch, *cells, *([row.by_rank[0]["time"]] if recorder.add_time else [])]
+            (self._screen or self._original_logger)(L(map(without_tensors, log)))
         stops = []
         for cb in self._callbacks():
             try:
@@ -256,19 +253,8 @@ class RowBuilder(Hooks):
                 stops.append(stop)
         self._number_records()
         if stops:
-            self.learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
+            learn.opt.zero_grad()  # an unfinished gradient accumulation must not reach the next fit
             raise stops[0]
-
-    def _show_step_row(self, row: Row, cells: list[Any]) -> None:
-        if self._original_logger is noop:  # under `no_logging`
-            return
-        log = [self.learn.epoch, *cells]
-        if self.learn.recorder.add_time:
-            log.append(row.by_rank[0]["time"])
-        show = self._screen or self._original_logger
-        show(_printable(log))
-
-    # What both kinds share.
 
     def record(self, **cells: Any) -> dict[str, Any]:
         "For a callback's own table, with this row's `epoch` and, once the history has settled it, its `fit`."
@@ -287,53 +273,45 @@ class RowBuilder(Hooks):
     def _callbacks(self) -> list["RowCallback"]:
         return [cb for cb in callbacks_of(self.learn, RowCallback) if cb.run]
 
-    def _before_row(self) -> None:
-        for cb in self._callbacks():
-            cb.before_row()
-
-    def _build(self, values: list[Any], ends_epoch: bool) -> _BuiltRow:
-        "Exchange the Recorder's `values` and the callbacks' columns with the other ranks."
-        callbacks = [cb for cb in self._callbacks() if cb.on_every_rank]
+    def _build(self, values: list[Any], ends_epoch: bool) -> tuple[Row, list[Any]]:
+        "Exchange the Recorder's `values` and the callbacks' columns. The list has this rank's cells, for fastai."
+        recorder, callbacks = self.learn.recorder, [cb for cb in self._callbacks() if cb.on_every_rank]
         ranks = ranks_of(self.learn) if callbacks else Ranks()  # a lone `LogRows` may be on rank 0 only
-        names = headings(self.learn.recorder)
-        added = {heading for cb in callbacks for heading in cb._own_headings()}
-        cells = dict.fromkeys(names, EMPTY)
-        cells.update(zip([name for name in names if name not in added], values, strict=False))
+        cells = dict.fromkeys(headings(recorder), EMPTY)
+        added = {heading for cb in callbacks for heading in cb._headings.values()}
+        cells.update(zip([name for name in cells if name not in added], values, strict=False))
 
-        parts = ranks.together("recording the epoch", lambda: self._rank_part(cells, callbacks))
+        def rank_part() -> tuple[dict[str, Any], list[Any]]:
+            by_callback = [cb._rank_part() for cb in callbacks]
+            own = {"epoch": self.learn.epoch, **_for_storage(cells)}
+            if recorder.add_time:
+                own["time"] = format_time(time.time() - recorder.start_epoch)
+            own["epoch_s"] = time.perf_counter() - self._clock
+            return own | {"started": self._started.isoformat(timespec="seconds")}, by_callback
+
+        parts = ranks.together("recording the epoch", rank_part)
         self._start_clock()
-        require_same("their columns", [(list(part.values), len(part.by_callback)) for part in parts])
-
+        require_same("their columns", [(list(own), len(by_callback)) for own, by_callback in parts])
         combined: dict[str, Any] = {}
         for i, cb in enumerate(callbacks):
-            combined |= cb._combined_cells([part.by_callback[i] for part in parts])
+            combined |= cb._combined_cells([by_callback[i] for _, by_callback in parts])
+        self.last_step = next((step for cb in callbacks if (step := cb._steps_so_far()) is not None), None)
         stored = _for_storage(combined)
-        steps = [cb._steps_so_far() for cb in callbacks]
-        self.last_step = next((step for step in steps if step is not None), None)
-        row = Row([part.values | stored for part in parts], added, self.last_step, ends_epoch)
-        cells |= combined
-        return _BuiltRow(row, [cells[name] for name in names])
-
-    def _rank_part(self, cells: dict[str, Any], callbacks: list["RowCallback"]) -> _RankPart:
-        recorder = self.learn.recorder
-        by_callback = [cb._rank_part() for cb in callbacks]
-        seconds = time.perf_counter() - self._clock
-        values = {"epoch": self.learn.epoch, **_for_storage(cells)}
-        if recorder.add_time:
-            values["time"] = format_time(time.time() - recorder.start_epoch)
-        values["epoch_s"] = seconds
-        values["started"] = self._started.isoformat(timespec="seconds")
-        return _RankPart(values, by_callback)
+        row = Row([own | stored for own, _ in parts], added, self.last_step, ends_epoch)
+        return row, list((cells | combined).values())
 
 
-def _for_storage(cells: dict[str, Any]) -> dict[str, Any]:
-    return {name: None if value is EMPTY else as_python(value) for name, value in cells.items()}
+def _require_rules(cb: "RowCallback", before_training: Snapshot) -> None:
+    "Each rank trains on batches of its own, so what a callback has collected from them is one rank's share."
+    reads = {name for method in users_methods(cb, STEP_EVENTS) for name in names_in(method)}
+    if reads & {"x", "xb", "y", "yb", "pred", "loss", "loss_grad", "bs"} and any(before_training.changes()):
+        name = cb.collected_columns()[0]
+        raise ValueError(
+            f"{type(cb).__name__} reads the training batches, which differ between the ranks, and does not say how to "
+            f"combine its column {name!r}. Give it a rule: columns = {{{name!r}: 'sum'}}, 'mean' or 'rank0'."
+        )
 
 
-def _printable(log: Sequence[Any]) -> L:
-    return L(map(without_tensors, log))
-
-# %% ../../nbs/api/recording/rows.ipynb #21c5244f
 class RowCallback(LoopCallback):
     """A callback that reads or extends each row of a real fit.
 
@@ -344,6 +322,7 @@ class RowCallback(LoopCallback):
     order = 52  # after the Recorder; before the progress bar and `CSVLogger` write their headers
     shares: tuple[type[Hooks], ...] = (RowBuilder,)
     on_every_rank = True  # a subclass that only reads rank 0's row, on rank 0, can set this to `False`
+    _headings: dict[str, str] = {}  # of the columns that it has added, by its own names for them
 
     @property
     def keeps_best_model(self) -> bool:
@@ -352,36 +331,22 @@ class RowCallback(LoopCallback):
 
     @property
     def row_builder(self) -> RowBuilder:
-        "The one of the run that is under way."
-        run: Run = current_run(self.learn)
-        return run.shared(RowBuilder)
+        return current_run(self.learn).shared(RowBuilder)
 
     def before_row(self) -> None:
         "Follows the validation, and precedes every `column_values`. An epoch that was cancelled has none."
 
-    def after_row(
-        self,
-        row: Row,  # The same on all ranks
-    ) -> None:
+    def after_row(self, row: Row) -> None:
         "Follows the epoch's phases, and precedes every `after_epoch`; or follows a validation in mid-epoch."
-
-    def _require_rules(self, has_changed_in_training: bool) -> None:
-        "Raise if its `collected_columns` would show one rank's share."
 
     def _after_repeat(self) -> None:
         "Comes in place of `after_row` if the epoch ends at a step that has a row already."
 
     def _steps_so_far(self) -> int | None:
         "The row's `step`, from a callback that counts steps."
-        return None
-
-    def _own_headings(self) -> list[str]:
-        "The headings of the columns that this callback has added."
-        return []
 
     def _rank_part(self) -> Any:
-        "What this rank sends for those columns."
-        return None
+        "What this rank sends for its columns."
 
     def _combined_cells(self, parts: list[Any]) -> dict[str, Any]:
         "Their cells by heading, from every rank's part."

@@ -7,14 +7,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/recording/store.ipynb #7f8852db
+# %% ../../nbs/api/recording/store.ipynb #878c8a68
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastai_distmetrics.core.files import clear_drafts, draft_of, replacing
 from fastai_distmetrics.recording.cells import MAX_CELL, csv_line, encode
@@ -22,10 +22,8 @@ from fastai_distmetrics.recording.tables import Record, Table, ordered, read_tab
 
 _LOCK_S = 30  # how long to wait for another run's lock
 _BUSY_S = 10  # the same, where the file system has no locks
-FOLLOWS = "fits_follow"  # in a frame's `attrs`: see `what_fits_follow`
-_OLD_MARKS = ".fits"  # the suffix up to 0.2, which fastai's `get_image_files` takes for an image's
 
-# %% ../../nbs/api/recording/store.ipynb #878c8a68
+
 @dataclass
 class Fit:
     """One fit's rows on their way to a file.
@@ -44,7 +42,6 @@ class Fit:
 
     @property
     def has_rows(self) -> bool:
-        "Whether any row is written or waiting."
         return self.is_in_file or bool(self.waiting)
 
 
@@ -58,31 +55,42 @@ def _place_of(row: Record) -> list[int]:
     return [row[name] if type(row.get(name)) is int else 0 for name in ("fit", "epoch", "step")]
 
 
-def _rows_by_mark(table: Table) -> dict[str, list[Record]]:
+def _by_mark(table: Table) -> dict[str, list[Record]]:
     by_fit: dict[str, list[Record]] = {}
     is_ours = "started" in table.columns  # and so in a known order, however a spreadsheet has sorted it
     for row in sorted(table.rows, key=_place_of) if is_ours else table.rows:
         by_fit.setdefault(str(row["fit"]), []).append(row)
     return {_mark(rows[0]): rows for rows in by_fit.values()}
 
-# %% ../../nbs/api/recording/store.ipynb #4d89bd39
-class _Stamp(NamedTuple):
-    "Changes whenever a file is written or replaced."
 
-    inode: int
-    size: int
-    modified_ns: int
+def rows_by_mark(path: Path) -> dict[str, list[Record]]:
+    "The rows of each fit in a history, which need not exist."
+    return _by_mark(read_table(path)) if path.exists() else {}
 
 
-_NO_FILE = _Stamp(-1, -1, -1)
+def what_fits_follow(path: Path, table: Table) -> dict[int, int | None]:
+    "For each fit that does not go on from the one before it, the one that it does; `None` for a new model."
+    notes = [note.partition(" ") for note in _notes(path, "after")]
+    fits = _by_mark(table) if notes else {}
+    return {fits[mark][0]["fit"]: int(other) if other.isdecimal() else None for other, _, mark in notes if mark in fits}
 
 
-def _stamp_of(path: Path) -> _Stamp:
-    try:
+def _beside(path: Path, suffix: str) -> Path:
+    return Path(f"{path.resolve()}{suffix}")
+
+
+def _notes(path: Path, word: str) -> list[str]:
+    file = _beside(path, ".marks")
+    lines = file.read_text(errors="replace").splitlines() if file.is_file() else []
+    return [line.removeprefix(f"{word} ") for line in lines if line.startswith(f"{word} ")]
+
+
+def _stamp_of(path: Path) -> tuple[int, ...]:
+    "It changes whenever the file is written or replaced."
+    with suppress(FileNotFoundError):
         stat = path.stat()
-    except FileNotFoundError:
-        return _NO_FILE
-    return _Stamp(stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        return stat.st_ino, stat.st_size, stat.st_mtime_ns
+    return ()
 
 
 def _append(path: Path, data: bytes) -> None:
@@ -97,25 +105,40 @@ def _append(path: Path, data: bytes) -> None:
             file.truncate(size)
             raise
 
-# %% ../../nbs/api/recording/store.ipynb #af41e73c
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    "Where the file system has no locks, `.busy` exists while a run writes. `.lock` would not do: it stays for ever."
+    import filelock  # here, since it is slow to import
+
+    with ExitStack() as held:
+        try:
+            held.enter_context(filelock.FileLock(_beside(path, ".lock"), timeout=_LOCK_S, fallback_to_soft=False))
+        except filelock.Timeout:  # an `OSError` too, but locks do work
+            raise
+        except (NotImplementedError, OSError):
+            busy = _beside(path, ".busy")
+            with suppress(OSError):  # better to write with no lock than to lose the row
+                try:
+                    held.enter_context(filelock.SoftFileLock(busy, timeout=_BUSY_S))
+                except filelock.Timeout:  # a run was killed in the middle of a write
+                    busy.unlink(missing_ok=True)
+                    held.enter_context(filelock.SoftFileLock(busy, timeout=_BUSY_S))
+        yield
+
+
 class HistoryFile:
-    """A history file that several runs may add to.
+    "It remembers the file's header and fit numbers, which hold for as long as the file's stamp is the same."
 
-    It remembers the file's header and fit numbers from the last time that it read or wrote. They hold for as long as
-    the file's stamp is the same; otherwise the file is read again, under the lock, before the next write.
-    """
-
-    def __init__(
-        self,
-        path: Path,  # Need not exist
-        fresh: bool = False,  # Whether the first write drops the rows that are there
-    ) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.fresh = fresh
-        self.next_fit = 0
         self._fit_numbers: set[int] = set()
         self._header: list[str] = []  # empty unless a line can be added as the file stands
-        self._stamp: _Stamp | None = None  # `None` if the file has to be read in any case
+        self._stamp: tuple[int, ...] = ()
+
+    @property
+    def next_fit(self) -> int:
+        return max(self._fit_numbers, default=-1) + 1
 
     def check(self) -> None:
         "Raise, and leave the file as it is, unless it is a history that can be written."
@@ -128,169 +151,74 @@ class HistoryFile:
         trial.touch()
         trial.unlink()
         clear_drafts(self.path)
-        if self._beside(_OLD_MARKS).exists():
-            with self._locked():
-                self._marks_file()
-        with warnings.catch_warnings(action="ignore"):  # the first write gives the warnings
-            if self._has_changed():
-                self._refresh()
+        if (old := _beside(self.path, ".fits")).exists():  # the marks of 0.2, which fastai takes for an image
+            with _locked(self.path), suppress(FileNotFoundError):
+                _append(_beside(self.path, ".marks"), old.read_bytes())  # a crash here only repeats some lines
+                old.unlink()
+        if self._stamp != _stamp_of(self.path):
+            with warnings.catch_warnings(action="ignore"):  # the first write gives the warnings
+                self._read()
 
-    def add(
-        self,
-        fit: Fit,  # Has no rows waiting afterwards
-    ) -> None:
-        "Write all of the rows that are waiting, or none."
-        with self._locked():
-            table = None
-            if self._has_changed() or not self._header:
-                table = self._refresh()
+    def add(self, fit: Fit, fresh: bool = False) -> None:
+        "Write all of the rows that are waiting, or none. With `fresh`, they take the place of those in the file."
+        with _locked(self.path):
+            table = self._read(fresh) if fresh or not self._header or self._stamp != _stamp_of(self.path) else None
             if not fit.is_in_file:
                 self._enter(fit)
             rows = [row | {"fit": fit.number} for row in fit.waiting]
             if self._header and all(row.keys() <= set(self._header) for row in rows):
-                _append(self.path, self._lines(rows, self._header))
+                _append(self.path, self._lines(rows, self._header).encode())
             else:
-                self._rewrite(table or self._refresh(), rows)
-
-            fit.waiting = []
-            fit.is_in_file = True
+                self._rewrite(table or self._read(), rows)
+            fit.waiting, fit.is_in_file = [], True
             fit.n_written += len(rows)
             self._fit_numbers.add(fit.number)
-            self.next_fit = max(self.next_fit, fit.number + 1)
             self._stamp = _stamp_of(self.path)
-            self.fresh = False
 
     def _enter(self, fit: Fit) -> None:
         "Before a fit's first row: settle its number and mark. One that can resume keeps its number, if that is free."
         if fit.number in self._fit_numbers or not fit.owner:
             fit.number = self.next_fit
-        if fit.waiting:
-            fit.mark = _mark(fit.waiting[0] | {"fit": fit.number})
-            if fit.owner:  # the line break comes first, in case a crash has cut the last line short
-                _append(self._marks_file(), f"\n{fit.owner} {fit.mark}".encode())
-            if fit.number > 0 and fit.follows != fit.number - 1:
-                _append(self._marks_file(), f"\nafter {fit.follows} {fit.mark}".encode())
+        fit.mark = _mark(fit.waiting[0] | {"fit": fit.number})
+        # The line break comes first, in case a crash has cut the last line short.
+        notes = f"\n{fit.owner} {fit.mark}" if fit.owner else ""
+        if fit.number > 0 and fit.follows != fit.number - 1:
+            notes += f"\nafter {fit.follows} {fit.mark}"
+        if notes:
+            _append(_beside(self.path, ".marks"), notes.encode())
 
-    def what_fits_follow(self, table: Table) -> dict[int, int | None]:
-        "For each fit that does not go on from the one before it, the one that it does; `None` for a new model."
-        notes = [note.partition(" ") for note in self._notes("after", self._beside(".marks"))]
-        fits = {mark: rows[0]["fit"] for mark, rows in _rows_by_mark(table).items()} if notes else {}
-        return {fits[mark]: int(other) if other.isdecimal() else None for other, _, mark in notes if mark in fits}
-
-    def rows_of(
-        self,
-        fits: list[Fit],  # As they were at some time
-    ) -> list[list[Record]]:
-        "The rows that each had written by then, as far as the file still has them."
-        by_mark = _rows_by_mark(self._read())
-        return [by_mark.get(fit.mark, [])[: fit.n_written] if fit.is_in_file else [] for fit in fits]
-
-    def marks(self) -> list[str]:
-        "Those of all the fits in the file."
-        return list(_rows_by_mark(self._read()))
-
-    def rows_without(self, marks: list[str]) -> list[Record]:
-        "The rows of all other fits, fit by fit."
-        return [row for mark, rows in _rows_by_mark(self._read()).items() if mark not in marks for row in rows]
-
-    def roll_back(
-        self,
-        fits: list[Fit],  # One run's, as they were at some time
-        owner: str,  # That run's id
-    ) -> None:
-        "Move the rows that the run has written since then to the `.aside` file."
-        with self._locked():
+    def roll_back(self, fits: list[Fit], owner: str) -> bool:
+        "Set aside the rows that a run has written since it had those `fits`. Returns whether the file had any of its."
+        with _locked(self.path):
             table = self._read()
-            n_kept = dict.fromkeys(self._notes(owner, self._marks_file()), 0)
+            n_kept = dict.fromkeys(_notes(self.path, owner), 0)
             n_kept |= {fit.mark: fit.n_written for fit in fits if fit.is_in_file}
-            later: list[Record] = []
-            for mark, rows in _rows_by_mark(table).items():
-                if mark in n_kept:
-                    later += rows[n_kept[mark] :]
-                    self.fresh = False  # this run has dropped the old rows already
+            own = {mark: rows for mark, rows in _by_mark(table).items() if mark in n_kept}
+            later = {id(row): row for mark, rows in own.items() for row in rows[n_kept[mark] :]}  # rows may be equal
             if later:
-                later_ids = {id(row) for row in later}  # rows may be equal, or hold NaN
-                table.rows = [row for row in table.rows if id(row) not in later_ids]
-                table.set_aside += self._lines(later, table.columns).decode()
+                table.rows = [row for row in table.rows if id(row) not in later]
+                table.set_aside += self._lines(list(later.values()), table.columns)
                 self._rewrite(table, [])
-            self._stamp = None
+                self._read()
+        return bool(own)
 
-    def _marks_file(self) -> Path:
-        "Call it under the lock, since it first moves the notes that an earlier release has left under the old name."
-        marks, old = self._beside(".marks"), self._beside(_OLD_MARKS)
-        if old.exists():
-            _append(marks, old.read_bytes())  # a crash here only repeats some lines
-            old.unlink()
-        return marks
-
-    def _notes(self, word: str, file: Path) -> list[str]:
-        lines = file.read_text(errors="replace").splitlines() if file.is_file() else []
-        return [line.removeprefix(f"{word} ") for line in lines if line.startswith(f"{word} ")]
-
-    # Taking turns.
-
-    def _beside(self, suffix: str) -> Path:
-        return Path(f"{self.path.resolve()}{suffix}")
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        import filelock  # here, since it is slow to import
-
-        with ExitStack() as held:
-            try:
-                held.enter_context(filelock.FileLock(self._beside(".lock"), timeout=_LOCK_S, fallback_to_soft=False))
-            except filelock.Timeout:  # an `OSError` too, but locks do work
-                raise
-            except (NotImplementedError, OSError):
-                with suppress(OSError):  # better to write with no lock than to lose the row
-                    self._hold_busy_file(held)
-            yield
-
-    def _hold_busy_file(self, held: ExitStack) -> None:
-        "Where the file system has no locks, a file exists for as long as a run is writing."
-        import filelock
-
-        busy = self._beside(".busy")  # not `.lock`, which stays for ever where there are locks
-        try:
-            held.enter_context(filelock.SoftFileLock(busy, timeout=_BUSY_S))
-        except filelock.Timeout:  # a run was killed in the middle of a write
-            busy.unlink(missing_ok=True)
-            held.enter_context(filelock.SoftFileLock(busy, timeout=_BUSY_S))
-
-    # Reading.
-
-    def _has_changed(self) -> bool:
-        return self._stamp != _stamp_of(self.path)
-
-    def _read(self) -> Table:
-        return read_table(self.path) if self.path.exists() else Table()
-
-    def _refresh(self) -> Table:
-        "Read the file, remember what an append needs, and return the rows that are to stay."
+    def _read(self, fresh: bool = False) -> Table:
+        "Even if its rows are to go, so that a file that is no history is refused. It remembers what an append needs."
         stamp = _stamp_of(self.path)  # before reading, so that a write in between shows next time
-        table = self._read()  # even if its rows are to go, so that a file that is no history is refused
-        if self.fresh:
-            table = Table()
+        table = read_table(self.path) if stamp else Table()
+        table = Table() if fresh else table
         self._fit_numbers = {row["fit"] for row in table.rows if type(row["fit"]) is int}
-        self.next_fit = max(self._fit_numbers, default=-1) + 1
         self._header = table.columns if table.appendable else []
         self._stamp = stamp
         return table
 
-    # Writing.
-
-    def _lines(self, rows: list[Record], header: list[str]) -> bytes:
-        lines = [csv_line([self._cell(row.get(name)) for name in header]) for row in rows]
-        return "".join(lines).encode()
+    def _lines(self, rows: list[Record], header: list[str]) -> str:
+        return "".join(csv_line(self._cell(row.get(name)) for name in header) for row in rows)
 
     def _cell(self, value: Any) -> str:
+        "One that is too long would make the whole file unreadable."
         cell = encode(value)
-        if len(cell) <= MAX_CELL:
-            return cell
-        aside = self._set_aside(cell + "\n")  # in the history, it would make the whole file unreadable
-        problem = f"A value of {len(cell):,} characters is too long for a cell of {self.path}, which takes {MAX_CELL:,}"
-        warnings.warn(f"{problem}. It was written to {aside} instead. Log a summary of it.", stacklevel=2)
-        return encode(f"too long, see {aside.name}")
+        return cell if len(cell) <= MAX_CELL else encode("too long, see " + self._set_aside(cell + "\n").name)
 
     def _set_aside(self, text: str) -> Path:
         aside = self.path.with_name(self.path.name + ".aside")
@@ -299,11 +227,9 @@ class HistoryFile:
         return aside
 
     def _rewrite(self, table: Table, new_rows: list[Record]) -> None:
-        new_names = [name for row in new_rows for name in row]
-        header = ordered([*table.columns, *new_names])
+        header = ordered([*table.columns, *(name for row in new_rows for name in row)])
         with replacing(self.path) as file:
-            file.write(csv_line([encode(name) for name in header]).encode())
-            file.write(self._lines([*table.rows, *new_rows], header))
+            file.write((csv_line(map(encode, header)) + self._lines(table.rows + new_rows, header)).encode())
             if table.set_aside.strip():  # before the old file is gone
                 self._set_aside(table.set_aside)
         self._header = header

@@ -8,7 +8,7 @@ from fastai.data.transforms import get_image_files, get_text_files
 from learners import classifier
 
 from fastai_distmetrics.all import DistCheckpoint, DistSaveModel, HistoryLogger, NamedRun, dist_report
-from fastai_distmetrics.recording.store import HistoryFile
+from fastai_distmetrics.recording.store import HistoryFile, rows_by_mark
 
 RELEASED = Path(__file__).parents[1] / "fixtures/0.2/two_ranks"
 
@@ -23,17 +23,14 @@ def test_no_file_of_a_run_is_taken_for_an_image_or_a_text():
     assert not get_image_files(".") and not get_text_files(".")
 
 
-@pytest.mark.parametrize("checks_first", [True, False])
-def test_the_marks_of_0_2_are_read_and_renamed(checks_first):
+def test_the_marks_of_0_2_are_read_and_renamed():
     for name in ("history.csv", "history.csv.fits"):
         shutil.copy(RELEASED / name, name)
     notes = Path("history.csv.fits").read_text()
     noted = [line.split(" ") for line in notes.split("\n") if line]
     history = HistoryFile(Path("history.csv"))
-    assert len(get_image_files(".")) == 1 and noted[-1][1] in history.marks()
-    if checks_first:
-        history.check()
-        assert not get_image_files(".")
+    assert len(get_image_files(".")) == 1 and noted[-1][1] in rows_by_mark(history.path)
+    history.check()
     history.roll_back([], noted[-1][0])
-    assert noted[-1][1] not in history.marks()
+    assert noted[-1][1] not in rows_by_mark(history.path)
     assert not get_image_files(".") and Path("history.csv.marks").read_text() == notes

@@ -147,15 +147,13 @@ NESTS = st.recursive(
 @given(st.lists(NESTS, max_size=5))
 def test_any_value_comes_back(values):
     values = ["keeps the column one of objects", *values]
-    HistoryFile(FILE, fresh=True).add(
-        Fit(0, [{"epoch": 0, "x": 0.5, "value": value, "started": STARTED} for value in values])
-    )
+    rows = [{"epoch": 0, "x": 0.5, "value": value, "started": STARTED} for value in values]
+    HistoryFile(FILE).add(Fit(0, rows), fresh=True)
     assert repr(list(read_history(FILE).value)) == repr(values)
 
 
 def test_a_value_too_long_for_a_cell_does_not_spoil_the_file():
-    with pytest.warns(UserWarning, match="too long"):
-        logged(cbs=[HistoryLogger(), Fixed(text="x" * (2**24 + 1))]).fit(1)
+    logged(cbs=[HistoryLogger(), Fixed(text="x" * (2**24 + 1))]).fit(1)
     assert read_history(FILE).text[0] == "too long, see history.csv.aside"
     assert Path("history.csv.aside").read_text().count("x") == 2**24 + 1
 

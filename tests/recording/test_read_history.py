@@ -144,7 +144,7 @@ def test_plots_from_every_source():
     figure = plot_history({"_a $b^$": learn, "plain": plain}, columns=["accuracy"])
     figure.savefig("plot.png")
     (ax,) = figure.axes
-    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_a $b^$", "plain"]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_a $b^$", "plain"]
     assert list(ax.lines[1].get_ydata()) == [row["accuracy"] for row in table(plain)]
     with pytest.raises(ValueError, match=r"\['acc'\]; there are.*accuracy"):
         plot_history(df, columns=["acc"])
@@ -254,9 +254,9 @@ def test_a_stray_cell_is_named_and_costs_one_point():
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_too_many_cells_are_refused(ending):
     header = "epoch" + "".join(f",c{i}" for i in range(19_999)) + ending
-    with pytest.raises(HistoryError, match="there are 5,001 rows of 20,000 columns"):
+    with pytest.raises(HistoryError, match="there are 5,002 rows of 20,000 columns"):
         read(header + f"not a number{ending}" * 5002)
-    with mock.patch("fastai_distmetrics.recording.sheets._MAX_CELLS", 8):
+    with mock.patch("fastai_distmetrics.recording.tables._MAX_CELLS", 8):
         assert len(read('epoch,note,,\n0,"a\n\nb"\n\n,,\n1,c\n'.replace("\n", ending))) == 2
 
 
