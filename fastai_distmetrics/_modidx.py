@@ -4233,6 +4233,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                         'fastai_distmetrics/recording/run_record.py'),
                                                          'fastai_distmetrics.recording.run_record._is_spelled_whole': ( 'api/recording/run_record.html#_is_spelled_whole',
                                                                                                                         'fastai_distmetrics/recording/run_record.py'),
+                                                         'fastai_distmetrics.recording.run_record._keeper': ( 'api/recording/run_record.html#_keeper',
+                                                                                                              'fastai_distmetrics/recording/run_record.py'),
                                                          'fastai_distmetrics.recording.run_record._own_logger': ( 'api/recording/run_record.html#_own_logger',
                                                                                                                   'fastai_distmetrics/recording/run_record.py'),
                                                          'fastai_distmetrics.recording.run_record._saves': ( 'api/recording/run_record.html#_saves',

@@ -113,8 +113,8 @@ def _numbers(frame: pd.DataFrame) -> pd.DataFrame:
         if is_number.sum() >= column.count() / 2:
             frame[name] = column.astype(object).where(is_number).astype(float)
     numbers = frame.select_dtypes("number").dropna(axis=1, how="all").astype(float)
-    if "started" in frame:  # ours, whose fits are certain, in whatever order a spreadsheet has left the rows
-        return numbers.sort_values([name for name in ("epoch", "step") if name in numbers], kind="stable")
+    if "started" in frame and "epoch" in numbers:  # ours, whose fits are certain, however a spreadsheet has sorted it
+        return numbers.sort_values(["epoch", "step"] if "step" in numbers else "epoch", kind="stable")
     return numbers
 
 

@@ -149,11 +149,9 @@ class LogRows(RowCallback):
         try:
             self._func(dict(numbers), **keywords)
         except Exception as error:
-            odd = [name for name in numbers if self._safe_names is None and _safe_name(name) != name]
-            advice = (
-                f" (If the tracker refuses names such as {odd[0]!r}, pass safe_names=True to LogRows.)" if odd else ""
-            )
-            return f"{type(error).__name__}: {error}{advice}"
+            odd = next((name for name in numbers if self._safe_names is None and _safe_name(name) != name), None)
+            advice = f" (If the tracker refuses names such as {odd!r}, pass safe_names=True to LogRows.)"
+            return f"{type(error).__name__}: {error}{advice if odd else ''}"
         return ""
 
     def _send_the_rest(self) -> None:

@@ -204,10 +204,9 @@ def _recall(path: Path, state: Mapping[str, Any]) -> tuple[list[Fit], list[Recor
 
 def _follows(row: Record, last: Record) -> bool:
     "Whether `row` can come after `last` in one fit."
-    have_steps = type(row.get("step")) is int and type(last.get("step")) is int
-    return bool(
-        row["step"] > last["step"] if have_steps and row["epoch"] == last["epoch"] else row["epoch"] > last["epoch"]
-    )
+    has_steps = type(row.get("step")) is int and type(last.get("step")) is int
+    counter = "step" if has_steps and row["epoch"] == last["epoch"] else "epoch"
+    return bool(row[counter] > last[counter])
 
 
 def reduce_with_rows(obj: Any) -> tuple[Any, ...] | None:

@@ -353,9 +353,8 @@ def _why_no_history(runs: list[SavedRun]) -> str:
     has_file = any((run.folder / run.record.history).exists() for run in runs)
     if has_file or not any(fit.epochs_done for run in runs for fit in run.record.fits):
         return ""
-    return (
-        f"No run in {runs[0].folder.parent} has a history, so there are no scores. Add HistoryLogger() to each learner."
-    )
+    problem = f"No run in {runs[0].folder.parent} has a history, so there are no scores"
+    return f"{problem}. Add HistoryLogger() to each learner."
 
 
 def _check_monitor(monitor: str, runs: list[SavedRun], chosen: list[Record]) -> None:
@@ -364,9 +363,8 @@ def _check_monitor(monitor: str, runs: list[SavedRun], chosen: list[Record]) -> 
         if not any(isinstance(row.get(monitor), int | float) for run in runs for row in run.rows):
             numeric = {name: None for run in runs for row in run.rows[-1:] for name in row if _is_number(row[name])}
             raise ValueError(f"No run's history has a column of numbers named {monitor!r}; there are {list(numeric)}")
-        warnings.warn(
-            f"The runs {_some(lacking)} have no value of {monitor!r}, so their cells are empty.", stacklevel=3
-        )
+        problem = f"The runs {_some(lacking)} have no value of {monitor!r}"
+        warnings.warn(f"{problem}, so their cells are empty.", stacklevel=3)
 
 
 def _some(names: list[str]) -> str:
@@ -429,9 +427,10 @@ def histories_of(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 def runs_with_report(source: Path | pd.DataFrame, name: str) -> list[SavedRun]:
     "All in a folder, or in a table from `read_runs`. Each must have that report of its present model."
-    found = (
-        {run.folder.name: run for run in _runs_in(source.resolve())} if isinstance(source, Path) else _runs_of(source)
-    )
+    if isinstance(source, pd.DataFrame):
+        found = _runs_of(source)
+    else:
+        found = {run.folder.name: run for run in _runs_in(source.resolve())}
     if not found:
         raise ValueError(f"There are no runs in {source if isinstance(source, Path) else 'this table'}")
     problems = {run_name: _why_no_report(run, name) for run_name, run in found.items()}

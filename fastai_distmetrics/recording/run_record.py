@@ -384,11 +384,7 @@ class RecordedFit:
         self.learn, self.record, self.folder = learn, record, Path(learn.path).absolute()
         self.entry = FitEntry(_settings(learn), Status.RUNNING, is_followed=bool(get_own(learn, "_n_fits_to_come")))
         self.is_training = False
-        # The run keeps the best model of the last callback that saves one, or else of the last that restores one.
-        keepers = [
-            cb for cb in learn.cbs if loads_at_the_end(cb) or (isinstance(cb, RowCallback) and cb.keeps_best_model)
-        ]
-        self._keeper: Any = max(reversed(keepers), key=lambda cb: (_saves(cb), cb.order), default=None)
+        self._keeper = _keeper(learn)
         self._best_seen: tuple[Any, ...] = ()
         self._since: int | None = None  # for `Kept`
         self._count = _count_of(learn, record)
@@ -525,6 +521,12 @@ class RecordedFit:
         except OSError as error:
             problem = f"NamedRun could not update {self.folder / RECORD_NAME} ({error})"
             warn_once(self.learn, "run record", f"{problem}, so read_runs may show an old status for this run.")
+
+
+def _keeper(learn: Learner) -> Any:
+    "The callback whose best model the run keeps: the last that saves one, or else the last that restores one."
+    keepers = [cb for cb in learn.cbs if loads_at_the_end(cb) or (isinstance(cb, RowCallback) and cb.keeps_best_model)]
+    return max(reversed(keepers), key=lambda cb: (_saves(cb), cb.order), default=None)
 
 
 def _saves(keeper: Any) -> bool:

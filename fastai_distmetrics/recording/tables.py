@@ -94,9 +94,8 @@ def _decimal_mark(lines: list[_Line], delimiter: str) -> str:
     advice = "pass decimal='.' or decimal=',' to read_history"
     if len(examples) == 2 and (either or delimiter == ","):
         (first_line, first), (line, cell) = examples.values()
-        raise HistoryError(
-            f"line {line}: {cell!r} has another decimal mark than {first!r} on line {first_line}; {advice}"
-        )
+        cause = f"{cell!r} has another decimal mark than {first!r} on line {first_line}"
+        raise HistoryError(f"line {line}: {cause}; {advice}")
     # With nothing else to go by, `1.234` is as Python wrote it, unless semicolons show a country with decimal commas.
     if either and not examples and ("," in either[1] or delimiter == ";"):
         line, cell = either
@@ -174,11 +173,10 @@ def _find_header(top: list[str]) -> tuple[int, str]:
                     return i, delimiter
                 found[i, delimiter] = rank
     if not found:
-        header = "a header with a column 'epoch' or 'step', or Keras's with 'loss'"
+        wanted = "a header with a column 'epoch' or 'step', or Keras's with 'loss'"
+        problem = f"this is not a history: none of its first {_HEADER_WITHIN} lines is {wanted}"
         cure = _ENCODING if "\0" in top[0] else "Check the path, and that , ; | or a tab lies between the cells"
-        raise HistoryError(
-            f"line 1: this is not a history: none of its first {_HEADER_WITHIN} lines is {header}. {cure}"
-        )
+        raise HistoryError(f"line 1: {problem}. {cure}")
     return min(found, key=found.__getitem__)
 
 
@@ -222,9 +220,8 @@ def _names_in(header: list[str], counter: str) -> list[str]:
     names = [decode(cell) if cell.startswith(("'", '"')) else cell.strip() for cell in _without_padding(header)]
     meaningful = {"epoch", *_LAST_COLUMNS} if "started" in map(str.lower, names) else {"epoch", "time", "step"}
     missing = meaningful - set(names)
-    names = unique(
-        usual if (usual := name.lower().lstrip("\ufeff")) in missing else name or "unnamed" for name in names
-    )
+    usual = [name.lower().lstrip("\ufeff") for name in names]
+    names = unique(lower if lower in missing else name or "unnamed" for name, lower in zip(names, usual, strict=True))
     if counter not in names and (heading := next(filter(_COUNTERS[counter], names), None)):  # such as `global_step`
         names[names.index(heading)] = counter
     return names
@@ -354,6 +351,9 @@ def _has_a_trackers_fractional_epochs(lines: list[_Line]) -> bool:
     return any(fraction.fullmatch(cells[at].strip()) for _, cells in lines if at < len(cells))
 
 # %% ../../nbs/api/recording/tables.ipynb #07c3b98b
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|Err:[0-9]{3}")
+
+
 def _values(cells: dict[str, str], header: list[str], counter: str, has_fractions: bool) -> Record:
     "Its counter becomes an int, and so does `fit` in a file of ours. Another logger's `fit` may be a metric."
     row = {name: decode(cell) for name, cell in cells.items()}
@@ -381,16 +381,14 @@ def _rows_by_line(sections: list[_Section], delimiter: str, counter: str, has_fr
         epochs: dict[int, None] = {}  # of that fit so far, as an ordered set
         for (line, cells), (_, below) in pairwise([*lines, (0, [""])]):
             try:
-                row = rows[line] = _values(
-                    _under_headings(header, cells, below, delimiter), header, counter, has_fractions
-                )
+                placed = _under_headings(header, cells, below, delimiter)
+                row = rows[line] = _values(placed, header, counter, has_fractions)
             except ValueError as error:
                 raise HistoryError(f"line {line}: {error}") from None
             if row.get("fit") is None:
                 epoch = row["epoch"] if counter == "epoch" and type(row["epoch"]) is int else None
-                if fit is None or (
-                    epoch in epochs and (epoch != next(reversed(epochs)) or (is_fastais and epoch == 0))
-                ):
+                comes_again = epoch in epochs and (epoch != next(reversed(epochs)) or (is_fastais and epoch == 0))
+                if fit is None or comes_again:
                     fit, epochs = next_fit, {}
                 row["fit"] = fit
                 if epoch is not None:
@@ -408,9 +406,7 @@ def _stray_cells(rows: dict[int, Record], columns: list[str], counter: str) -> I
             continue
         expects_numbers = counter == "step" or re.search(r"loss(?![a-z])", name, re.I)
         for line, row in rows.items():
-            if type(text := row.get(name)) is str and (
-                expects_numbers or re.fullmatch(r"#[A-Z/0]+[!?]|Err:\d{3}", text)
-            ):
+            if type(text := row.get(name)) is str and (expects_numbers or _SPREADSHEET_ERROR.fullmatch(text)):
                 cause = f"{text[:40]!r} stands among the numbers of {name!r}, so that column holds objects"
                 yield f"line {line}: {cause}. Empty the cell, or put its number back"
                 break
@@ -440,18 +436,16 @@ def _parse(text: str, decimal: str | None, needs_epochs: bool) -> tuple[Table, l
     sections = _sections(lines, counter)
     if last and _is_torn(last[1], unended, sections[-1], counter):
         table.set_aside += unended + "\n"
-        doubts = [
-            f"line {last[0]}: the last line is torn, as by a crash in mid-write, and was left out: {unended[:80]!r}"
-        ]
+        problem = "the last line is torn, as by a crash in mid-write, and was left out"
+        doubts.append(f"line {last[0]}: {problem}: {unended[:80]!r}")
     elif last:
         sections[-1][1].append(last)
     names = list(dict.fromkeys(name for header, _ in sections for name in header))
     if len(names) > _MAX_COLUMNS:
         raise HistoryError(f"line {header_line}: there are more than {_MAX_COLUMNS:,} columns")
     if (n_rows := sum(len(body) for _, body in sections)) * len(names) > _MAX_CELLS:
-        raise HistoryError(
-            f"there are {n_rows:,} rows of {len(names):,} columns; a history may have {_MAX_CELLS:,} cells"
-        )
+        problem = f"there are {n_rows:,} rows of {len(names):,} columns"
+        raise HistoryError(f"{problem}; a history may have {_MAX_CELLS:,} cells")
 
     rows = _rows_by_line(sections, delimiter, counter, has_fractions)
     table.rows = list(rows.values())

@@ -179,8 +179,6 @@ class ValidateOn(ColumnsCallback):
         self._values = {f"{self.set_name}_{name}": value for name, value in values.items()}
 
     def column_values(self) -> dict[str, Any] | None:
-        values, self._values = (
-            self._values,
-            None,
-        )  # a cancelled epoch has no `before_row`, and must not show these again
+        "A cancelled epoch has no `before_row`, and must not show the last ones again."
+        values, self._values = self._values, None
         return values

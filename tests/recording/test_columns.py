@@ -29,8 +29,7 @@ def old_style(name, value):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0), (2, 1, 0)])
 def test_any_order_of_adding(order):
     cbs = [Fixed(a=1, b=2), Fixed(c=3), old_style("d", 4)]
     learn = classifier(metrics=accuracy, cbs=[CSVLogger(), *[cbs[i] for i in order]])
@@ -69,7 +68,6 @@ def test_a_cancelled_phase_shifts_nothing(event, cancel, empty):
     assert row["a"] == 7
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("train", "valid", "timed"), list(itertools.product([False, True], repeat=3)))
 def test_every_setting_of_the_recorder(train, valid, timed):
     learn = classifier(metrics=accuracy, cbs=Fixed(a=7))

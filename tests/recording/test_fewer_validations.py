@@ -10,8 +10,8 @@ from learners import On, caught_warnings, classifier, scripted, table
 from fastai_distmetrics import all as dm
 
 
-@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_the_other_rows_have_empty_cells(size, tmp_path):
+@pytest.mark.slow
+def test_the_other_rows_have_empty_cells(tmp_path):
     def fit(*cbs):
         learn, batches = classifier(metrics=[accuracy, dm.StreamRocAuc()], path=tmp_path), set()
         note = On(after_pred=lambda learn: learn.training or batches.add(learn.epoch))
@@ -26,7 +26,7 @@ def test_the_other_rows_have_empty_cells(size, tmp_path):
         np.testing.assert_array_equal(got, want)
         assert validated == {1, 3, 4}
 
-    run_ranks(size, run) if size > 1 else run(0)
+    run_ranks(2, run)
     history = dm.read_history(tmp_path / "history.csv")
     assert list(history.accuracy.notna()) == [False, True, False, True, True] and "step" not in history
     (line,) = dm.plot_history(history, columns=["accuracy"]).axes[0].lines

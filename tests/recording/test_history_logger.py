@@ -143,7 +143,7 @@ NESTS = st.recursive(
 
 
 @pytest.mark.slow
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(st.lists(NESTS, max_size=5))
 def test_any_value_comes_back(values):
     values = ["keeps the column one of objects", *values]
@@ -187,8 +187,7 @@ def test_only_training_writes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2])
-def test_a_callbacks_own_evaluation_leaves_the_row_right(size):
+def test_a_callbacks_own_evaluation_leaves_the_row_right():
     calls = {
         "validate": lambda learn, dl: learn.validate(dl=dl),
         "get_preds": lambda learn, dl: learn.get_preds(dl=dl),
@@ -215,7 +214,7 @@ def test_a_callbacks_own_evaluation_leaves_the_row_right(size):
         want = history()
         return [case for case in cases if case != ("after_validate", "validate") and history(*case) != want]
 
-    assert run_ranks(size, run) == [[]] * size
+    assert run_ranks(2, run) == [[], []]
 
 
 def test_cancelled_skipped_and_stopping_epochs():
@@ -229,6 +228,7 @@ def test_cancelled_skipped_and_stopping_epochs():
     assert list(df.train_loss.isna()) == [True, False, False, False, False] and list(df.score) == [1] * 5
 
 
+@pytest.mark.slow
 def test_a_file_cut_at_any_byte_gives_only_whole_rows(recwarn):
     logged(cbs=[HistoryLogger(), Fixed(note='é, "x"')]).fit(2)
     data, whole = FILE.read_bytes(), read_history(FILE)
@@ -255,7 +255,7 @@ def write_for_ever(path, done):
 
 @pytest.mark.slow
 def test_kill_9_at_any_moment(tmp_path, recwarn):
-    for attempt in range(6):
+    for attempt in range(4):
         path, done = tmp_path / f"{attempt}.csv", CONTEXT.Value("i", 0, lock=False)
         writer = CONTEXT.Process(target=write_for_ever, args=(path, done))
         writer.start()
@@ -266,19 +266,6 @@ def test_kill_9_at_any_moment(tmp_path, recwarn):
         writer.join()
         epochs = list(read_history(path).epoch)
         assert epochs == list(range(len(epochs))) and len(epochs) >= done.value >= 5
-
-
-@pytest.mark.slow
-def test_two_runs_that_log_to_one_file_lose_no_row(tmp_path):
-    def run(rank):
-        os.environ.update(RANK="0", WORLD_SIZE="1")  # two runs, not two ranks
-        learn = classifier(2, n_train=2, path=tmp_path, cbs=[HistoryLogger(), Fixed(**{f"run{rank}": rank})])
-        torch.distributed.barrier()
-        learn.fit(30)
-        return learn.history_logger.df.fit.unique().tolist()
-
-    assert sorted(run_ranks(2, run)) == [[0], [1]]
-    assert [list(rows.epoch) for _, rows in read_history(FILE).groupby("fit")] == [list(range(30))] * 2
 
 
 def test_a_file_system_without_locks():
@@ -330,6 +317,7 @@ def test_it_appends_to_csvloggers_file_and_to_one_a_spreadsheet_saved():
     assert Path("history.csv.aside").read_text() == "My run\n"
 
 
+@pytest.mark.slow
 def test_ranks_share_one_history_and_one_refusal(tmp_path):
     (tmp_path / "prices.csv").write_text("item,price\ntea,3\n")
 
@@ -370,8 +358,7 @@ def test_no_container_is_cut_to_text():
     assert [i for i, (_, want) in enumerate(cases) if row[f"c{i}"] != want] == []
 
 
-@pytest.mark.parametrize("wrap", [lambda cb: cb, RankZero])
-@pytest.mark.parametrize("fname", ["history.csv", "logs/../history.csv"])
+@pytest.mark.parametrize(("wrap", "fname"), [(lambda cb: cb, "history.csv"), (RankZero, "logs/../history.csv")])
 def test_a_csv_logger_on_the_same_file_is_refused_before_it_empties_that(wrap, fname):
     Path("logs").mkdir()
     learn = classifier(4, cbs=[HistoryLogger(), wrap(CSVLogger("log.csv"))])

@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -51,9 +52,9 @@ def resume(learn, state, epoch, by_hand=False):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("by_hand", [False, True])
-@pytest.mark.parametrize("same_learner", [False, True])
-@pytest.mark.parametrize("epoch", [0, 2])
+@pytest.mark.parametrize(
+    ("epoch", "same_learner", "by_hand"), [(0, False, False), (0, True, True), (2, False, True), (2, True, False)]
+)
 def test_each_epoch_has_one_row_and_other_runs_keep_theirs(epoch, same_learner, by_hand):
     logged().fit(1)  # which `append=False` drops
     learn = logged(append=False)
@@ -174,13 +175,20 @@ def test_lock_files_of_earlier_runs_do_not_block_a_mount_without_flock(recwarn):
     assert not [w for w in recwarn if w.category is UserWarning]
 
 
-def test_two_runs_take_turns_without_flock(tmp_path):
+@pytest.mark.slow
+def test_two_runs_that_log_to_one_file_lose_no_row_with_flock_or_without(tmp_path):
     def run(rank):
         os.environ.update(RANK="0", WORLD_SIZE="1")  # two runs, not two ranks
-        learn = logged(Fixed(**{f"run{rank}": rank}), path=tmp_path)
-        torch.distributed.barrier()
-        with mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
-            learn.fit(10)
+        no_flock = mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "Function not implemented"))
+        fits = []
+        for folder, locks in (("flock", nullcontext()), ("busy", no_flock)):
+            learn = logged(Fixed(**{f"run{rank}": rank}), path=tmp_path / folder)
+            torch.distributed.barrier()
+            with locks:
+                learn.fit(15)
+            fits.append(learn.history_logger.df.fit.unique().tolist())
+        return fits
 
-    run_ranks(2, run)
-    assert [list(rows.epoch) for _, rows in read_history(FILE).groupby("fit")] == [list(range(10))] * 2
+    for folder, fits in zip(("flock", "busy"), zip(*run_ranks(2, run), strict=True), strict=True):
+        assert sorted(fits) == [[0], [1]]
+        assert [list(rows.epoch) for _, rows in read_history(folder / FILE).groupby("fit")] == [list(range(15))] * 2

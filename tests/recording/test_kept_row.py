@@ -34,6 +34,7 @@ KEEPERS = {
     "fastai's beside steps": lambda: [SaveModelCallback(comp=np.greater), dm.ValidateEvery(3)],
     "at the end": lambda: [dm.DistSaveModel(at_end=True)],
 }
+KILLED = ["across fits", "in mid-epoch", "fastai's"]  # these are also killed and resumed, which covers their plain case
 
 
 def learner(*cbs, logger=dm.HistoryLogger):
@@ -62,7 +63,8 @@ def killed(script):
     run_ranks(1, lambda rank: (os.chdir(folder), run(rank)))
 
 
-@pytest.mark.parametrize("keepers", KEEPERS)
+@pytest.mark.slow
+@pytest.mark.parametrize("keepers", [name for name in KEEPERS if name not in KILLED])
 def test_after_fine_tune_and_after_a_second_start(keepers):
     for _ in range(2):
         learn = learner(*KEEPERS[keepers]())
@@ -71,7 +73,7 @@ def test_after_fine_tune_and_after_a_second_start(keepers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keepers", ["none", "across fits", "in mid-epoch", "fastai's"])
+@pytest.mark.parametrize("keepers", KILLED)
 def test_after_a_kill_a_restart_and_a_fit_that_is_taken_out(keepers):
     def script(n_fits, kill=None):
         learn = learner(*KEEPERS[keepers](), dm.DistCheckpoint())
@@ -107,6 +109,7 @@ def test_with_a_monitor_it_is_the_best_row_that_the_run_could_have_kept():
     assert row(monitor="score").score == 0.7 and row(monitor="score", comp=np.less).score == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reset_on_fit", [True, False])
 @pytest.mark.parametrize("saver", [dm.DistSaveModel, partial(SaveModelCallback, comp=np.greater)])
 def test_it_is_the_model_in_the_file_after_a_tie_and_after_a_fit_that_saved_none(saver, reset_on_fit):

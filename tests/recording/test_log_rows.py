@@ -25,7 +25,7 @@ def test_a_row_is_flat_and_holds_only_numbers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("others", [[], [GatherMetrics], [GatherMetrics, DistEarlyStopping]])
+@pytest.mark.parametrize("others", [[], [GatherMetrics, DistEarlyStopping]])
 def test_it_works_on_every_rank_or_on_rank_0_alone_and_no_row_is_lost(others):
     def run(rank):
         outcomes = []

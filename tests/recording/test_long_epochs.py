@@ -59,8 +59,7 @@ def test_the_guides_ema_saves_the_average_that_scored():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2])
-def test_a_resumed_run_has_the_rows_and_the_early_stop_of_the_unbroken_one(size, tmp_path):
+def test_a_resumed_run_has_the_rows_and_the_early_stop_of_the_unbroken_one(tmp_path):
     """An epoch has 7 steps. The frozen epoch scores higher than the rest, and must be forgotten all the same."""
     scores = {3: 1, 6: 2, 7: 3, 9: 5, 12: 4, 14: 4, 15: 4}
 
@@ -76,11 +75,11 @@ def test_a_resumed_run_has_the_rows_and_the_early_stop_of_the_unbroken_one(size,
     def run(rank):
         # At a validation's step, before the second fit's first row, after a row that is not saved, and in a validation.
         breaks = Break(3), Break(5), Break(9, how=crash), Break(2, training=False)
-        unbroken, resumed, _ = assert_resumes_exactly(tmp_path, fits, *breaks, cbs=cbs, every=4, n=28 * size)
+        unbroken, resumed, _ = assert_resumes_exactly(tmp_path, fits, *breaks, cbs=cbs, every=4, n=56)
         for learn in (unbroken, resumed):
             assert (learn.dist_early_stopping.best_step, learn.dist_early_stopping.stopped_step) == (9, 15)
 
-    run_ranks(size, run)
+    run_ranks(2, run)
     want, got = (
         read_history(tmp_path / name / "history.csv").drop(columns=["time", "epoch_s", "started"])
         for name in ("unbroken", "broken")

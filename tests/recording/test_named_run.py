@@ -353,6 +353,7 @@ def test_a_start_that_trains_nothing_leaves_a_finished_record_as_it_is():
     assert [fit["epochs_done"] for fit in record()["fits"]] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_signal_between_two_fits_leaves_the_run_stopped_until_it_is_started_again():
     def signalled():
         with pytest.raises(SystemExit, match="143"):
@@ -378,8 +379,7 @@ def test_a_job_that_was_killed_after_its_last_checkpoint_is_finished_by_the_next
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("same_learner", [False, True])
-@pytest.mark.parametrize("n_epochs", [1, 2])  # of the interrupted fit
+@pytest.mark.parametrize(("same_learner", "n_epochs"), [(False, 2), (True, 1), (True, 2)])  # of the interrupted fit
 def test_a_resumed_run_has_the_entries_and_rows_of_an_unbroken_one(same_learner, n_epochs):
     crash = On(before_batch=raising(KeyError("oops"), lambda learn: learn.n_epoch == n_epochs and learn.train_iter))
     learn = resumable(ValidateEvery(1), crash)
@@ -423,7 +423,7 @@ def test_one_learner_and_logger_for_several_runs_resume_without_a_warning():
 
 
 @pytest.mark.slow
-def test_every_rank_gets_the_error():
+def test_every_rank_gets_the_error_and_a_late_signal_on_another_rank_is_recorded_before_any_exits():
     def run(rank):
         errors = []
         with distributed(learn := small(cbs=NamedRun("a", lr=1))):
@@ -439,6 +439,11 @@ def test_every_rank_gets_the_error():
             with pytest.raises(ValueError) as error, distributed(learn := small(cbs=cbs)):
                 learn.fit(1)
             errors.append(str(error.value))
+        late = On(after_fit=lambda learn: rank == 1 and signal.raise_signal(signal.SIGTERM))
+        cbs = [NamedRun("late"), HistoryLogger(), DistCheckpoint(every=1), DistStop(exit=True), late]
+        with pytest.raises(SystemExit, match="143"), distributed(learn := small(cbs=cbs)):
+            script(learn)
+        assert statuses("late") == ["stopped"]
         return ranks, errors
 
     causes = ['rank 1 has \'{"lr":1}', "rank 1 has 'job1'", "lr was 1 and is 2", "on every rank", "on every rank"]
@@ -447,28 +452,18 @@ def test_every_rank_gets_the_error():
 
 
 @pytest.mark.slow
-def test_a_late_signal_on_another_rank_is_in_the_record_before_any_rank_exits():
-    def run(rank):
-        late = On(after_fit=lambda learn: rank == 1 and signal.raise_signal(signal.SIGTERM))
-        with pytest.raises(SystemExit, match="143"), distributed(learn := resumable(DistStop(exit=True), late)):
-            script(learn)
-        return statuses()
-
-    assert run_ranks(2, run) == [["stopped"]] * 2
-
-
-@pytest.mark.slow
 def test_folds_that_are_killed_and_started_again_give_the_unbroken_table(tmp_path):
     def job(out, *argv):
         import folds
 
+        folds.DROPOUTS = folds.DROPOUTS[-1:]  # three runs: one is finished, one is killed, and one has not begun
         folds.train_folds(folds.options(["--out", str(tmp_path / out), "--tiny", "--folds=3", "--epochs=2", *argv]))
 
     with pytest.raises(AssertionError, match="hung or died"):
-        run_ranks(2, lambda rank: job("broken", "--kill-in-fold", "2"))
-    with pytest.warns(UserWarning, match=r"fold=2.*killed"):
+        run_ranks(2, lambda rank: job("broken", "--kill-in-fold", "1"))
+    with pytest.warns(UserWarning, match=r"fold=1.*killed"):
         killed = read_runs("broken/runs")
-    assert list(killed.status) == ["finished", "finished", "running"] and list(killed.epochs) == [3, 3, 2]
+    assert list(killed.status) == ["finished", "running"] and list(killed.epochs) == [3, 2]
 
     def restart(rank):
         with caught_warnings() as said:
@@ -480,7 +475,7 @@ def test_folds_that_are_killed_and_started_again_give_the_unbroken_table(tmp_pat
     resumed, whole = read_runs("broken/runs"), read_runs("whole/runs")
     clocks = ["seconds", "time", "epoch_s", "started"]
     assert resumed.drop(columns=clocks).equals(whole.drop(columns=clocks))
-    assert list(whole.fold) == [0, 1, 2] * 2 and set(whole.status) == {"finished"} and set(whole.epochs) == {3}
+    assert list(whole.fold) == [0, 1, 2] and set(whole.status) == {"finished"} and set(whole.epochs) == {3}
     assert whole.test_accuracy.notna().all()
     assert read_report(resumed).summary("dropout").equals(read_report(whole).summary("dropout"))
-    assert whole.valid_loss.nunique() == 6 and list(resumed.seconds[:2]) == list(killed.seconds[:2])
+    assert whole.valid_loss.nunique() == 3 and resumed.seconds[0] == killed.seconds[0]

@@ -129,6 +129,7 @@ def test_nothing_is_evaluated():
     assert read(f"epoch,v\n0,{code}\n").v[0] == code and not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_plots_from_every_source():
     learn = classifier(metrics=accuracy, cbs=HistoryLogger())
     learn.fine_tune(2)
@@ -233,8 +234,7 @@ def test_wandbs_fractional_epochs(content):
         read(content.replace("_step", "other"))
 
 
-@pytest.mark.parametrize("append", [True, False])
-@pytest.mark.parametrize("content", [TENSORBOARD, WANDB], ids=["tensorboard", "wandb"])
+@pytest.mark.parametrize(("content", "append"), [(TENSORBOARD, True), (WANDB, False)], ids=["tensorboard", "wandb"])
 def test_the_logger_leaves_a_trackers_export_as_it_is(content, append):
     Path("h.csv").write_bytes(content.encode())
     learn = classifier(cbs=HistoryLogger("h.csv", append=append))

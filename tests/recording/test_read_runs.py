@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from fastai.callback.progress import CSVLogger
+from fastai.metrics import accuracy
 from learners import caught_warnings, classifier, scripted
 
-from fastai_distmetrics.all import HistoryLogger, NamedRun, plot_history, read_runs
+from fastai_distmetrics.all import HistoryLogger, NamedRun, dist_report, plot_history, read_runs
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/0.3/run.json"
 
@@ -161,6 +162,7 @@ def test_a_groups_mean_has_every_run_where_their_rows_are_at_other_places():
     assert plot_history("runs", by="p").axes[0].lines[0].get_ydata().tolist() == [5, 7, 9]
 
 
+@pytest.mark.slow
 def test_one_legend_names_each_run_and_covers_no_panel():
     for fold in range(12):
         (plant(f"fold={fold}") / "history.csv").write_text(f"epoch,train_loss,valid_loss,dice\n0,{fold},2,3\n")
@@ -177,10 +179,14 @@ def test_one_legend_names_each_run_and_covers_no_panel():
 
 
 def test_the_wrong_folder_and_a_missing_logger_are_named():
-    classifier(cbs=NamedRun("a")).fit(1)
+    (learn := classifier(metrics=accuracy, cbs=NamedRun("a"))).fit(1)
     with pytest.raises(FileNotFoundError, match=r"There are no runs in .*Did you mean .*/runs\?"):
         read_runs(".")
     with pytest.warns(UserWarning, match=r"No run in .*runs has a history.*Add HistoryLogger"):
         table = read_runs("runs")
     with pytest.raises(ValueError, match=r"No run in .*runs has a history.*Add HistoryLogger"):
         plot_history(table)
+    dist_report(learn, save_as="test")  # a study may need no history
+    with caught_warnings() as said:
+        assert "test_accuracy" in read_runs("runs")
+    assert not said

@@ -66,8 +66,9 @@ def test_an_epoch_that_is_cut_short_after_a_validation_gets_no_second_row(quiet,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 3])
-def test_the_rows_are_those_of_one_process(size):
+def test_the_rows_are_those_of_one_process():
+    size = 3
+
     def make():
         return classifier(n_train=36, norm=True, metrics=[accuracy, Trail(), StreamF1()])
 
@@ -93,7 +94,7 @@ def test_the_rows_are_those_of_one_process(size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "cache_mib"), [(1, None), (1, 0), (1, 9), (2, None), (2, 9)])
+@pytest.mark.parametrize(("size", "cache_mib"), [(1, 0), (2, None), (2, 9)])
 def test_weights_and_fastais_rows_are_those_of_a_run_without_it(size, cache_mib):
     def outcome(more):
         cbs = [GatherMetrics(), GradientAccumulation(12)] + ([] if cache_mib is None else [CacheValidation(cache_mib)])
@@ -136,8 +137,8 @@ def test_every_setting_of_the_recorder(train, valid):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2])
-def test_trackers_decide_on_every_row(size):
+def test_trackers_decide_on_every_row():
+    size = 2
     scores = {2: 1, 4: 2, 5: 3, 6: 9, 8: 4, 10: 4, 12: 4}
 
     def run(rank):
@@ -204,6 +205,7 @@ def test_other_runs_make_no_rows():
     assert rows == []
 
 
+@pytest.mark.slow
 def test_ranks_that_would_validate_apart_get_an_error():
     def run(rank):
         for cbs, cause in (

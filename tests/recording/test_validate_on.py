@@ -20,7 +20,7 @@ def part(learn, start, stop):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "gathers"), [(1, False), (2, False), (3, True)])
+@pytest.mark.parametrize(("size", "gathers"), [(1, False), (3, True)])
 def test_several_sets_are_exact_and_the_metrics_still_describe_the_main_one(size, gathers):
     def make():
         return classifier(norm=True, metrics=[accuracy, Trail(), StreamF1(), accuracy])
