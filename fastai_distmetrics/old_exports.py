@@ -26,6 +26,9 @@ _GONE = (
     " profiling.trace "
     "loop.activity metrics.goal metrics.per_item metrics.calibration metrics.confusion metrics.kept "
     "metrics.operating_point metrics.overlap metrics.scale metrics.table "
+    "recording.console recording.pickling recording.plots recording.run_fits recording.run_params recording.runs "
+    "recording.safe_names recording.sheets recording.validate_on "
+    "loop.activity metrics.goal metrics.per_item "
 )
 _RENAMED = {
     "_same_task": "same_task",

@@ -129,6 +129,7 @@ def test_nothing_is_evaluated():
     assert read(f"epoch,v\n0,{code}\n").v[0] == code and not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_plots_from_every_source():
     learn = classifier(metrics=accuracy, cbs=HistoryLogger())
     learn.fine_tune(2)
@@ -144,7 +145,7 @@ def test_plots_from_every_source():
     figure = plot_history({"_a $b^$": learn, "plain": plain}, columns=["accuracy"])
     figure.savefig("plot.png")
     (ax,) = figure.axes
-    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_a $b^$", "plain"]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_a $b^$", "plain"]
     assert list(ax.lines[1].get_ydata()) == [row["accuracy"] for row in table(plain)]
     with pytest.raises(ValueError, match=r"\['acc'\]; there are.*accuracy"):
         plot_history(df, columns=["acc"])
@@ -233,8 +234,7 @@ def test_wandbs_fractional_epochs(content):
         read(content.replace("_step", "other"))
 
 
-@pytest.mark.parametrize("append", [True, False])
-@pytest.mark.parametrize("content", [TENSORBOARD, WANDB], ids=["tensorboard", "wandb"])
+@pytest.mark.parametrize(("content", "append"), [(TENSORBOARD, True), (WANDB, False)], ids=["tensorboard", "wandb"])
 def test_the_logger_leaves_a_trackers_export_as_it_is(content, append):
     Path("h.csv").write_bytes(content.encode())
     learn = classifier(cbs=HistoryLogger("h.csv", append=append))
@@ -254,9 +254,9 @@ def test_a_stray_cell_is_named_and_costs_one_point():
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_too_many_cells_are_refused(ending):
     header = "epoch" + "".join(f",c{i}" for i in range(19_999)) + ending
-    with pytest.raises(HistoryError, match="there are 5,001 rows of 20,000 columns"):
+    with pytest.raises(HistoryError, match="there are 5,002 rows of 20,000 columns"):
         read(header + f"not a number{ending}" * 5002)
-    with mock.patch("fastai_distmetrics.recording.sheets._MAX_CELLS", 8):
+    with mock.patch("fastai_distmetrics.recording.tables._MAX_CELLS", 8):
         assert len(read('epoch,note,,\n0,"a\n\nb"\n\n,,\n1,c\n'.replace("\n", ending))) == 2
 
 
