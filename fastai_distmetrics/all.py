@@ -18,14 +18,9 @@ __all__ = ['GatherMetrics', 'MergeableMetric', 'TorchMetric', 'dist_evaluate', '
 from .checkpoint.checkpoint import DistCheckpoint
 from .checkpoint.checkpoint_file import CheckpointError
 from .checkpoint.using import export_plain, load_checkpoint
-from .control.early_stopping import DistEarlyStopping
-from .control.lr_find import dist_lr_find
-from .control.rank_zero import RankZero
-from .control.reduce_lr import DistReduceLROnPlateau
-from .control.save_model import DistSaveModel
-from .control.stop import DistStop
-from .control.terminate_on_nan import DistTerminateOnNaN
-from .control.tracker import Tracker
+from .control.rank_zero import RankZero, dist_lr_find
+from .control.stop import DistStop, DistTerminateOnNaN
+from .control.tracker import DistEarlyStopping, DistReduceLROnPlateau, DistSaveModel, Tracker
 from .gathering.cache import CacheValidation
 from .gathering.evaluate import dist_evaluate
 from .gathering.gather import GatherMetrics

@@ -52,17 +52,12 @@ website:
               - api/metrics/regression.ipynb
           - section: Control
             contents:
-              - api/control/early_stopping.ipynb
-              - api/control/save_model.ipynb
-              - api/control/reduce_lr.ipynb
               - api/control/tracker.ipynb
               - api/control/stop.ipynb
-              - api/control/terminate_on_nan.ipynb
               - api/checkpoint/checkpoint.ipynb
               - api/checkpoint/using.ipynb
               - api/control/rank_zero.ipynb
               - api/launch/launch.ipynb
-              - api/control/lr_find.ipynb
           - section: Recording
             contents:
               - api/recording/logger.ipynb

@@ -31,7 +31,7 @@ from fastai_distmetrics.checkpoint.plan import Action, Script, advice_on_naming,
 from fastai_distmetrics.checkpoint.saved_fit import SavedFit
 from fastai_distmetrics.checkpoint.training_pass import seed_loader
 from fastai_distmetrics.control.rank_zero import with_members
-from fastai_distmetrics.control.save_model import DistSaveModel
+from fastai_distmetrics.control.tracker import DistSaveModel
 from fastai_distmetrics.control.vote import StepVote
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.combining import EMPTY

@@ -55,8 +55,7 @@ from fastai_distmetrics.checkpoint.owners import (
     without_compile,
 )
 from fastai_distmetrics.control.rank_zero import with_members
-from fastai_distmetrics.control.save_model import DistSaveModel
-from fastai_distmetrics.control.tracker import Tracker
+from fastai_distmetrics.control.tracker import DistSaveModel, Tracker
 from fastai_distmetrics.core.generators import seeded
 from fastai_distmetrics.core.items import Column, columns_of, digest_of, lists_of_length, spread
 from fastai_distmetrics.core.nested import StateDict, as_wide_array

@@ -31,8 +31,7 @@ from fastcore.foundation import L
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fastai_distmetrics.control.early_stopping import DistEarlyStopping
-from fastai_distmetrics.control.reduce_lr import DistReduceLROnPlateau
+from fastai_distmetrics.control.tracker import DistEarlyStopping, DistReduceLROnPlateau
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.patching import get_own
 from fastai_distmetrics.core.snapshot import names_in

@@ -12,8 +12,9 @@ import io
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.progress import CSVLogger
 from fastai.callback.schedule import LRFinder
 from fastai.callback.tracker import SaveModelCallback, TerminateOnNaNCallback, TrackerCallback
@@ -30,7 +31,7 @@ from fastai_distmetrics.loop.run import Run, adapts, current_run, in_every_run
 from fastai_distmetrics.ranks.one_process import as_first_rank, as_one_process, on_its_own, writes_files
 from fastai_distmetrics.ranks.ranks import Ranks, ranks_of
 
-# %% ../../nbs/api/control/fastai_callbacks.ipynb #ade8970d
+
 def _ranks_with(cb: Any) -> Ranks:
     "Those that take part in its event: this one alone, if some rank lacks the callback."
     return Ranks() if current_run(cb.learn).roster.is_missing_on_some_rank(cb) else ranks_of(cb.learn)
@@ -45,10 +46,11 @@ def _stop_together(cb: TerminateOnNaNCallback, fire: Step) -> None:
 @adapts(TrackerCallback, "after_epoch")
 def _decide_on_one_value(cb: TrackerCallback, fire: Step) -> None:
     "A `ValueMetric` may differ between the ranks, a save may fail on rank 0, and an empty cell is no bad score."
-    ranks, column = _ranks_with(cb), get_own(cb, "idx")
-    if column is None or current_run(cb.learn).now.kind != Kind.EPOCH:
-        fire()
+    run, ranks, column = current_run(cb.learn), _ranks_with(cb), get_own(cb, "idx")
+    if run.call == Call.VALIDATE:  # on a rank that has heard of our callbacks too late for `_OutsideFits`
         return
+    if column is None or run.now.kind != Kind.EPOCH:
+        return fire()
     *earlier, row = map(list, cb.learn.recorder.values)
     cell = row[column : column + 1]
     is_empty = bool(cell) and cell[0] is EMPTY
@@ -71,8 +73,9 @@ def _load_from_rank_0(cb: SaveModelCallback, fire: Step) -> None:
         with as_one_process():
             load(io.BytesIO(sent), **{"device": device_of(learn), **options})
 
-    with patched(learn, load=load_sent):
-        fire()
+    if current_run(learn).call != Call.VALIDATE:
+        with patched(learn, load=load_sent):
+            fire()
 
 
 @adapts(CSVLogger, "before_fit")
@@ -98,17 +101,18 @@ def _let_go_of_the_file(cb: CSVLogger, fire: Step) -> None:
     if getattr(get_own(cb, "file"), "closed", False):
         del cb.file
 
-# %% ../../nbs/api/control/fastai_callbacks.ipynb #69153148
+
 @adapts(LRFinder, "before_fit", "after_fit")
 def _with_a_file_of_its_own(cb: LRFinder, fire: Step) -> None:
+    "Only rank 0 would save the model before the sweep, and would wait for the others to load it afterwards."
     learn = cb.learn
     with on_its_own(learn), as_first_rank(), patched(learn, load=partial(learn.load, device=device_of(learn))):
         fire()
 
 
 @in_every_run
-class _Sweep(Hooks):
-    "Gives `lr_find` all its steps, and puts the model back after an exception too."
+class _OutsideFits(Hooks):
+    "Gives `lr_find` all its steps, and puts the model back after an exception too. Keeps trackers out of evaluations."
 
     order = 0
 
@@ -117,6 +121,9 @@ class _Sweep(Hooks):
 
     def around_run(self, work: Step) -> None:
         learn = self._run.learn
+        for cb in with_members(learn.cbs) if self._run.call in (Call.VALIDATE, Call.GET_PREDS) else ():
+            if isinstance(cb, TrackerCallback):  # it would forget its best, misread the short row, and save over it
+                self._run.cleanup.enter_context(patched(cb, run=False))
         finders = callbacks_of(learn, LRFinder) if self._run.call == Call.LR_FIND else []
         if finders:
             learn.n_epoch *= ranks_of(learn).size  # fastai has counted the steps that one process takes in an epoch
@@ -128,15 +135,21 @@ class _Sweep(Hooks):
                     _with_a_file_of_its_own(finder, finder.after_fit)
             raise
 
-# %% ../../nbs/api/control/fastai_callbacks.ipynb #c150dfd2
-def switch_off_empty_savers(learn: Learner) -> None:
-    "Call it on all ranks before cancelling a fit. Rank 0 decides for all; fastai switches them on again afterwards."
+
+def cancel_fit(learn: Learner, reason: str) -> NoReturn:
+    "Call it on all ranks. A `SaveModelCallback` that has saved nothing yet would load no file, or an earlier run's."
     savers = list(filter(loads_at_the_end, with_members(learn.cbs)))
-
-    def unsaved_names() -> list[str]:
-        return [str(cb.fname) for cb in savers if math.isinf(get_own(cb, "best") or 0)]
-
-    unsaved = ranks_of(learn).from_first("checking SaveModelCallback", unsaved_names)
+    own = [str(cb.fname) for cb in savers if math.isinf(get_own(cb, "best") or 0)]
+    unsaved = ranks_of(learn).from_first("checking SaveModelCallback", lambda: own)
     for cb in savers:
         if str(cb.fname) in unsaved:
-            cb.run = False
+            cb.run = False  # fastai switches it on again after the fit
+    raise CancelFitException(reason)
+
+
+def added_by_wandb(learn: Learner) -> list[Callback]:
+    "What `WandbCallback(log_model=True)` adds to a new learner that has no `save_model`. It may be inside a wrapper."
+    wrapped = [value for cb in learn.cbs for value in vars(cb).values() if isinstance(value, Callback)]
+    names = [get_own(cb, "model_name") or "model" for cb in (*learn.cbs, *wrapped) if get_own(cb, "log_model")]
+    savers = [cb for cb in learn.cbs if type(cb) is SaveModelCallback and not (cb.every_epoch or cb.at_end)]
+    return [cb for cb in savers if cb.fname in names and cb.monitor == "valid_loss"]

@@ -11,23 +11,25 @@ __all__ = []
 import math
 from collections.abc import Callable, Sequence
 
+import torch
+from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from fastai_distmetrics.core.models import ddp_of
+from fastai_distmetrics.core.models import ddp_of, unwrapped
 from fastai_distmetrics.core.nested import as_plain_tensor
+from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.ranks.ranks import ranks_of, trainer_of
 
-# %% ../../nbs/api/control/non_finite_loss.ipynb #9f443619
-def is_finite(
-    loss: Tensor,  # Of any shape and subclass
-) -> Tensor:
-    "Whether all of `loss` is finite. The answer stays on the device."
+
+def is_finite(loss: Tensor) -> Tensor:
+    "The answer stays on the device."
     return as_plain_tensor(loss).isfinite().all()
 
-# %% ../../nbs/api/control/non_finite_loss.ipynb #7b0c979a
+
 def _averages_every_gradient(ddp: DistributedDataParallel) -> bool:
     "With any of these options, a rank may have no gradient for a parameter, or get something else than the average."
     has_comm_hook = bool(getattr(ddp, "_comm_hooks", True))
@@ -43,14 +45,11 @@ def _choose_carrier(learn: Learner, trainable_at_start: Sequence[Tensor]) -> Ten
     optimised = {id(parameter) for group in getattr(learn.opt, "param_lists", ()) for parameter in group}
     embeddings = [layer for layer in ddp.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
     suitable = (known_to_ddp & optimised) - {id(layer.weight) for layer in embeddings if layer.sparse}
-    candidates = [
-        parameter
-        for parameter in ddp.parameters()
-        if id(parameter) in suitable and parameter.requires_grad and parameter.is_floating_point() and parameter.numel()
-    ]
+    trained = [parameter for parameter in ddp.parameters() if id(parameter) in suitable and parameter.requires_grad]
+    candidates = [parameter for parameter in trained if parameter.is_floating_point() and parameter.numel()]
     return min(candidates, key=Tensor.numel, default=None)
 
-# %% ../../nbs/api/control/non_finite_loss.ipynb #d1b51a18
+
 class LossAlarm:
     """Tells all ranks alike, in one pass of training, that some rank's loss may not be finite.
 
@@ -59,18 +58,12 @@ class LossAlarm:
     precision, so the caller then asks the ranks for their losses.
     """
 
-    def __init__(
-        self,
-        learn: Learner,  # At the start of a training pass
-        trainable_at_start: Sequence[
-            Tensor
-        ],  # The parameters that required gradients when the model was wrapped in DDP
-    ) -> None:
+    def __init__(self, learn: Learner, trainable_at_start: Sequence[Tensor]) -> None:
         self._learn, self._ranks, self._ddp = learn, ranks_of(learn), ddp_of(learn.model)
         self._carrier = _choose_carrier(learn, trainable_at_start) if self._ranks.size > 1 else None
         self._ddp_will_average = False
         self._hook: RemovableHandle | None = None  # on the carrier, for one backward pass
-        self._was_carried = False
+        self.was_carried = False
         self._wait_for_count: Callable[[], Tensor] | None = None  # where a flag is being summed instead
 
     def after_forward(self) -> None:
@@ -87,7 +80,7 @@ class LossAlarm:
 
     def _mark(self, gradient: Tensor) -> Tensor:
         "`loss - loss` is NaN if the loss is not finite. Otherwise it is 0, and the gradient keeps every bit."
-        self._was_carried = True
+        self.was_carried = True
         loss = as_plain_tensor(self._learn.loss)
         zero_or_nan = (loss - loss).sum()
         return gradient - zero_or_nan.to(gradient)
@@ -95,13 +88,9 @@ class LossAlarm:
     def _start_count(self) -> Callable[[], Tensor]:
         return self._ranks.start_sum((~is_finite(self._learn.loss)).long())
 
-    def after_cancel_backward(self) -> None:
-        "Whatever a callback has done in place of the backward pass, DDP may not have seen it."
-        self._was_carried = False
-
     def has_rung(self) -> bool:
         "Call it after the backward pass, on all ranks."
-        gradient = self._carrier.grad if self._carrier is not None and self._was_carried else None
+        gradient = self._carrier.grad if self._carrier is not None and self.was_carried else None
         wait_for_count = self._wait_for_count
         self.reset()
         if gradient is not None:
@@ -113,4 +102,32 @@ class LossAlarm:
         if self._hook is not None:
             self._hook.remove()
         self._hook = self._wait_for_count = None
-        self._was_carried = False
+        self.was_carried = False
+
+
+class StepUndo:
+    "Takes back a step before the optimiser's part. For that it keeps the norm layers' statistics of the last good one."
+
+    def __init__(self, learn: Learner) -> None:
+        self._learn = learn
+        layers = [layer for layer in learn.model.modules() if getattr(layer, "running_mean", None) is not None]
+        self._pairs = []  # of one type each, so that one kernel copies them
+        for names in (["running_mean", "running_var"], ["num_batches_tracked"]):
+            found = [getattr(layer, name, None) for layer in layers for name in names]
+            if live := [tensor for tensor in found if tensor is not None and not is_lazy(tensor)]:
+                self._pairs.append((live, [tensor.clone() for tensor in live]))
+
+    def keep_step(self) -> None:
+        for live, saved in self._pairs:
+            torch._foreach_copy_(saved, live)
+
+    def undo_step(self) -> None:
+        model = unwrapped(self._learn.model)
+        self._learn.opt.zero_grad()
+        model.zero_grad(set_to_none=False)  # `GradientClip` also reads those that the optimiser does not have
+        for live, saved in self._pairs:
+            torch._foreach_copy_(live, saved)
+        for accumulation in callbacks_of(self._learn, GradientAccumulation):
+            accumulation.count = 0  # the NaN has been added to the earlier batches' gradients
+        if callable(reset := getattr(model, "reset", None)):  # a hidden state
+            reset()

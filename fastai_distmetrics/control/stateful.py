@@ -22,19 +22,15 @@ from fastai.learner import Learner, Recorder
 from fastai_distmetrics.core.nested import StateDict
 from fastai_distmetrics.core.patching import set_own
 
-# %% ../../nbs/api/control/stateful.ipynb #2f143a16
-class Stateful(Protocol):
-    """Something whose state can be saved, and loaded into its counterpart in another process.
 
-    A state is made of numbers, text, arrays and tensors in the usual containers. As in torch, it may share memory
-    with its owner, so whoever keeps it makes a copy.
-    """
+class Stateful(Protocol):
+    "A state is numbers, text, arrays and tensors in the usual containers. As in torch, whoever keeps it copies it."
 
     def state_dict(self) -> StateDict: ...
 
     def load_state_dict(self, state: StateDict, /) -> None: ...
 
-# %% ../../nbs/api/control/stateful.ipynb #53a14225
+
 def own_attributes(obj: object, names: Iterable[str]) -> StateDict:
     "Those of `names` that `obj` itself has. With `getattr`, fastai would answer from the learner or the model."
     return {name: vars(obj)[name] for name in names if name in vars(obj)}
@@ -44,8 +40,8 @@ def has_state_dict(obj: object) -> TypeGuard[Stateful]:
     "Whether `obj` itself has both methods, and does not just pass them on to something else."
     return all(hasattr(type(obj), name) or name in vars(obj) for name in ("state_dict", "load_state_dict"))
 
-# %% ../../nbs/api/control/stateful.ipynb #9a3b2048
-_FASTAI_ATTRIBUTES: dict[type[Callback], tuple[str, ...]] = {
+
+_FASTAI_ATTRIBUTES: dict[type[Callback], tuple[str, ...]] = {  # to save another of its callbacks, add a row
     Recorder: ("lrs", "iters", "values", "hps"),
     ParamScheduler: ("hps",),
     GradientAccumulation: ("count",),
@@ -57,17 +53,9 @@ _FASTAI_ATTRIBUTES: dict[type[Callback], tuple[str, ...]] = {
 def _fastai_attributes(cb: Callback) -> list[str]:
     return [name for kind, names in _FASTAI_ATTRIBUTES.items() if isinstance(cb, kind) for name in names]
 
-# %% ../../nbs/api/control/stateful.ipynb #16f5421f
+
 class CallbackState:
-    """Any callback as a `Stateful`.
-
-    The state has up to two keys, and a user's subclass of one of fastai's callbacks may need both:
-
-    - `attributes`: those that `_FASTAI_ATTRIBUTES` lists for its class.
-    - `state`: its own `state_dict`, if it has one.
-
-    Release 0.2 also stored attributes of our trackers. A tracker gets those with its state, as `attributes_0_2`.
-    """
+    "Any callback as a `Stateful`: fastai's `attributes`, and its own `state`. A user's subclass may have both."
 
     def __init__(self, cb: Callback) -> None:
         self.cb = cb
@@ -83,13 +71,16 @@ class CallbackState:
         listed = {name: value for name, value in state["attributes"].items() if name in names}
         unlisted = {name: value for name, value in state["attributes"].items() if name not in names}
         if "state" in state and has_state_dict(self.cb):
-            own_state = state["state"]
-            if unlisted:
-                own_state = {**own_state, "attributes_0_2": unlisted}
-            self.cb.load_state_dict(own_state)
+            self.cb.load_state_dict(_with_progress(state["state"], unlisted) if unlisted else state["state"])
         set_own(self.cb, **listed)
 
-# %% ../../nbs/api/control/stateful.ipynb #d56eb82a
+
+def _with_progress(state: StateDict, attributes: StateDict) -> StateDict:
+    "Release 0.2 stored a tracker's attributes in place of its progress, with two flags for the origin."
+    origin = "loaded" if attributes.get("_loaded") else "earlier fit" if attributes.get("_fit_is_new") else "this fit"
+    return {"progress": {**attributes, "origin": origin}, **state}
+
+
 def stateful_callbacks(learn: Learner) -> dict[str, Callback]:
     "Its callbacks that have a state, by their names in a checkpoint. The second of a class gets a 2, and so on."
     found = {}
@@ -98,6 +89,5 @@ def stateful_callbacks(learn: Learner) -> dict[str, Callback]:
         if has_state_dict(cb) or _fastai_attributes(cb):
             kind = type(cb).__name__
             n_of_class[kind] += 1
-            name = f"callback {kind}" if n_of_class[kind] == 1 else f"callback {kind} {n_of_class[kind]}"
-            found[name] = cb
+            found[f"callback {kind}" if n_of_class[kind] == 1 else f"callback {kind} {n_of_class[kind]}"] = cb
     return found

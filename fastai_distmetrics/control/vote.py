@@ -9,119 +9,72 @@ __all__ = []
 
 # %% ../../nbs/api/control/vote.ipynb #6aae628d
 import time
-from typing import Protocol, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from fastai_distmetrics.loop.hooks import Hooks
 from fastai_distmetrics.loop.run import Run
 from fastai_distmetrics.ranks.ranks import Ranks, ranks_of
 
-_Ballot = TypeVar("_Ballot", covariant=True)
-
-# %% ../../nbs/api/control/vote.ipynb #4406a8ee
-class Voter(Protocol[_Ballot]):
-    "Has a question for all ranks."
-
-    def needs_vote(self) -> bool:
-        "Whether the question cannot wait for a later step. All ranks must say the same."
-
-    def ballot(self) -> _Ballot:
-        "This rank's answer."
-
-# %% ../../nbs/api/control/vote.ipynb #06f9b5a2
-class StepVote(Hooks):
-    """Holds at most one vote after each training step, for the callbacks that list this class in `shares`.
-
-    The first voter to ask for `ballots` after a step causes the vote, if any voter needs one. The others then read
-    their part of its result.
-    """
-
-    order = 0
-
-    def __init__(
-        self,
-        run: Run,  # Has one of these, for all its callbacks
-    ) -> None:
-        self._learn = run.learn
-        self._voters: list[Voter[object]] = []
-        self._step: int | None = None  # the last one after which a voter has asked
-        self._by_rank: list[list[object]] | None = None  # the ballots of that step, if it had a vote
-
-    def join(
-        self,
-        voter: Voter[object],  # Joins in the same order on all ranks
-    ) -> None:
-        "Have `voter` take part in the votes of this fit."
-        self._voters.append(voter)
-        self._step = None
-
-    def ballots(
-        self,
-        voter: Voter[_Ballot],  # One that has joined
-    ) -> list[_Ballot] | None:
-        "What `voter` says on each rank after this training step; `None` if the step has no vote."
-        if self._step != self._learn.train_iter:
-            self._step = self._learn.train_iter
-            self._by_rank = self._hold_if_needed()
-        if self._by_rank is None:
-            return None
-        seat = self._voters.index(voter)
-        return [cast(_Ballot, ballots[seat]) for ballots in self._by_rank]
-
-    def _hold_if_needed(self) -> list[list[object]] | None:
-        if not any(voter.needs_vote() for voter in self._voters):
-            return None
-        own = [voter.ballot() for voter in self._voters]
-        return ranks_of(self._learn).gather("checking whether to stop or save", own)
-
-# %% ../../nbs/api/control/vote.ipynb #4681d491
+_T = TypeVar("_T")
 _LONGEST_WAIT = 25  # steps without a vote on the clock
 
 
+class StepVote(Hooks):
+    "Holds at most one vote after each training step: the first voter to ask causes it, and the others read theirs."
+
+    order = 0
+
+    def __init__(self, run: Run) -> None:
+        self._learn = run.learn
+        self._voters: dict[Callable[[], Any], Callable[[], bool]] = {}
+        self._step: int | None = None  # the last one after which a voter has asked
+        self._answers: dict[Callable[[], Any], Sequence[Any]] = {}  # of that step, if it had a vote
+
+    def join(self, ballot: Callable[[], Any], needs_vote: Callable[[], bool]) -> None:
+        "`ballot` gives this rank's answer. Voters join in the same order on all ranks."
+        self._voters[ballot], self._step = needs_vote, None
+
+    def answers(self, ballot: Callable[[], _T]) -> Sequence[_T]:
+        "What `ballot` gives on each rank after this training step; nothing if the step has no vote."
+        if self._step != self._learn.train_iter:
+            self._step, self._answers = self._learn.train_iter, {}
+            if any(needs_vote() for needs_vote in self._voters.values()):
+                own = [each() for each in self._voters]
+                by_rank = ranks_of(self._learn).gather("checking whether to stop or save", own)
+                self._answers = dict(zip(self._voters, zip(*by_rank, strict=True), strict=True))
+        return self._answers.get(ballot, ())
+
+
 class SaveClock:
-    """Tells all ranks at the same step that it is time to save.
+    """Tells all ranks at the same step that `seconds` have passed, if that is not `None`.
 
     Ranks' clocks differ, so rank 0's decides. Its ballot is the number of steps that may pass before the next vote, or
     0 if the time has come. Every vote renews that number. So with `DistStop` voting every 10 steps, the clock needs a
     vote of its own only on the first step after a save, to learn how long a step takes, and on the last few before one.
     """
 
-    def __init__(
-        self,
-        seconds: float | None,  # Between saves; `None` for never
-        ranks: Ranks,  # All of them keep a clock
-        vote: StepVote,  # The run's
-    ) -> None:
+    def __init__(self, seconds: float | None, ranks: Ranks, vote: StepVote) -> None:
         self.seconds, self.ranks, self._vote = seconds, ranks, vote
         self.restart()
         if seconds is not None:
-            vote.join(self)
+            vote.join(self._steps_to_wait, lambda: self._steps >= self._next_vote)
 
     def restart(self) -> None:
-        "Count from now."
-        self._since = time.monotonic()
-        self._steps = 0
-        self._next_vote = 1
+        self._since, self._steps, self._next_vote = time.monotonic(), 0, 1
 
     def is_due(self) -> bool:
         "Call it once after each training step, on all ranks."
-        if self.seconds is None:
-            return False
         self._steps += 1
-        ballots = self._vote.ballots(self)
-        if ballots is None:
+        waits = () if self.seconds is None else self._vote.answers(self._steps_to_wait)
+        if not waits:
             return False
-        wait = ballots[0]
-        self._next_vote = self._steps + (wait if self.ranks.size > 1 else 1)  # one process votes for free
-        return wait == 0
+        self._next_vote = self._steps + (waits[0] if self.ranks.size > 1 else 1)  # one process votes for free
+        return waits[0] == 0
 
-    def needs_vote(self) -> bool:
-        return self._steps >= self._next_vote
-
-    def ballot(self) -> int:
+    def _steps_to_wait(self) -> int:
         "Half of the steps that seem to be left, since steps may slow down."
         spent = time.monotonic() - self._since
         left = (self.seconds or 0) - spent
-        if left <= 0:
-            return 0
         steps_per_second = self._steps / max(spent, 1e-9)
-        return max(1, int(min(_LONGEST_WAIT, left * steps_per_second / 2)))
+        return 0 if left <= 0 else max(1, int(min(_LONGEST_WAIT, left * steps_per_second / 2)))

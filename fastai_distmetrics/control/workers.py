@@ -10,77 +10,27 @@ __all__ = []
 # %% ../../nbs/api/control/workers.ipynb #c3d96448
 import ctypes
 import multiprocessing
-import operator
 import os
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
-from multiprocessing import connection, resource_tracker
-from multiprocessing.context import get_spawning_popen
+from functools import cache
+from multiprocessing import resource_tracker
 from typing import Any
 
 from fastai.data.load import DataLoader
 from fastai.distributed import DistributedDL
 from torch.utils import data
 
-from fastai_distmetrics.control.fork_server import shield_fork_server
-from fastai_distmetrics.control.signals import blocked, can_catch, catch
+from fastai_distmetrics.control.signals import ShieldingInit, blocked, shield_fork_server
 from fastai_distmetrics.loop.hooks import Hooks, Step, outermost
 from fastai_distmetrics.loop.run import Run
 from fastai_distmetrics.ranks.ranks import warn_once
 
-# %% ../../nbs/api/control/workers.ipynb #f987ced0
-@dataclass(eq=False)
-class _ShieldingInit:
-    "A `worker_init_fn` that shields the worker, and then calls the loader's own."
 
-    own_init: Callable[[int], None] | None
-    signals: Sequence[int]
-    rank_is_listening: ctypes.c_int  # in shared memory
-
-    def __call__(self, worker_id: int) -> None:
-        os.setpgrp()  # which also spares the programs that the worker runs
-        catch(self.signals, self._on_signal)
-        self._start_watching()
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, self.signals)  # a spawned worker starts with them blocked
-        if self.own_init is not None:
-            self.own_init(worker_id)
-
-    def _on_signal(self, name: str) -> None:
-        if name == "SIGTERM" and not self.rank_is_listening.value:
-            os._exit(0)  # as torch's own handler does
-
-    def _start_watching(self) -> None:
-        "Python runs no handler while the worker is stuck in C code, so a thread hears of each signal too."
-        reader, writer = os.pipe()
-        os.set_blocking(writer, False)
-        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        os.register_at_fork(after_in_child=partial(signal.set_wakeup_fd, -1))
-        threading.Thread(target=self._watch, args=[reader], daemon=True).start()
-
-    def _watch(self, signal_numbers: int) -> None:
-        rank = multiprocessing.parent_process()
-        assert rank is not None
-        while rank.sentinel not in connection.wait([signal_numbers, rank.sentinel]):
-            if signal.SIGTERM in os.read(signal_numbers, 64):
-                self._on_signal("SIGTERM")
-        os._exit(0)  # the rank has died, and a SIGKILL for its group has missed this worker
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        "Only a new worker gets this hook. An export or a deep copy of the loader gets the loader's own."
-        if get_spawning_popen() is None:
-            return operator.getitem, ([self.own_init], 0)
-        return _ShieldingInit, (self.own_init, self.signals, self.rank_is_listening)
-
-# %% ../../nbs/api/control/workers.ipynb #fed9c660
 @cache
-def _listening_count(pid: int) -> ctypes.c_int:
+def _listening_count(pid: int) -> Any:
     "How many fits of this process are catching signals. It outlasts a fit, as persistent workers do."
-    count: ctypes.c_int = multiprocessing.RawValue(ctypes.c_int, 0)
-    return count
+    return multiprocessing.RawValue(ctypes.c_int, 0)
 
 
 def _worker_settings(dl: object) -> list[Any]:
@@ -93,7 +43,7 @@ def _worker_settings(dl: object) -> list[Any]:
 
 
 @contextmanager
-def _with_init(settings: Any, init: _ShieldingInit) -> Iterator[None]:
+def _with_init(settings: Any, init: ShieldingInit) -> Iterator[None]:
     "Not with `patched`, whose changes a shallow copy of the loader would not get."
     settings.worker_init_fn = init
     try:
@@ -102,7 +52,7 @@ def _with_init(settings: Any, init: _ShieldingInit) -> Iterator[None]:
         if settings.worker_init_fn is init:
             settings.worker_init_fn = init.own_init
 
-# %% ../../nbs/api/control/workers.ipynb #7852a593
+
 class WorkerShield(Hooks):
     """Shields the workers of each loader that the run goes through, from the call of `start` on.
 
@@ -113,32 +63,19 @@ class WorkerShield(Hooks):
 
     order = -1000  # the hook has to be on a loader before another callback copies it
 
-    def __init__(
-        self,
-        run: Run,  # Has one of these, for all its callbacks
-    ) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
         self._signals: list[int] = []
         self._until_pass_ends = ExitStack()
         self._until_first_batch = ExitStack()
 
-    def start(
-        self,
-        signals: Sequence[int],  # Those that the rank catches until the run ends
-    ) -> None:
-        "Have workers survive `signals` for the rest of the run."
-        if signals and can_catch() and os.name == "posix":
+    def start(self, signals: Sequence[int]) -> None:
+        "Have workers survive `signals`, which the rank catches for the rest of the run."
+        if os.name == "posix":
             self._signals += signals
-            self._run.cleanup.enter_context(self._counted_as_listening())
-
-    @contextmanager
-    def _counted_as_listening(self) -> Iterator[None]:
-        count = _listening_count(os.getpid())
-        count.value += 1
-        try:
-            yield
-        finally:
-            count.value -= 1
+            count = _listening_count(os.getpid())
+            self._run.cleanup.callback(setattr, count, "value", count.value)
+            count.value += 1
 
     def around_train(self, work: Step) -> None:
         outer = self._until_pass_ends  # a callback may evaluate in the middle of a pass
@@ -153,8 +90,8 @@ class WorkerShield(Hooks):
     @outermost
     def wrap_loader(self, dl: Any) -> Any:
         for settings in _worker_settings(dl):
-            if self._signals and settings.num_workers and not isinstance(settings.worker_init_fn, _ShieldingInit):
-                init = _ShieldingInit(settings.worker_init_fn, self._signals, _listening_count(os.getpid()))
+            if self._signals and settings.num_workers and not isinstance(settings.worker_init_fn, ShieldingInit):
+                init = ShieldingInit(settings.worker_init_fn, self._signals, _listening_count(os.getpid()))
                 self._until_pass_ends.enter_context(_with_init(settings, init))
                 self._prepare_for((settings.multiprocessing_context or multiprocessing).get_start_method())
         return dl
@@ -168,14 +105,12 @@ class WorkerShield(Hooks):
             self._until_first_batch.enter_context(blocked(self._signals))
             self._until_pass_ends.callback(self._until_first_batch.close)  # in case no batch arrives
         elif not shield_fork_server(self._signals):
-            warn_once(
-                self._run.learn,
-                "fork server",
+            message = (
                 "DistStop cannot protect the loaders' workers from a scheduler's signal: their fork server was started "
                 "before this fit, and still has processes running. A SIGTERM from torchrun may end the job before it "
-                "has saved. Close process pools and persistent workers before the fit, or use the start method 'fork'.",
-                any_rank=True,
+                "has saved. Close process pools and persistent workers before the fit, or use the start method 'fork'."
             )
+            warn_once(self._run.learn, "fork server", message, any_rank=True)
 
     @outermost
     def around_step(self, work: Step) -> None:

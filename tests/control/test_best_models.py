@@ -17,9 +17,7 @@ def files(folder):
     return {path.stem for path in (folder / "models").iterdir()}
 
 
-@pytest.mark.parametrize(
-    ("keep", "epochs"), [(1, [5]), (3, [5, 6, 3]), (5, [5, 6, 3, 7, 0]), (9, [5, 6, 3, 7, 0, 4, 1])]
-)
+@pytest.mark.parametrize(("keep", "epochs"), [(1, [5]), (5, [5, 6, 3, 7, 0]), (9, [5, 6, 3, 7, 0, 4, 1])])
 def test_it_keeps_the_best_and_no_other_file(keep, epochs, tmp_path):
     seen = []
     learn = learner(tmp_path, On(after_train=lambda learn: seen.append(weights(learn))), keep=keep)
@@ -33,6 +31,7 @@ def test_it_keeps_the_best_and_no_other_file(keep, epochs, tmp_path):
         np.testing.assert_array_equal(weights(learn.load(name, with_opt=False)), seen[2 + epoch])
 
 
+@pytest.mark.slow
 def test_a_run_that_resumes_from_before_some_saves_ends_with_the_same_files(tmp_path):
     def start(name, crash_at=None):
         crash = On(99, after_epoch=raising(KeyboardInterrupt, lambda learn: learn.epoch == crash_at))

@@ -34,6 +34,7 @@ BAD = [
     (DistStop, {"every": 2.5, "signals": [signal.SIGKILL]}),
     (DistStop, {"signals": signal.SIGTERM}),
     (partial(RankZero, Callback()), {"every": "1"}),
+    (partial(RankZero, Callback()), {"every": 0}),
     (lr_find, {"learn": "a learner", "start_lr": "1e-7", "end_lr": [None], "num_it": 0, "suggest_funcs": "valley"}),
     (lr_find, {"stop_div": "no", "show_plot": "no"}),
 ]

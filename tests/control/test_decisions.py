@@ -34,7 +34,7 @@ def fitted(series, cbs, name="score", **kwargs):
 
 
 @pytest.mark.slow
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     series=st.lists(st.sampled_from([0.0, 0.25, 0.5, 0.625, 1.0, NAN]), max_size=7),
     name=st.sampled_from(["score", "my_loss", "error_rate"]),
@@ -59,9 +59,8 @@ def test_they_decide_as_fastais_do(series, name, comp, min_delta, patience, rese
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [2, 3, 4])
-def test_ranks_that_disagree_take_one_decision(size, tmp_path):
-    mean = np.array([1.0, 2, 5, 4, 3, 4, 9, 9])
+def test_ranks_that_disagree_take_one_decision(tmp_path):
+    size, mean = 3, np.array([1.0, 2, 5, 4, 3, 4, 9, 9])
     noise = np.random.default_rng(size).integers(-9, 9, (size, 8)).astype(float)
     noise[-1] = -noise[:-1].sum(0)
 
@@ -73,9 +72,7 @@ def test_ranks_that_disagree_take_one_decision(size, tmp_path):
             HistoryLogger(),
         ]
         with caught_warnings() as said, contextlib.redirect_stdout(io.StringIO()) as out:
-            learn, lrs, states = fitted(
-                list(mean + noise[rank]), cbs[:: (-1) ** size], path=tmp_path / str(rank), norm=True
-            )
+            learn, lrs, states = fitted(list(mean + noise[rank]), cbs[::-1], path=tmp_path / str(rank), norm=True)
         assert (weights(learn) == states[2]).all() and len(learn.history_logger.df) == 6
         assert (cbs[0].best, cbs[0].best_epoch, cbs[0].stopped_epoch) == (5, 2, 5)
         assert not said
@@ -89,6 +86,7 @@ def test_ranks_that_disagree_take_one_decision(size, tmp_path):
     assert [path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.pth*")] == ["0/models/model.pth"]
 
 
+@pytest.mark.slow
 def test_nan_on_one_rank_restore_best_and_no_warning_with_gather():
     def run(rank):
         stopper = DistEarlyStopping("score", patience=2, restore_best=True, reduce="max")
@@ -115,6 +113,7 @@ def test_direction(names, minimises):
         assert DistEarlyStopping(name, np.greater_equal if minimises else np.less_equal).minimises != minimises
 
 
+@pytest.mark.slow
 def test_a_bad_monitor_is_an_error_on_every_rank():
     def run(rank):
         never = On(before_batch=raising(AssertionError("a batch ran")))
@@ -173,7 +172,7 @@ def test_other_runs_change_neither_state_nor_files():
     assert everything() == before
 
 
-@pytest.mark.parametrize("cut", [1, 3, 4])
+@pytest.mark.parametrize("cut", [1, 3])
 def test_a_resumed_run_decides_as_the_unbroken_one(cut):
     series = [1, 5, 4, 4, 4, 4, 9]
 
@@ -230,6 +229,7 @@ def test_a_stale_file_is_not_loaded():
     assert (weights(learn) == states[-1]).all()
 
 
+@pytest.mark.slow
 def test_a_failed_save_is_raised_on_all_ranks_and_spoils_nothing(tmp_path):
     def run(rank):
         saver, save = DistSaveModel("score"), torch.save

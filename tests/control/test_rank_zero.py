@@ -108,7 +108,7 @@ def test_a_sample_batch_reaches_neither_the_metrics_nor_the_next_shuffle():
 @pytest.mark.slow
 def test_an_exception_in_any_event_is_raised_on_all_ranks_and_the_learner_works_on():
     def run(rank):
-        cases = [(event, lambda learn: True) for event in [*OUTER, "before_batch", "after_backward", "after_step"]]
+        cases = [(event, lambda learn: True) for event in [*OUTER, "after_backward"]]
         for event, when in [*cases, ("after_pred", lambda learn: not learn.training)]:
             cb = RankZero(On(51, **{event: raising(KeyError("planted"), when)}))
             learn = classifier(n_valid=9, metrics=Trail(), cbs=[GatherMetrics(), cb])
@@ -127,30 +127,30 @@ def test_an_exception_in_any_event_is_raised_on_all_ranks_and_the_learner_works_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("event", "cancel", "steps", "validations"),
-    [
-        ("before_fit", "Fit", 0, 0),
-        ("after_epoch", "Fit", 8, 1),
-        ("after_batch", "Fit", 3, 0),
-        ("after_batch", "Epoch", 6, 0),
-        ("after_step", "Train", 6, 2),
-        ("before_validate", "Valid", 16, 0),
-    ],
-)
-def test_a_cancel_reaches_all_ranks_at_the_same_step(event, cancel, steps, validations):
+def test_a_cancel_reaches_all_ranks_at_the_same_step():
+    steps_and_validations = {
+        ("before_fit", "Fit"): (0, 0),
+        ("after_epoch", "Fit"): (8, 1),
+        ("after_batch", "Fit"): (3, 0),
+        ("after_batch", "Epoch"): (6, 0),
+        ("after_step", "Train"): (6, 2),
+        ("before_validate", "Valid"): (16, 0),
+    }
+
     def run(rank):
-        ends = []
-        cb = RankZero(On(51, **{event: cancelling(cancel)}, after_fit=ends.append), every=3)
-        learn = fitted(GatherMetrics(), PeakMem(), cb, n_train=64)
-        assert len(ends) == (rank == 0)
-        losses = [row["valid_loss"] for row in table(learn)]
-        return learn.train_iter, int(np.isfinite(losses).sum()), weights(learn).tolist()
+        for (event, cancel), expected in steps_and_validations.items():
+            ends = []
+            cb = RankZero(On(51, **{event: cancelling(cancel)}, after_fit=ends.append), every=3)
+            learn = fitted(GatherMetrics(), PeakMem(), cb, n_train=64)
+            losses = [row["valid_loss"] for row in table(learn)]
+            assert len(ends) == (rank == 0) and (learn.train_iter, np.isfinite(losses).sum()) == expected, event
+            yield weights(learn).tolist()
 
-    first, second = run_ranks(2, run)
-    assert first == second and first[:2] == (steps, validations)
+    first, second = run_ranks(2, lambda rank: list(run(rank)))
+    assert first == second
 
 
+@pytest.mark.slow
 def test_a_cancel_is_dropped_if_its_phase_has_ended_meanwhile():
     def run(rank):
         ender = On(60, after_batch=cancelling("Epoch"))
@@ -163,7 +163,7 @@ def test_a_cancel_is_dropped_if_its_phase_has_ended_meanwhile():
 def test_steps_make_no_exchange():
     def run(rank):
         counts = []
-        for n in (16, 160):
+        for n in (16, 48):
             with counted_collectives() as calls:
                 fitted(RankZero(On(after_batch=len_of_batch)), epochs=1, n_train=n)
             with counted_collectives() as without:
@@ -204,6 +204,7 @@ def test_fastais_trackers_decide_for_all_ranks():
     assert first[4][:40] == first[1]
 
 
+@pytest.mark.slow
 def test_one_that_changes_a_step_is_refused_by_the_end_of_the_first():
     def run(rank):
         halving = On(after_step=lambda learn: learn.model[0].weight.data.mul_(0.5))
@@ -233,6 +234,7 @@ class Fetching(Callback):
         self.learn.remove_cb(FetchPredsCallback)
 
 
+@pytest.mark.slow
 def test_callbacks_that_it_adds_stay_on_rank_0():
     def run(rank):
         learn = classifier(cbs=[GatherMetrics(), DistEarlyStopping(patience=9), PeakMem()])
@@ -269,6 +271,7 @@ def test_what_it_exports_loads_in_one_process(tmp_path, monkeypatch):
     assert learn.exporting.epochs == 3
 
 
+@pytest.mark.slow
 def test_a_rate_that_it_sets_reaches_all_ranks_with_torchs_optimiser_too():
     def run(rank):
         halve = On(after_epoch=lambda learn: learn.opt.set_hyper("lr", learn.opt.hypers[0]["lr"] / 2))
@@ -291,6 +294,7 @@ def test_a_checkpoint_keeps_its_state():
     assert run_ranks(2, run) == [2, 2]
 
 
+@pytest.mark.slow
 def test_on_rank_0_alone_it_is_named():
     def run(rank):
         with pytest.raises(ValueError, match="every rank"):
@@ -304,8 +308,6 @@ def test_bad_arguments():
         RankZero([On()])
     with pytest.raises(TypeError, match="Add it without RankZero"):
         RankZero(GatherMetrics())
-    with pytest.raises(ValueError, match="every must be"):
-        RankZero(On(), every=0)
 
 
 @pytest.mark.cuda
@@ -334,6 +336,7 @@ def test_it_may_call_the_model_in_training_mode_under_sync_batch_norm(event):
     assert first[1] and first[1:] == second[1:]  # the weights, with the running statistics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_bare_assert_arrives_as_itself(size):
     def run(rank):

@@ -46,7 +46,7 @@ def test_all_ranks_end_with_their_own_best_or_raise():
             assert (weights(learn) == seen[0]).all()
             assert sum("model.pth has been" in text for text in said) == (rank == 0 and meddle is not None)
 
-        with mock.patch("fastai_distmetrics.control.spare_copy.draft_of", side_effect=OSError("No space left")):
+        with mock.patch("fastai_distmetrics.control.best_model.TemporaryFile", side_effect=OSError("No space left")):
             learn, seen = make()
             with distributed(learn):
                 learn.fit(3)
@@ -78,6 +78,7 @@ def test_a_loaded_state_knows_its_file():
         second.fit(2, start_epoch=1)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_with_its_own_best():
     first, seen = make(DistCheckpoint(), On(before_train=raising(OSError("x"), lambda learn: learn.epoch == 2)))
     with pytest.raises(OSError):

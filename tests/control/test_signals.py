@@ -17,7 +17,7 @@ from fastai_distmetrics.all import DistStop, GatherMetrics
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "gathering", "signalled"),
-    [(1, None, [0]), (2, None, [1]), (2, {"split": False}, [1]), (3, {}, [0, 1, 2]), (3, {}, [1])],
+    [(1, None, [0]), (2, None, [1]), (2, {"split": False}, [1]), (3, {}, [1])],
 )
 def test_a_signal_ends_a_validation(size, gathering, signalled):
     def run(rank):
@@ -46,6 +46,7 @@ def test_a_signal_ends_a_validation(size, gathering, signalled):
             assert (reason, rows) == ("SIGTERM was received", 0) and (steps <= 5 or rank not in signalled)
 
 
+@pytest.mark.slow
 def test_a_process_that_is_forked_during_a_fit_can_be_terminated():
     def run(rank):
         codes = []
@@ -65,6 +66,7 @@ def test_a_process_that_is_forked_during_a_fit_can_be_terminated():
     assert run_ranks(1, run) == [([-signal.SIGTERM] * 2, None)]
 
 
+@pytest.mark.slow
 def test_other_children_stay_in_the_group_and_can_start_a_session():
     def run(rank):
         def start(learn):

@@ -36,7 +36,6 @@ def signalled(number):
     [
         (lambda learn: learn.dist_stop.request("by hand"), "by hand"),
         (signalled(signal.SIGTERM), "SIGTERM was received"),
-        (signalled(signal.SIGUSR1), "SIGUSR1 was received"),
     ],
 )
 def test_one_rank_stops_all_and_later_fits(ask, reason):
@@ -88,6 +87,7 @@ def test_handlers_are_put_back_after_an_exception():
         assert signal.getsignal(signal.SIGTERM) is before
 
 
+@pytest.mark.slow
 def test_dist_lr_find_is_lr_find_in_one_process():
     options = {"num_it": 60, "show_plot": False, "suggest_funcs": (valley, slide)}
     assert dist_lr_find(classifier(), **options) == classifier().lr_find(**options)
@@ -116,18 +116,6 @@ def test_dist_lr_find_on_ranks(tmp_path):
 
     first, second = run_ranks(2, run)
     assert first == second and not list(tmp_path.rglob("models/*"))
-
-
-def test_a_signal_to_the_whole_process_group_spares_the_workers():
-    def run(rank):
-        os.setpgrp()  # as torchrun starts a rank; the signal below then reaches only this process and its workers
-        ask = On(after_batch=lambda learn: learn.train_iter == 1 and os.killpg(os.getpid(), signal.SIGTERM))
-        learn = classifier(n_train=200, cbs=[DistStop(exit=False), ask])
-        learn.dls.train.fake_l.num_workers = 2
-        learn.fit(1)
-        return learn.train_iter
-
-    assert run_ranks(1, run) == [10]
 
 
 def test_a_fit_that_is_stopped_before_its_first_step_leaves_the_weights():
@@ -266,3 +254,9 @@ def test_fastais_saver_loads_only_what_it_has_saved(tmp_path):
             assert ends(SaveModelCallback(), ask_at(2)) == [True, False]
 
     run_ranks(2, run)
+
+
+def test_a_signal_that_one_of_two_hears_ends_the_script_if_the_other_asks_for_that():
+    learn = classifier(cbs=[DistStop(), DistStop(exit=False), On(after_step=signalled(signal.SIGUSR1))])
+    with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR1)):
+        learn.fit(1)

@@ -50,9 +50,11 @@ def half_precision_with_accumulation():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("extra", [list, half_precision_with_accumulation])
-def test_nan_on_one_rank_stops_all_before_the_step(extra):
-    assert run_ranks(3, lambda rank: stopped_by_nan(rank, extra())) == [4] * 3
+def test_nan_on_one_rank_stops_all_before_the_step():
+    def run(rank):
+        return stopped_by_nan(rank, []), stopped_by_nan(rank, half_precision_with_accumulation())
+
+    assert run_ranks(3, run) == [(4, 4)] * 3
 
 
 @pytest.mark.cuda
@@ -65,6 +67,7 @@ def test_nan_with_mixed_precision_on_gpus():
     assert run_ranks(2, lambda rank: stopped_by_nan(rank, [MixedPrecision()], GPU), backend="gpu") == [4, 4]
 
 
+@pytest.mark.slow
 def test_the_rank_is_named_and_validation_counts():
     def run(rank):
         reasons = []
@@ -115,6 +118,7 @@ def thawing_it_behind_ddps_back():
     return On(20, before_fit=lambda learn: learn.model.module[-1].bias.requires_grad_(True))
 
 
+@pytest.mark.slow
 def test_the_check_makes_a_collective_only_where_ddp_may_not_carry_the_news():
     def run(rank):
         unused = {"kwargs_handlers": [DistributedDataParallelKwargs(find_unused_parameters=True)]}
@@ -165,6 +169,7 @@ def test_a_healthy_fit_keeps_every_bit(extra):
     assert run_ranks(2, run) == [(True, None)] * 2
 
 
+@pytest.mark.slow
 def test_the_statistics_are_those_from_before_the_step():
     def run(rank):
         means = []

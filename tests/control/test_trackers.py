@@ -11,11 +11,11 @@ import pytest
 import torch
 from fastai import metrics as fm
 from fastai.callback.core import Callback
-from fastai.callback.tracker import SaveModelCallback
+from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.learner import load_learner, mk_metric
 from fastai.metrics import accuracy
 from harness import distributed, run_ranks
-from learners import On, caught_warnings, classifier, scripted, table, weights
+from learners import Fixed, On, caught_warnings, classifier, scripted, table, weights
 from torchmetrics import KLDivergence
 
 from fastai_distmetrics.all import (
@@ -23,6 +23,7 @@ from fastai_distmetrics.all import (
     DistReduceLROnPlateau,
     DistSaveModel,
     GatherMetrics,
+    RankZero,
     TorchMetric,
     ValidateEvery,
 )
@@ -69,6 +70,7 @@ def test_a_state_keeps_a_direction_that_only_the_metric_knows():
     assert (second.best, second.stopped_epoch, said) == (0, 1, [])
 
 
+@pytest.mark.slow
 def test_a_state_of_release_0_1_that_maximised_an_error_loads_and_starts_afresh():
     old = {"format": 1, "monitor": "MSE", "minimises": False, "best": 0.5, "best_epoch": 0, "wait": 1}
 
@@ -152,6 +154,7 @@ class Swap(Callback):
         self.model.get_parameter(next(iter(self.model.state_dict()))).data *= 2
 
 
+@pytest.mark.slow
 def test_a_write_that_the_system_refuses_names_the_file_and_the_cause_on_every_rank():
     def run(rank):
         def limit(learn):
@@ -233,8 +236,7 @@ def shrink(learn):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2])
-def test_the_model_that_is_kept_is_the_one_that_scored(size):
+def test_the_model_that_is_kept_is_the_one_that_scored():
     def run(rank):
         for changing in (Swap, lambda: On(after_epoch=shrink), lambda: On(after_validate=shrink)):
             for keeper, more in product(
@@ -246,7 +248,7 @@ def test_the_model_that_is_kept_is_the_one_that_scored(size):
                     assert learn.remove_cb(changer).validate()[0] == pytest.approx(keeper.best) and not said
                 learn.remove_cb(keeper)
 
-    run_ranks(size, run)
+    run_ranks(2, run)
 
 
 @pytest.mark.parametrize("name", ["hd95", "val_err"])
@@ -280,3 +282,17 @@ def test_two_savers_with_one_file_are_refused(other):
     assert not Path("models/model.pth").exists()
     classifier(cbs=[DistSaveModel(), DistSaveModel(every_epoch=True)]).fit(1)
     assert sorted(path.name for path in Path("models").iterdir()) == ["model.pth", "model_0.pth"]
+
+
+@pytest.mark.parametrize("metrics", [[], [accuracy]])
+@pytest.mark.parametrize("wrap", [RankZero, lambda cb: cb])
+def test_an_evaluation_does_not_reach_fastais_trackers(metrics, wrap):
+    saver, stopper = SaveModelCallback(), EarlyStoppingCallback("extra", patience=9)
+    learn = classifier(4, metrics=metrics, cbs=[Fixed(extra=1.0), wrap(saver), stopper])
+    learn.fit(1)
+    shrink(learn)
+    before = saver.best, Path("models/model.pth").read_bytes(), weights(learn).tolist()
+    learn.validate(), learn.get_preds()
+    assert (saver.best, Path("models/model.pth").read_bytes(), weights(learn).tolist()) == before
+    learn.fit(1)
+    assert Path("models/model.pth").read_bytes() != before[1]

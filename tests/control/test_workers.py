@@ -170,6 +170,7 @@ def test_the_users_hook_is_called_and_is_all_that_stays():
     assert run_ranks(1, run) == [(True, True, True)]
 
 
+@pytest.mark.slow
 def test_after_the_fit_even_a_stuck_worker_obeys_terminate():
     def collate(items):
         if Path("hang").exists():
@@ -193,6 +194,7 @@ def test_after_the_fit_even_a_stuck_worker_obeys_terminate():
     assert run_ranks(1, run) == [0]
 
 
+@pytest.mark.slow
 def test_a_worker_ends_with_its_rank_even_if_it_is_busy(tmp_path):
     def stay_busy(worker_id):
         (tmp_path / "draft").write_text(str(os.getpid()))
