@@ -29,6 +29,8 @@ _GONE = (
     "recording.console recording.pickling recording.plots recording.run_fits recording.run_params recording.runs "
     "recording.safe_names recording.sheets recording.validate_on "
     "loop.activity metrics.goal metrics.per_item "
+    "control.early_stopping control.lr_find control.reduce_lr control.save_model control.terminate_on_nan "
+    "loop.activity metrics.goal metrics.per_item "
 )
 _RENAMED = {
     "_same_task": "same_task",
