@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.reports.assemble import Contents
+from fastai_distmetrics.reports.file import Contents
+from fastai_distmetrics.reports.labels import Member
 from fastai_distmetrics.reports.report import ItemReport
-from fastai_distmetrics.reports.study import Member
 
 N, N_TRIALS, N_RESAMPLES = 40_000, 400, 200
 EACH = 4  # items of a patient

@@ -14,11 +14,11 @@ from scipy.stats import norm
 from torch.nn import functional as F
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.reports.assemble import Contents
+from fastai_distmetrics.reports.file import Contents
 from fastai_distmetrics.reports.items import Names
-from fastai_distmetrics.reports.means import Means
+from fastai_distmetrics.reports.labels import Member
 from fastai_distmetrics.reports.report import ItemReport
-from fastai_distmetrics.reports.study import Member
+from fastai_distmetrics.reports.statistic import Means
 
 N_TRIALS, N_RESAMPLES = 300, 200
 SKILL, OWN_LUCK = 1.2, 0.5

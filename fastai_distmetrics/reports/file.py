@@ -8,33 +8,38 @@ A report is saved as NumPy's `.npz` is, with one more member that holds JSON. Th
 __all__ = []
 
 # %% ../../nbs/api/reports/file.ipynb #c48d9bfa
+import inspect
 import json
 import math
 import zipfile
+import zlib
 from collections.abc import Mapping
+from contextlib import suppress
+from decimal import Decimal
+from enum import Enum
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from fastai.learner import AvgLoss, Metric
+from fastai.losses import BaseLoss
 from fastai.metrics import Dice, DiceMulti, JaccardCoeff, JaccardCoeffMulti, Perplexity
+from fastcore.foundation import L
 from scipy import sparse
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastai_distmetrics.core.files import replacing
-from fastai_distmetrics.core.patching import set_own
+from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.metrics import calibration, confusion, counts, overlap, regression, table
 from fastai_distmetrics.metrics.inputs import Array
+from fastai_distmetrics.metrics.stream import StreamMetric
 from fastai_distmetrics.old_exports import upgraded
-from fastai_distmetrics.reports.assemble import Contents
 from fastai_distmetrics.reports.items import Names
-from fastai_distmetrics.reports.means import Means
-from fastai_distmetrics.reports.ranked import Binned, Ranked
-from fastai_distmetrics.reports.replayed import Replayed
-from fastai_distmetrics.reports.statistic import Statistic, copy_without
-from fastai_distmetrics.reports.sums import MomentSums, Sums
+from fastai_distmetrics.reports.statistic import Columns, Means, Replayed, Statistic, copy_without
+from fastai_distmetrics.reports.streaming import Binned, MomentSums, Ranked, Sums
 
 _FORMAT = 1
 _Nullable = pd.arrays.IntegerArray | pd.arrays.FloatingArray | pd.arrays.BooleanArray
@@ -43,6 +48,113 @@ _FASTAIS = Dice, DiceMulti, JaccardCoeff, JaccardCoeffMulti, Perplexity, AvgLoss
 _METRICS: dict[str, type[Metric]] = {kind.__name__: kind for kind in _FASTAIS}
 for _module in (calibration, confusion, counts, overlap, regression, table):
     _METRICS |= {name: getattr(_module, name) for name in _module.__all__ if name.startswith("Stream")}
+
+# %% ../../nbs/api/reports/file.ipynb #6c64918b
+class Contents(NamedTuple):
+    "All that a report holds, in the dataset's order."
+
+    positions: Array  # of the items in the dataset
+    names: Names | None
+    digests: Array  # of the targets
+    is_multi_label: bool
+    table: Columns
+    statistics: dict[str, Statistic]
+    tables: list[int] | None = None  # checksums of those that hold the items; `None` in a file of release 0.3
+    frame: pd.DataFrame | None = None  # the items' own rows; a file does not hold it
+
+    @property
+    def item_names(self) -> list[int | str]:
+        "Items that have no names go by their positions."
+        return self.positions.tolist() if self.names is None else self.names.values
+
+# %% ../../nbs/api/reports/file.ipynb #0f0df218
+Definition = dict[str, str]  # by a path such as "func.eps"; "code" has the class or the function
+
+_NOT_SETTINGS = {"self", "name", "device", "max_mib", "tolerance", "center", "axis", "flatten", "floatify", "is_2d"}
+_OTHER_SETTINGS = {"func", "limited", "floor"}  # which some classes keep under no argument's name
+_DEEPEST = 3
+_ABSENT = object()
+
+
+def _as_text(value: Any) -> str | None:
+    "`None` for what is not plain data."
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = value.tolist() if np.prod(value.shape) <= 10_000 else None
+    if isinstance(value, Enum):
+        value = value.value
+    if isinstance(value, list | tuple | range | L):
+        text = f"[{', '.join(str(_as_text(part)) for part in value)}]"
+        return text if len(text) <= 60 else f"{text[:40]}... (checksum {zlib.crc32(text.encode()):08x})"
+    if isinstance(value, Decimal):
+        return str(value)
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return repr(value) if value is None or isinstance(value, int | str) else None
+
+
+def _code_of(obj: Any) -> str:
+    "All lambdas have one name, so they go by what they do. That text may change with Python's version."
+    if isinstance(obj, partial):
+        return _code_of(obj.func)
+    if not inspect.isroutine(obj):
+        return type(obj).__name__
+    if not inspect.isfunction(obj) or obj.__name__ != "<lambda>":
+        return obj.__name__
+    code = obj.__code__
+    used = f"{code.co_names}{_as_text(code.co_consts)}".encode()
+    return f"lambda {zlib.crc32(code.co_code + used):08x}"
+
+
+def _settings_of(obj: Any) -> dict[str, Any]:
+    if isinstance(obj, Mapping):
+        return {str(name): value for name, value in obj.items()}
+    if isinstance(obj, partial) or inspect.isroutine(obj):
+        parameters = inspect.signature(obj).parameters.values()
+        return {each.name: each.default for each in parameters if each.default is not each.empty}
+    names = set(_OTHER_SETTINGS)
+    for kind in type(obj).__mro__:
+        names.update(inspect.signature(kind.__init__).parameters)  # type: ignore[misc]
+    names -= set(getattr(type(obj), "states", ()))
+    if isinstance(obj, BaseLoss):
+        names.discard("thresh")  # it only decodes predictions
+    read = getattr if isinstance(obj, nn.Module) else get_own  # a module keeps tensors and modules apart
+    settings = {name: read(obj, name, _ABSENT) for name in sorted(names)}
+    if isinstance(obj, StreamMetric) and obj.task is not None:
+        settings |= obj._settled(obj.task)
+        if len(obj._averages) == 1:  # it has no such argument
+            del settings["average"]
+    return {name: value for name, value in settings.items() if value is not _ABSENT}
+
+
+def definition_of(obj: Any, depth: int = 0) -> Definition:
+    "Of a metric or a loss, and of the functions and objects that it wraps."
+    definition = {"code": _code_of(obj)}
+    with suppress(Exception):  # a builtin has no signature, and a user's attribute may raise
+        for name, value in _settings_of(obj).items():
+            if name in _NOT_SETTINGS:
+                continue
+            text = _as_text(value)
+            if text is not None:
+                definition[name] = text
+            elif depth < _DEEPEST and (callable(value) or isinstance(value, Mapping)):
+                for path, part in definition_of(value, depth + 1).items():
+                    definition[name if path == "code" else f"{name}.{path}"] = part
+    return definition
+
+
+def is_mean_over_classes(definition: Definition) -> bool:
+    "Whether a rare class counts as much as a common one."
+    signs = {"'macro'", "'auto'", "StreamBalancedAccuracy", "balanced_accuracy_score"}
+    return not signs.isdisjoint(definition.values())
+
+
+def difference_note(own: Definition, other: Definition) -> str:
+    "The first difference. A setting that only one has does not count, since a later release may have added it."
+    for path, text in own.items():
+        if other.get(path, text) != text:
+            setting = "it" if path in ("code", "func") else path.rpartition(".")[2]
+            return f"not the same metric: {setting} is {text} here, and {other[path]} in the other report"
+    return ""
 
 # %% ../../nbs/api/reports/file.ipynb #b3fb1d88
 def as_stored(column: "pd.Series[Any]") -> Any:
@@ -109,7 +221,7 @@ def _decoded(value: Any, arrays: list[Array]) -> Any:
     builders: dict[str, Any] = {"float": float, "tensor": torch.from_numpy, "dict": dict, "tuple": tuple}
     return builders[tag](content)
 
-# %% ../../nbs/api/reports/file.ipynb #b0a04bc5
+# %% ../../nbs/api/reports/file.ipynb #e967007b
 def _described(statistic: Statistic) -> dict[str, Any] | None:
     "A metric that only has to turn sums into a value does not read a batch, so it needs no `inputs` or `device`."
     metric = statistic.metric
@@ -128,7 +240,7 @@ def _rebuilt(description: dict[str, Any] | None) -> Metric | None:
     metric.reset()
     return metric
 
-# %% ../../nbs/api/reports/file.ipynb #e967007b
+
 def write_contents(path: Path, contents: Contents) -> None:
     statistics = {
         name: {"kind": s.kind, "value": s.value, "columns": s.columns, "settings": s.settings, "metric": _described(s)}

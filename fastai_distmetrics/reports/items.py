@@ -40,11 +40,6 @@ from fastai_distmetrics.reports.statistic import Batch, Columns
 _RANDOM = data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler
 
 
-class FixedOrder(NamedTuple):
-    loader: Any
-    batches: list[list[int]] | None  # the indices of each; `None` if the loader does not let us know them
-
-
 def _without_repeats(batches: Iterable[Iterable[Any]]) -> list[list[int]]:
     seen: set[int] = set()
     kept = []
@@ -83,9 +78,8 @@ def _torch_batches(loader: Any) -> list[list[int]]:
     return _in_batches(drawn, batch_sampler.batch_size) if is_plain else _without_repeats(passes[0])
 
 
-def fix_order(
-    loader: Any,  # Any loader; this starts a pass over it
-) -> FixedOrder:
+def fix_order(loader: Any) -> tuple[Any, list[list[int]] | None]:
+    "Start a pass. Return the loader for it, and each batch's indices if the loader lets us know them."
     loader = loader.dl if isinstance(loader, DistributedDL) else loader
     if isinstance(loader, DataLoader) and can_shard(loader) and loader.bs:
         drawn, n_items = start_pass(loader), len(loader.dataset) if isinstance(loader.dataset, Sized) else loader.n
@@ -95,19 +89,19 @@ def fix_order(
         indices = [index for batch in batches for index in batch]
         copy = copy_fastai_loader(loader, indices)
         set_own(copy, n=len(indices), drop_last=False)
-        return FixedOrder(copy, batches)
+        return copy, batches
     if isinstance(loader, data.DataLoader) and can_shard(loader) and loader.batch_sampler is not None:
         with suppress(TypeError):  # its dataset goes by keys that are no positions
             batches = _torch_batches(loader)
             copy = copy_torch_loader(loader, batches, "report")
             set_own(copy, sampler=None)  # or a `DistributedSampler` would have the batches made anew
-            return FixedOrder(copy, batches)
+            return copy, batches
     if getattr(loader, "shuffle", False) is True or isinstance(getattr(loader, "sampler", None), _RANDOM):
         raise ValueError(
             f"dist_report cannot tell which item is which, since this {type(loader).__name__} shuffles, and does not "
             "say what is in a batch. Pass dl= one with shuffle=False."
         )
-    return FixedOrder(loader, None)
+    return loader, None
 
 # %% ../../nbs/api/reports/items.ipynb #adfcb0ee
 class Names(NamedTuple):
@@ -126,14 +120,11 @@ def _are_names(items: Any) -> bool:
     return is_list and isinstance(items[0], PurePath | str | int | np.integer)
 
 
-def names_of(
-    dataset: Any,  # fastai's or torch's
-    indices: Sequence[int],  # Of some items
-) -> Names | None:
+def _names_of(dataset: Any, indices: Sequence[int]) -> Names | None:
     "Their files or texts, their labels in the DataFrame that they came from, or their indices before a split."
     if isinstance(dataset, data.Subset):
         before_split = [int(dataset.indices[i]) for i in indices]
-        return names_of(dataset.dataset, before_split) or Names(list(before_split), are_positions=True)
+        return _names_of(dataset.dataset, before_split) or Names(list(before_split), are_positions=True)
     items: Any = getattr(dataset, "items", None)
     if isinstance(items, pd.DataFrame | pd.Series):
         items = items.index
@@ -145,10 +136,10 @@ def names_of(
     return Names([as_name(listed[i]) for i in indices], isinstance(listed[0], PurePath))
 
 # %% ../../nbs/api/reports/items.ipynb #0d96aa06
-def frame_of(dataset: Any, indices: Sequence[int]) -> pd.DataFrame | None:
+def _frame_of(dataset: Any, indices: Sequence[int]) -> pd.DataFrame | None:
     "The items' rows of the DataFrame that they came from, without the columns that no longer have the user's values."
     if isinstance(dataset, data.Subset):
-        return frame_of(dataset.dataset, [int(dataset.indices[i]) for i in indices])
+        return _frame_of(dataset.dataset, [int(dataset.indices[i]) for i in indices])
     items = getattr(dataset, "items", None)
     if not isinstance(items, pd.DataFrame) or len(items) != len(dataset) or not items.columns.is_unique:
         return None
@@ -166,17 +157,22 @@ def checksum_of(row_numbers: Iterable[Any]) -> int:
     return zlib.crc32(np.unique(np.fromiter(row_numbers, np.int64)).tobytes())
 
 
-def tables_of(dataset: Any, learners: Sequence[Any]) -> list[int]:
+def _tables_of(dataset: Any, learners: Sequence[Any]) -> list[int]:
     "The checksums of the row numbers of each table that holds the items: the dataset, and that from before a split."
     groups = [[dataset], *([learners] if any(dataset is other for other in learners) else [])]
     checksums = []
     for group in groups:
-        names = [names_of(part, range(len(part))) if isinstance(part, Sized) else None for part in group]
+        names = [_names_of(part, range(len(part))) if isinstance(part, Sized) else None for part in group]
         if numbers := [name for part in names if part is not None for name in part.values if isinstance(name, int)]:
             checksums.append(checksum_of(numbers))
     if isinstance(dataset, data.Subset):
-        checksums += [checksum_of(range(len(cast(Sized, dataset.dataset)))), *tables_of(dataset.dataset, learners)]
+        checksums += [checksum_of(range(len(cast(Sized, dataset.dataset)))), *_tables_of(dataset.dataset, learners)]
     return checksums
+
+
+def sources_of(dataset: Any, indices: list[int], learn: Learner) -> tuple[Names | None, list[int], pd.DataFrame | None]:
+    learners = [getattr(loader, "dataset", None) for loader in learn.dls.loaders]
+    return _names_of(dataset, indices), _tables_of(dataset, learners), _frame_of(dataset, indices)
 
 # %% ../../nbs/api/reports/items.ipynb #bf29cc17
 def without_doubtful(table: Columns) -> Columns:

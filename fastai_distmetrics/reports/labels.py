@@ -1,4 +1,4 @@
-"""Find each item's label
+"""Match labels, and other runs, to a report's items
 
 A label that lands on the wrong item gives a plausible, wrong table. The rule: a Series is matched by its index and never by its order, and whatever does not match every item is an error."""
 
@@ -9,8 +9,11 @@ __all__ = []
 
 # %% ../../nbs/api/reports/labels.ipynb #ac899552
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, repeat, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,9 +21,11 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from fastai_distmetrics.metrics.inputs import Array
-from fastai_distmetrics.reports.assemble import Contents
+from fastai_distmetrics.reports.file import Contents
 from fastai_distmetrics.reports.items import as_name, checksum_of
+from fastai_distmetrics.reports.statistic import Statistic
 
+Series: TypeAlias = "pd.Series[Any]"
 POSITION = "position"  # the name of the items' index, by which a Series that was made from them is known
 ROW = "row"  # that name in a report of several runs
 _MOST_KEYS = 4  # a list of so few strings is meant as columns, even if the report lacks them
@@ -72,11 +77,12 @@ class ItemTable(pd.DataFrame):
         super().insert(loc, column, self._by_item(column, value), *args, **kwargs)
 
 
+@dataclass
 class _Loc:
     "An `ItemTable`'s `loc`."
 
-    def __init__(self, table: ItemTable, pandas: Any) -> None:
-        self._table, self._pandas = table, pandas
+    _table: ItemTable
+    _pandas: Any
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pandas, name)
@@ -92,15 +98,10 @@ class _Loc:
         self._pandas[key] = self._table._by_item(key[1], value) if is_column else value
 
 
-def item_names(contents: Contents) -> list[int | str]:
-    "Items that have no names go by their positions."
-    return contents.positions.tolist() if contents.names is None else contents.names.values
-
-
-def _aligned_to_all(series: "pd.Series[Any]", argument: str, origin: Origin) -> "pd.Series[Any]":
+def _aligned_to_all(series: Series, argument: str, origin: Origin) -> Series:
     first, *others = origin.runs
     if series.index.name == POSITION and any(
-        run.names != first.names or (run.digests.tolist() != first.digests.tolist()) for run in others
+        run.names != first.names or not np.array_equal(run.digests, first.digests) for run in others
     ):
         raise ValueError(f"{argument}= goes by the positions in one run's items, and these runs have different items")
     if series.index.name != ROW or origin.whole.name != ROW:
@@ -110,17 +111,16 @@ def _aligned_to_all(series: "pd.Series[Any]", argument: str, origin: Origin) -> 
     return series.sort_index()
 
 
-def _aligned(series: "pd.Series[Any]", argument: str, contents: Contents) -> "pd.Series[Any]":
+def _aligned(series: Series, argument: str, contents: Contents) -> Series:
     n_items, labels = len(contents.positions), pd.Index([as_name(label) for label in series.index])
     is_by_position = series.index.name == POSITION
-    names = pd.Index(contents.positions if is_by_position else item_names(contents))
+    names = pd.Index(contents.positions if is_by_position else contents.item_names)
     if labels.equals(names):
         return series if is_by_position else _of_the_same_table(series, series, argument, contents)
     fix = f"If it has one value for each item, in the dataset's order, pass {argument}=series.to_numpy()"
     if not labels.is_unique:
-        raise ValueError(
-            f"The index of {argument}= has the label {labels[labels.duplicated()].tolist()[0]!r} twice. {fix}"
-        )
+        repeated = labels[labels.duplicated()].tolist()[0]
+        raise ValueError(f"The index of {argument}= has the label {repeated!r} twice. {fix}")
     if contents.names is None and not is_by_position and len(series) > max(n_items, contents.positions.max() + 1):
         raise ValueError(  # such as a column of both the training and the validation set
             f"{argument}= has {len(series)} values for {n_items} items, which have no names to look them up by. "
@@ -142,7 +142,7 @@ def _aligned(series: "pd.Series[Any]", argument: str, contents: Contents) -> "pd
         )
     found = series.iloc[rows]
     may_be_reset = not is_by_position and labels.equals(pd.RangeIndex(n_items))
-    if may_be_reset and not found.array.equals(series.array):
+    if may_be_reset and not found.reset_index(drop=True).equals(series):
         raise ValueError(
             f"The index of {argument}= runs from 0 to {n_items - 1}, and the items have those names in another order, "
             f"so it can be read in two ways. {fix}. If it is a column of the DataFrame that the items came from, "
@@ -151,9 +151,7 @@ def _aligned(series: "pd.Series[Any]", argument: str, contents: Contents) -> "pd
     return found if is_by_position else _of_the_same_table(series, found, argument, contents)
 
 
-def _of_the_same_table(
-    series: "pd.Series[Any]", found: "pd.Series[Any]", argument: str, contents: Contents
-) -> "pd.Series[Any]":
+def _of_the_same_table(series: Series, found: Series, argument: str, contents: Contents) -> Series:
     "Return `found`, the items' part of `series`. Every table has row numbers, so finding those there proves nothing."
     if contents.tables is None or contents.names is None or not pd.api.types.is_integer_dtype(series.index):
         return found
@@ -173,13 +171,8 @@ def _of_the_same_table(
     return found
 
 
-def labels_of(
-    given: Any,  # The user's `by` or `clusters`
-    argument: str,  # Which of the two
-    origin: Origin,  # The report's
-    items: pd.DataFrame,  # Its table, in the same order
-) -> "pd.Series[Any]":
-    "One label for each item."
+def labels_of(given: Any, argument: str, origin: Origin, items: pd.DataFrame) -> Series:
+    "One label for each of the `items`, which are in the order of `origin`."
     if isinstance(given, str):
         frame = origin.runs[0].frame  # runs come from files, which have none
         if given not in items and frame is not None and given in frame:
@@ -194,9 +187,7 @@ def labels_of(
     if isinstance(given, pd.Series):
         return _aligned_to_all(given, argument, origin)
     if callable(given):
-        named = [
-            (name, run.names is not None and run.names.are_files) for run in origin.runs for name in item_names(run)
-        ]
+        named = [(name, run.names and run.names.are_files) for run in origin.runs for name in run.item_names]
         return pd.Series([given(Path(str(name)) if is_file else name) for name, is_file in named])
     values = given.tolist() if isinstance(given, Tensor) else given
     if isinstance(values, Mapping | set) or getattr(values, "ndim", 1) != 1 or not np.iterable(values):
@@ -233,8 +224,10 @@ def keys_in(given: Any, items: pd.DataFrame) -> list[Any]:
     return [given]
 
 
-def groups_of(columns: Sequence["pd.Series[Any]"]) -> list[tuple[tuple[Any, ...], Array]]:
+def groups_of(columns: Sequence[Series], n_items: int) -> list[tuple[tuple[Any, ...], Array]]:
     "Each combination of labels with the rows that have it, in sorted order. A missing label is one too, the last."
+    if not columns:
+        return [((), np.arange(n_items))]
     codes, labels = [], []
     for column in columns:
         numbers, distinct = pd.factorize(column, sort=True)
@@ -248,8 +241,98 @@ def groups_of(columns: Sequence["pd.Series[Any]"]) -> list[tuple[tuple[Any, ...]
     ]
 
 
-def cluster_numbers(columns: Sequence["pd.Series[Any]"]) -> Array:
+def cluster_numbers(columns: Sequence[Series]) -> Array:
     "One for each combination of labels; -1 for an item that lacks any of them."
     codes = np.stack([pd.factorize(column)[0] for column in columns])
     numbers = codes[0] if len(codes) == 1 else np.unique(codes, axis=1, return_inverse=True)[1].ravel()
     return np.where((codes < 0).any(0), -1, numbers)
+
+# %% ../../nbs/api/reports/labels.ipynb #2327f43f
+@dataclass(eq=False)
+class Member:
+    "One of a report's runs."
+
+    contents: Contents
+    name: str = ""  # none, if the report is not pooled
+    params: dict[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.contents.positions)
+
+    @cached_property
+    def names(self) -> "pd.Index[Any]":
+        "Files go by their paths below the folder that holds them all, which another machine may have elsewhere."
+        names = self.contents.item_names
+        if self.contents.names is None or not self.contents.names.are_files:
+            return pd.Index(names)
+        paths = [Path(str(name)).parts for name in names]
+        levels = zip(*(path[:-1] for path in paths), strict=False)
+        n_shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
+        return pd.Index(["/".join(path[n_shared:]) for path in paths])
+
+    def level(self, param: str) -> str:
+        return repr(self.params.get(param))
+
+    def statistic(self, name: str) -> Statistic:
+        reason = ("the run " + self.name if self.name else "the other report") + " has no metric of this name"
+        return self.contents.statistics.get(name) or Statistic({"place": np.arange(len(self))}, {"reason": reason})
+
+    def rows_in(self, other: "Member") -> Array | str:
+        "Where `other` has each of our items; or else why it does not have just those, with the same targets."
+        if len(other) != len(self):
+            return f"this one has {len(self)} and the other {len(other)}"
+        names, rows = self.names, np.arange(len(self))
+        if not names.equals(other.names):
+            if not (names.is_unique and other.names.is_unique):
+                return "their items' names differ, in order at least, and some are repeated"
+            rows = other.names.get_indexer(names)
+        if (rows < 0).any():
+            lacked = f"{(rows < 0).sum()} of them, such as {names[rows < 0].tolist()[0]!r}"
+            return f"the other lacks {lacked}. If the split is random, give it a seed"
+        differ = self.contents.digests != other.contents.digests[rows]
+        if differ.any():
+            changed = f"{differ.sum()} of them have other targets, such as {names[differ].tolist()[0]!r}"
+            return f"{changed}. The split, the labels, the vocab's order or the masks' size has changed"
+        return rows
+
+
+def item_numbers(members: Sequence[Member]) -> Array:
+    "A number for each item of each run in turn, which is the same wherever runs share the item."
+    if len(members) == 1:
+        return np.arange(len(members[0]))
+    of_set: dict[Member, Array] = {}  # by the first run that has just those items
+    known: dict[Any, int] = {}
+    numbers = []
+    for i, member in enumerate(members):
+        found = ((first, member.rows_in(first)) for first in of_set)
+        same = next((of_set[first][rows] for first, rows in found if not isinstance(rows, str)), None)
+        if same is None:  # a fold, or a random split, which may have some of another's items
+            marks = repeat(i) if member.contents.names is None else member.contents.digests.tolist()
+            keys = zip(member.contents.item_names, marks, strict=False)
+            same = of_set[member] = np.array([known.setdefault(key, len(known)) for key in keys])
+        numbers.append(same)
+    return np.concatenate(numbers)
+
+
+Partners = dict[Member, dict[Member, Array]]  # for each run: the other report's runs, and their rows of its items
+
+
+def partners_of(own: Sequence[Member], others: Sequence[Member]) -> Partners:
+    "Those on the same items. But where each run has just one with its fold, its seed and so on, only that one."
+    rows = {run: {other: run.rows_in(other) for other in others} for run in own}
+    found = {run: {other: at for other, at in rows[run].items() if not isinstance(at, str)} for run in own}
+    alone = [run for run in own if not found[run]]
+    alone += [other for other in others if not any(other in partners for partners in found.values())]
+    if alone:
+        why = rows[own[0]][others[0]]
+        if len(own) > 1 or len(others) > 1:
+            side, runs = ("the other", others) if alone[0] in own else ("this one", own)
+            why = f"no run of {side} has the items and targets of {alone[0].name or 'the single report'}. "
+            why += f"It has {alone[0].names[:2].tolist()}, and the first run there {runs[0].names[:2].tolist()}. "
+            why += "Give both the same folds, from the same kind of loader, and the split a seed"
+        raise ValueError(f"compare needs two reports on the same items, but {why}")
+    keys = [key for key in own[0].params if {run.level(key) for run in own} == {run.level(key) for run in others}]
+    values = {run: [run.params.get(key) for key in keys] for run in chain(own, others)}
+    alike = {run: {other: at for other, at in found[run].items() if values[other] == values[run]} for run in own}
+    is_one_each = all(len(partners) == 1 for partners in alike.values())
+    return alike if is_one_each and len(own) == len(set(chain(*alike.values()))) == len(others) else found

@@ -10,18 +10,17 @@ __all__ = ['ItemReport', 'dist_report', 'read_report']
 # %% ../../nbs/api/reports/report.ipynb #3172ce8e
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner, Metric, mk_metric
-from fastcore.basics import chunked
 from fastcore.foundation import L
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -37,106 +36,41 @@ from fastai_distmetrics.ranks.ranks import ranks_of
 from fastai_distmetrics.recording.run_fits import recording_report
 from fastai_distmetrics.recording.run_record import report_file
 from fastai_distmetrics.recording.runs import param_columns, runs_with_report
-from fastai_distmetrics.reports.assemble import Assembly, Contents
-from fastai_distmetrics.reports.definition import difference_note
-from fastai_distmetrics.reports.file import as_stored, read_contents, write_contents
-from fastai_distmetrics.reports.labels import (
-    POSITION,
-    ROW,
-    ItemTable,
-    Origin,
-    cluster_numbers,
-    groups_of,
-    item_names,
-    keys_in,
-    labels_of,
-)
-from fastai_distmetrics.reports.means import Means
-from fastai_distmetrics.reports.resampling import NOT_FINITE, Bootstrap, Estimate, Units, no_interval
-from fastai_distmetrics.reports.statistic import Statistic, copy_without
-from fastai_distmetrics.reports.study import (
-    Comparison,
-    Member,
-    Part,
-    Score,
-    drawn_apart,
-    item_numbers,
-    mean_of,
-    partners_of,
-    scores_of,
-)
+from fastai_distmetrics.reports import labels
+from fastai_distmetrics.reports.collect import Assembly
+from fastai_distmetrics.reports.file import Contents, as_stored, read_contents, write_contents
+from fastai_distmetrics.reports.labels import POSITION, ROW, ItemTable, Member, Origin
+from fastai_distmetrics.reports.resampling import Bootstrap, Group, Statistics
 
 Labels = str | Callable[[Any], Any] | Sequence[Any] | pd.Series | pd.DataFrame | Array | None
 _MANY_GROUPS = 20
 Metrics: TypeAlias = Metric | Callable[..., Any] | Sequence[Metric | Callable[..., Any]] | None
 
 # %% ../../nbs/api/reports/report.ipynb #f89b2c97
-class _Group(NamedTuple):
-    labels: tuple[Any, ...]  # one for each key of `by`
-    parts: list[Part]
-    n_items: int
-    units: Units
-    only_class: tuple[str, ...]  # a note, or none
-
-
-def _with_metric(statistic: Statistic, metric: Metric | None) -> Statistic:
-    "A statistic from a file may lack its metric. Take this one, if it gives the saved value."
-    if statistic.calls_metric and statistic.metric is None and metric is not None:
-        with suppress(Exception):
-            return replace(statistic, metric=copy_without(metric)).matching(statistic.value) or statistic
-    return statistic
-
-
-def _cells(
-    estimate: Estimate, scores: Sequence[Score], group: _Group, bootstrap: Bootstrap, *sides: list[Part]
-) -> dict[str, Any]:
-    "The last columns of a summary or a comparison."
-    reason = next((score.why_no_interval for score in scores if score.why_no_interval), "")
-    interval = no_interval(reason) if reason else bootstrap.interval(estimate, group.units)
-    statistics = [score.statistic for score in scores]
-    first, *definitions = (statistic.settings.get("definition", {}) for statistic in statistics)
-    notes = list(dict.fromkeys(note for other in definitions for note in difference_note(first, other)))
-    if group.only_class and not reason and not any(isinstance(statistic, Means) for statistic in statistics):
-        notes += [*(() if interval is NOT_FINITE else interval.notes), *group.only_class]
-    else:
-        notes += interval.notes
-    if any(statistic.depends_on_batches for statistic in statistics):
-        notes.append("depends on which items share a batch")
-    cells: dict[str, Any] = {"low": interval.low, "high": interval.high, "n": group.n_items}
-    if any(part.member.name for parts in sides for part in parts):
-        cells["runs"] = len(group.parts)
-        n_runs = [len({part.member for part in parts}) for parts in sides]
-        if n_runs[0] != n_runs[-1]:
-            notes.append(f"the other has {n_runs[-1]} run(s)")
-        if 1 in n_runs:
-            notes.append("a single run says nothing of the luck of its training")
-    return cells | {"note": "; ".join(notes)}
-
-
 def _items_of(members: Sequence[Member]) -> pd.DataFrame:
-    "Those of a pooled report."
-    tables = [
-        {"item": item_names(run.contents), POSITION: run.contents.positions} | run.contents.table for run in members
-    ]
-    items = pd.concat(map(pd.DataFrame, tables), ignore_index=True)
-    labels = {"run": pd.Series(pd.Categorical(names := [run.name for run in members], names))}
+    "A pooled report's has each run's name, params and positions as columns."
+    runs = [member.contents for member in members]
+    if not members[0].name:
+        return pd.DataFrame({"item": runs[0].item_names} | runs[0].table, pd.Index(runs[0].positions, name=POSITION))
+    tables = [pd.DataFrame({"item": run.item_names, POSITION: run.positions} | run.table) for run in runs]
+    items = pd.concat(tables, ignore_index=True)
+    of_runs = {"run": pd.Series(pd.Categorical(names := [run.name for run in members], names))}
     keys = list(dict.fromkeys(key for run in members for key in run.params))
-    for key, column in param_columns(keys, {*map(str, items), *labels}).items():
-        labels[column] = pd.Series([run.params.get(key) for run in members])
-    of_items = pd.DataFrame(labels).iloc[np.repeat(np.arange(len(members)), [len(run) for run in members])]
+    for key, column in param_columns(keys, {*map(str, items), *of_runs}).items():
+        of_runs[column] = pd.Series([run.params.get(key) for run in members])
+    of_items = pd.DataFrame(of_runs).iloc[np.repeat(np.arange(len(members)), [len(run) for run in members])]
     items = items.rename(columns={"run": "run_2"})  # a column that the user has added
     return pd.concat([of_items.reset_index(drop=True), items], axis=1).rename_axis(ROW)
 
 
-def _table(rows: list[tuple[tuple[Any, ...], str, dict[str, Any]]], keys: list[Any]) -> pd.DataFrame:
-    "From each row's group, metric and cells, and the keys of `by`."
-    groups, metrics, cells = map(list, zip(*rows, strict=True))
+def _index(groups: list[tuple[Any, ...]], metrics: list[str], keys: list[Any]) -> "pd.Index[Any]":
+    "Of a table with a row for each group and metric. A group has a label for each of the `keys` of `by`."
     if not keys:
-        return pd.DataFrame(cells, pd.Index(metrics, name="metric"))
+        return pd.Index(metrics, name="metric")
     titles = [key if isinstance(key, str) else getattr(key, "name", None) for key in keys]
     names = unique([title if isinstance(title, str) else "group" for title in titles], taken=["metric"])
-    levels = [pd.Series(list(level)) for level in zip(*groups, strict=True)]
-    return pd.DataFrame(cells, pd.MultiIndex.from_arrays([*levels, metrics], names=[*names, "metric"]))
+    levels = [pd.Series(list(level)).repeat(len(metrics)) for level in zip(*groups, strict=True)]
+    return pd.MultiIndex.from_arrays([*levels, metrics * len(groups)], names=[*names, "metric"])
 
 
 def _draw(ax: Axes, rows: pd.DataFrame) -> None:
@@ -160,15 +94,10 @@ class ItemReport:
     """
 
     def __init__(self, members: Sequence[Member]) -> None:
-        if members[0].name:
-            items = _items_of(members)
-        else:
-            contents = members[0].contents
-            table = {"item": item_names(contents)} | contents.table
-            items = pd.DataFrame(table, pd.Index(contents.positions, name=POSITION))
+        items = _items_of(members)
         self._members = [replace(run, contents=run.contents._replace(table={})) for run in members]
         self._metrics = list(dict.fromkeys(name for run in members for name in run.contents.statistics))
-        self._numbers = item_numbers(self._members)
+        self._numbers = labels.item_numbers(self._members)
         self._origin = Origin([run.contents._replace(statistics={}) for run in self._members], items.index.copy())
         self.items: pd.DataFrame = ItemTable(items).infer_objects()
         self.items._origin = self._origin
@@ -185,9 +114,9 @@ class ItemReport:
     ) -> None:
         "Add columns to `items`, with each value at its own item. They are saved with the report."
         items = self._items_in_order()
-        found = {name: labels_of(given, name, self._origin, items) for name, given in columns.items()}
-        for name, labels in found.items():
-            self.items[name] = labels.set_axis(items.index)
+        found = {name: labels.labels_of(given, name, self._origin, items) for name, given in columns.items()}
+        for name, column in found.items():
+            self.items[name] = column.set_axis(items.index)
 
     def worst(
         self,
@@ -226,15 +155,8 @@ class ItemReport:
         seed: int = 0,  # Of the resamples
     ) -> pd.DataFrame:
         "For each metric, or each group and metric: `value`, the interval from `low` to `high`, `n` items, a `note`."
-        bootstrap, rows = Bootstrap(level, n_resamples, seed), []
-        for group in self._groups(by, clusters):
-            wanted = [(part, part.member.statistic(name)) for name in self._metrics for part in group.parts]
-            found = chunked(scores_of(wanted, group.units, bootstrap), len(group.parts))
-            for name, scores in zip(self._metrics, found, strict=True):
-                mean = mean_of(group.parts, scores, bootstrap)
-                cells = {"value": mean.value} | _cells(mean, scores, group, bootstrap, group.parts)
-                rows.append((group.labels, name, cells))
-        return _table(rows, self._keys(by))
+        bootstrap = Bootstrap(level, n_resamples, seed)
+        return self._table(by, clusters, bootstrap, lambda group: group.summary(self._statistics()))
 
     def compare(
         self,
@@ -249,28 +171,13 @@ class ItemReport:
         if not isinstance(other, ItemReport):
             fix = "Pass dist_report(learn)" if isinstance(other, Learner) else "Read a file with read_report(path)"
             raise TypeError(f"compare takes a report, not a {type(other).__name__}. {fix}")
-        bootstrap, rows = Bootstrap(level, n_resamples, seed), []
-        partners = partners_of(self._members, other._members)
-        statistics = {  # ours may have the code that their files lack
-            (run, name): _with_metric(run.statistic(name), self._members[0].statistic(name).metric)
-            for run in other._members
-            for name in self._metrics
-        }
-        statistics |= {(run, name): run.statistic(name) for run in self._members for name in self._metrics}
-        for group in self._groups(by, clusters):
-            both = Comparison.of(group.parts, partners)
-            parts = both.own + both.theirs
-            wanted = [(part, statistics[part.member, name]) for name in self._metrics for part in parts]
-            found = chunked(scores_of(wanted, group.units, bootstrap), len(parts))
-            for name, scores in zip(self._metrics, found, strict=True):
-                own, theirs = scores[: len(both.own)], scores[len(both.own) :]
-                difference = both.difference(own, theirs, bootstrap)
-                first, second = (np.array([score.values[0] for score in side]) for side in (own, theirs))
-                cells = {"value": first.mean(), "other": both.other(second), "difference": difference.value}
-                rows.append(
-                    (group.labels, name, cells | _cells(difference, scores, group, bootstrap, both.own, both.theirs))
-                )
-        return _table(rows, self._keys(by))
+        bootstrap, own = Bootstrap(level, n_resamples, seed), self._statistics()
+        partners = labels.partners_of(self._members, other._members)
+        metrics = {
+            name: self._members[0].statistic(name).metric for name in self._metrics
+        }  # their files may lack these
+        theirs = {run: [run.statistic(name).with_metric(metrics[name]) for name in metrics] for run in other._members}
+        return self._table(by, clusters, bootstrap, lambda group: group.comparison(theirs | own, partners))
 
     def plot(
         self,
@@ -315,41 +222,29 @@ class ItemReport:
             raise ValueError("The rows or the index of report.items have been changed. Filter a copy, or use by=")
         return self.items.loc[self._origin.whole]
 
-    def _keys(self, given: Labels) -> list[Any]:
-        return [] if given is None else keys_in(given, self.items)
+    def _statistics(self) -> Statistics:
+        return {run: [run.statistic(name) for name in self._metrics] for run in self._members}
 
-    def _groups(self, by: Labels, clusters: Labels) -> Iterator[_Group]:
+    def _table(
+        self, by: Labels, clusters: Labels, bootstrap: Bootstrap, rows_of: Callable[[Group], Iterable[dict[str, Any]]]
+    ) -> pd.DataFrame:
         items = self._items_in_order()
-
-        def columns(given: Labels, argument: str) -> list["pd.Series[Any]"]:
-            return [labels_of(key, argument, self._origin, items) for key in self._keys(given)]
-
-        groups = [((), np.arange(len(items)))] if by is None else groups_of(columns(by, "by"))
+        keys, cluster_keys = ([] if given is None else labels.keys_in(given, items) for given in (by, clusters))
+        groups = labels.groups_of([labels.labels_of(key, "by", self._origin, items) for key in keys], len(items))
         if len(groups) > max(_MANY_GROUPS, len(items) / 2):
-            warnings.warn(
-                f"by= makes {len(groups)} groups of {len(items)} items. If it is a measurement, bin it with pd.cut.",
-                stacklevel=3,
-            )
-        codes = None if clusters is None else cluster_numbers(columns(clusters, "clusters"))
+            advice = "If it is a measurement, bin it with pd.cut."
+            warnings.warn(f"by= makes {len(groups)} groups of {len(items)} items. {advice}", stacklevel=3)
+        columns = [labels.labels_of(key, "clusters", self._origin, items) for key in cluster_keys]
+        codes = labels.cluster_numbers(columns) if columns else None
         has_classes = "target" in items and ("confidence" in items or items.target.dtype != float)
-        starts = np.cumsum([0, *map(len, self._members)])
-        for label, rows in groups:
-            units, note = Units.of(self._numbers[rows], None if codes is None else codes[rows]), []
-            cuts = rows.searchsorted(starts)
-            spans = {i: slice(*cuts[i : i + 2]) for i in np.flatnonzero(np.diff(cuts))}  # of the runs that are in it
-            drawn = drawn_apart([units.of_item[span] for span in spans.values()])
-            parts = [
-                Part(self._members[i], rows[spans[i]] - starts[i], own) for i, own in zip(spans, drawn, strict=True)
-            ]
+        table: list[dict[str, Any]] = []
+        for _, rows in groups:
+            group = Group(self._members, rows, self._numbers[rows], None if codes is None else codes[rows], bootstrap)
             if has_classes:
-                classes = items.target.iloc[rows].reset_index(drop=True)
-                of_runs = [classes.iloc[span].dropna() for span in spans.values()]
-                if self._origin.runs[0].is_multi_label:
-                    of_runs = [each.str.split(";").explode() for each in of_runs]
-                elif classes.nunique() == 1:  # AUC then has no value, and a macro average counts the others as 0
-                    note = [f"these items have only the class {classes.dropna().iloc[0]}"]
-                units = max(map(units.with_classes, of_runs), key=lambda each: each.n_lone_classes)
-            yield _Group(label, parts, len(pd.unique(self._numbers[rows])), units, tuple(note))
+                group.note_classes(items.target.iloc[rows], self._origin.runs[0].is_multi_label)
+            with np.errstate(invalid="ignore"):  # a metric may be infinite
+                table += rows_of(group)
+        return pd.DataFrame(table, _index([label for label, _ in groups], self._metrics, keys))
 
 # %% ../../nbs/api/reports/report.ipynb #72d70e3d
 def dist_report(
@@ -370,14 +265,13 @@ def dist_report(
     with ExitStack() as stack:
         stack.enter_context(evaluation(learn))
         if metrics is not None:
-            stack.enter_context(patched(learn, _metrics=_as_metrics(metrics)))
+            stack.enter_context(patched(learn, _metrics=L(metrics).map(mk_metric)))
         recorders = [learn.recorder.loss] if hasattr(learn, "recorder") else []
         stack.callback(Snapshot([*recorders, *learn.metrics]).restore)
         contents = Assembly(learn, learn.dls[1] if dl is None else dl, max_mib).contents()
         report = ItemReport([Member(contents)])
         if name is not None:
-            values = {metric: float(statistic.value) for metric, statistic in contents.statistics.items()}
-            ranks_of(learn).together("saving the report", lambda: _save(learn, name, report, values))
+            ranks_of(learn).together("saving the report", lambda: _save(learn, name, report, contents))
         return report
 
 
@@ -388,14 +282,10 @@ def _report_name(argument: str, given: object) -> str:
     return name
 
 
-def _save(learn: Learner, name: str, report: ItemReport, values: dict[str, float]) -> None:
+def _save(learn: Learner, name: str, report: ItemReport, contents: Contents) -> None:
     if writes_files(learn):
-        with recording_report(learn, name, values):
+        with recording_report(learn, name, {key: float(each.value) for key, each in contents.statistics.items()}):
             report.save(report_file(Path(learn.path), name))
-
-
-def _as_metrics(metrics: Metrics) -> L:
-    return L(metrics).map(mk_metric)
 
 # %% ../../nbs/api/reports/report.ipynb #c64ecb19
 def read_report(
@@ -405,7 +295,7 @@ def read_report(
     name: str = "valid",  # Which report of each run: its `save_as`
 ) -> ItemReport:
     "The saved report, or one that pools those of several runs. Reading unpickles nothing."
-    given, name = _as_metrics(metrics), _report_name("name", name)
+    given, name = L(metrics).map(mk_metric), _report_name("name", name)
     if isinstance(path, pd.Series):  # one row
         path = path.to_frame().T
     source = path if isinstance(path, pd.DataFrame) else Path(path)
@@ -414,9 +304,8 @@ def read_report(
             raise arguments.ArgumentError(f"name={name!r} chooses among a run's reports, but {source} is one file")
         return ItemReport([Member(_read(source, given))])
     runs = runs_with_report(source, name)
-    return ItemReport(
-        [Member(_read(report_file(run.folder, name), given), run.folder.name, run.params) for run in runs]
-    )
+    members = [Member(_read(report_file(run.folder, name), given), run.folder.name, run.params) for run in runs]
+    return ItemReport(members)
 
 
 def _read(path: Path, given: L) -> Contents:
@@ -426,7 +315,7 @@ def _read(path: Path, given: L) -> Contents:
         if name not in statistics and not any(row.startswith(f"{name}[") for row in statistics):
             raise ValueError(f"{path} has no metric named {name!r}, only {list(statistics)}")
         if name in statistics:
-            statistics[name] = _with_metric(statistics[name], metric)
+            statistics[name] = statistics[name].with_metric(metric)
             if statistics[name].calls_metric and statistics[name].metric is None:
                 raise ValueError(f"This {name!r} does not give the value {statistics[name].value:.6g} saved in {path}")
     return contents

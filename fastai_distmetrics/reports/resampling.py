@@ -1,4 +1,4 @@
-"""Draw weights, and turn the values into an interval
+"""Draw weights, take the mean over the runs, and turn the values into bounds
 
 A resample draws as many items or clusters as there are, with replacement, and is kept only as the number of times that each item was drawn. Resamples are made a few at a time, so memory does not grow with their number. The rule: an interval holds the truth at least nine times in ten, or the bounds are NaN and a note says why."""
 
@@ -9,6 +9,7 @@ __all__ = []
 
 # %% ../../nbs/api/reports/resampling.ipynb #6e0d04ff
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -18,62 +19,95 @@ import numpy as np
 import pandas as pd
 from fastai.torch_core import rank_distrib
 from fastprogress.fastprogress import progress_bar
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 from scipy.special import stdtrit
 
 from fastai_distmetrics.metrics.inputs import Array
-from fastai_distmetrics.reports.replayed import Replayed
-from fastai_distmetrics.reports.statistic import Statistic, quietly
+from fastai_distmetrics.reports.file import difference_note, is_mean_over_classes
+from fastai_distmetrics.reports.labels import Member, Partners, Series
+from fastai_distmetrics.reports.statistic import Means, Replayed, Statistic, quietly
 
-# %% ../../nbs/api/reports/resampling.ipynb #d9755d56
+Statistics = dict[Member, list[Statistic]]  # each run's, for the same metrics
 _FEWEST = 5  # items or clusters, below which there is no interval
 _MOST_UNDEFINED = 0.1  # the share of resamples without a value, above which there is no interval
 _MOST_RESAMPLES = 10**6
-N_PARTS = 100  # into which the jackknife deals the items or clusters
+_N_SHARES = 100  # into which the jackknife deals the items or clusters
 _SLOW = 1.5e9  # metrics times items times resamples, from which there is a progress bar
+_NOT_FINITE = "it has no finite value on these items"
 
 # %% ../../nbs/api/reports/resampling.ipynb #bf78f671
-class Units(NamedTuple):
-    "What a resample draws."
+class Part(NamedTuple):
+    "A run's items in one group."
 
-    of_item: Array  # each item's unit, numbered from 0
-    n: int
-    word: str  # "items" or "clusters"
-    n_effective: float  # the number of equally large ones that would say as much
-    n_unlabelled: int = 0  # items that have no cluster
-    n_lone_classes: int = 0  # that only one unit has, if there are many such
-
-    @classmethod
-    def of(cls, items: Array, clusters: Array | None) -> "Units":
-        "`items` has the same number wherever runs share one. An item whose cluster is -1 is drawn by itself."
-        labels = items if clusters is None else np.where(clusters < 0, -1 - items, clusters)
-        codes, distinct = pd.factorize(labels)  # in the items' order, so that the clusters' names do not matter
-        n_effective = len(items) ** 2 / float((np.bincount(codes) ** 2).sum())
-        word = "items" if clusters is None else "clusters"
-        return cls(codes, len(distinct), word, n_effective, int((distinct < 0).sum()))
-
-    def with_classes(self, classes: "pd.Series[Any]") -> "Units":
-        "`classes` has those of each item, under the item's number. Resamples cannot show the bias that lone ones give."
-        n_units = pd.Series(self.of_item[classes.index]).groupby(classes.to_numpy(), sort=False).nunique()
-        n_lone = int((n_units == 1).sum())
-        return self._replace(n_lone_classes=n_lone * (n_lone > max(1, min(len(n_units) / 8, 2 * len(n_units) ** 0.5))))
-
-    @property
-    def why_too_few(self) -> str:
-        if self.n < _FEWEST:
-            return f"fewer than {_FEWEST} {self.word}"
-        if round(self.n_effective) < _FEWEST:
-            return f"the {self.n} clusters are so unequal that they count as {self.n_effective:.0f}"
-        return ""
+    member: Member
+    rows: Array  # in its report
+    units: Array  # each item's, numbered within the fold
+    n_units: int  # of the fold
+    fold: int  # each has its own random numbers
 
 
-class Drawn(NamedTuple):
-    "The units of one run's items, among those that are drawn together: its fold's, or all."
+def _folds(units: Sequence[Array]) -> list[tuple[Array, int, int]]:
+    "The rest of each run's `Part`. Runs that share no unit, even by way of others, are folds, each drawn by itself."
+    if len(units) == 1:
+        return [(units[0], int(units[0].max()) + 1, 0)]
+    runs = np.repeat(np.arange(len(units)), [len(each) for each in units])
+    has = sparse.csr_array((np.ones(len(runs)), (runs, np.concatenate(units))))
+    folds = connected_components(has @ has.T)[1].tolist()
+    of_fold = {fold: np.flatnonzero(has[np.equal(folds, fold)].sum(0)) for fold in set(folds)}
+    return [(of_fold[fold].searchsorted(own), len(of_fold[fold]), fold) for own, fold in zip(units, folds, strict=True)]
 
-    of_item: Array
-    n: int
-    fold: int = 0  # each has its own random numbers
 
+@dataclass(frozen=True)
+class Bootstrap:
+    "The arguments of one summary."
 
+    level: float
+    n_resamples: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.level, Real) and 0 < self.level < 1):
+            raise ValueError(f"level is a share between 0 and 1, such as 0.95, not {self.level!r}")
+        fewest = math.ceil(round(2 / (1 - self.level), 6)) - 1
+        if not (isinstance(self.n_resamples, Integral) and fewest <= self.n_resamples <= _MOST_RESAMPLES):
+            raise ValueError(
+                f"With level={self.level}, n_resamples must be a whole number of at least {fewest} and at most "
+                f"{_MOST_RESAMPLES:,}, not {self.n_resamples!r}"
+            )
+        if not (isinstance(self.seed, Integral) and self.seed >= 0):
+            raise ValueError(f"seed must be a whole number, at least 0, not {self.seed!r}")
+
+    def resample(self, statistics: Sequence[Statistic], part: Part) -> Array:
+        "For each statistic, its value in each resample, and then without each share. All get the same weights."
+        n_rows = self.n_resamples + min(part.n_units, _N_SHARES)
+        values = np.full((len(statistics), n_rows), math.nan)
+        at_once = min(50, max(1, 2**16 // len(part.units)))  # as many as stay in the cache
+        starts = range(0, n_rows, at_once)
+        is_slow = any(isinstance(statistic, Replayed) for statistic in statistics)
+        is_slow |= len(statistics) * len(part.units) * n_rows > _SLOW
+        shown = progress_bar(starts, leave=False) if is_slow and rank_distrib() == 0 else starts
+        counts, are_items = self._counts(part), np.array_equal(part.units, np.arange(part.n_units))
+        block = np.empty((at_once, part.n_units))  # fresh pages would cost as much as the sums
+        with quietly():
+            for start in shown:
+                weights = block[: n_rows - start]
+                for row in weights:
+                    row[:] = next(counts)
+                weights = weights if are_items else weights.take(part.units, 1)
+                for row, statistic in zip(values, statistics, strict=True):
+                    row[start : start + at_once] = statistic.resampled(weights)
+        return values
+
+    def _counts(self, part: Part) -> Iterator[Array]:
+        "How often each unit counts: in each resample, and then without each share of the units."
+        generator, n = np.random.default_rng([self.seed, part.fold]), part.n_units
+        for _ in range(self.n_resamples):
+            yield np.bincount(generator.integers(n, size=n), minlength=n)
+        shares = generator.permutation(n) % _N_SHARES
+        yield from (shares != share for share in range(_N_SHARES))
+
+# %% ../../nbs/api/reports/resampling.ipynb #ebed74b3
 class Spread(NamedTuple):
     "A part of a value's variance."
 
@@ -86,26 +120,12 @@ class Estimate(NamedTuple):
 
     value: float
     resampled: Array
-    left_out: Array  # the value without each part of the items in turn
-    is_score: bool = False  # higher is better, so that it may end at 1
-    is_mean_over_classes: bool = False
-    is_difference: bool = False
-    of_runs: tuple[Spread, ...] = ()  # what the training adds, in a mean over runs
+    left_out: Array  # the value without each share of the units in turn
+    of_runs: list[Spread]  # what the training adds, in a mean over runs
+    is_score: bool  # higher is better, so that it may end at 1
+    is_difference: bool
 
 
-class Interval(NamedTuple):
-    low: float = math.nan
-    high: float = math.nan
-    notes: tuple[str, ...] = ()
-
-
-def no_interval(reason: str) -> Interval:
-    return Interval(notes=(f"no interval: {reason}",))
-
-
-NOT_FINITE = no_interval("it has no finite value on these items")
-
-# %% ../../nbs/api/reports/resampling.ipynb #ebed74b3
 def _shape(estimate: Estimate) -> tuple[float, float]:
     "The skew of the value, and the squared relative error of its variance."
     left_out = estimate.left_out
@@ -118,8 +138,9 @@ def _shape(estimate: Estimate) -> tuple[float, float]:
     return skew, max(0.0, float((influences**4).sum()) - 1 / len(moving) - skew**2)
 
 
-def _bounds(estimate: Estimate, resampled: Array, n: float, level: float) -> tuple[float, float]:
+def _bounds(estimate: Estimate, n: float, level: float) -> tuple[float, float]:
     "At a distance `d` from the value, the variance is taken to be `variance + slope * d - bend * d**2`."
+    resampled = estimate.resampled[np.isfinite(estimate.resampled)]
     value, variance = estimate.value, float(resampled.var()) * n / (n - 1)
     skew, unexplained = _shape(estimate)
     parts = [Spread(variance, max(2, min(n - 1, 1 / max(unexplained, 1e-9)))), *estimate.of_runs]
@@ -143,72 +164,164 @@ def _bounds(estimate: Estimate, resampled: Array, n: float, level: float) -> tup
     high = value + distance(max(slopes), 1) - 2 * min(bias, 0)
     return max(low, 0) if has_floor else low, min(high, 1) if has_ceiling else high
 
-# %% ../../nbs/api/reports/resampling.ipynb #5c47b689
-@dataclass(frozen=True)
-class Bootstrap:
-    "The arguments of one summary."
 
-    level: float
-    n_resamples: int
-    seed: int
+def _why_no_bounds(estimate: Estimate) -> str:
+    value, defined = estimate.value, estimate.resampled[np.isfinite(estimate.resampled)]
+    of_runs = sum(part.variance for part in estimate.of_runs)
+    if len(defined) < (1 - _MOST_UNDEFINED) * len(estimate.resampled):
+        return f"{1 - len(defined) / len(estimate.resampled):.0%} of the resamples have no value"
+    if estimate.is_difference and not defined.any() and not of_runs:
+        return "the two score the same on every resample"
+    is_at_end = value == 0 <= defined.min() or (estimate.is_score and value == 1 >= defined.max())
+    if np.ptp(defined) + of_runs**0.5 <= 1e-12 * abs(value) or (is_at_end and not estimate.is_difference):
+        return "these items show no spread, which does not prove that others would not"
+    return ""
 
-    def __post_init__(self) -> None:
-        if not (isinstance(self.level, Real) and 0 < self.level < 1):
-            raise ValueError(f"level is a share between 0 and 1, such as 0.95, not {self.level!r}")
-        fewest = math.ceil(round(2 / (1 - self.level), 6)) - 1
-        if not (isinstance(self.n_resamples, Integral) and fewest <= self.n_resamples <= _MOST_RESAMPLES):
-            raise ValueError(
-                f"With level={self.level}, n_resamples must be a whole number of at least {fewest} and at most "
-                f"{_MOST_RESAMPLES:,}, not {self.n_resamples!r}"
-            )
-        if not (isinstance(self.seed, Integral) and self.seed >= 0):
-            raise ValueError(f"seed must be a whole number, at least 0, not {self.seed!r}")
+# %% ../../nbs/api/reports/resampling.ipynb #4912b2bd
+def _groupings(parts: Sequence[Part]) -> list[tuple[int, ...]]:
+    "Each way gives every part the number of its group."
+    members = [part.member for part in parts]
+    if len(set(members)) < 2:
+        return []
+    params = dict.fromkeys(key for member in members for key in member.params)
+    labels: list[list[Any]] = [[id(member) for member in members], [part.fold for part in parts]]
+    labels += [[member.level(key) for member in members] for key in params]
+    by_run, *ways = (tuple(pd.factorize(pd.Series(each))[0].tolist()) for each in labels)
+    coarse = [way for way in dict.fromkeys(ways) if 1 < len(set(way)) < len(set(by_run))]
+    has_only_two_means = all(len(set(way)) == 2 for way in coarse)  # which are too few to stand for all the runs
+    return [*coarse, by_run] if has_only_two_means else coarse
 
-    def resample(self, statistics: Sequence[Statistic], drawn: Drawn) -> Array:
-        "For each statistic, its `resampled` and then its `left_out` values. All get the same weights."
-        n_rows = self.n_resamples + min(drawn.n, N_PARTS)
-        values = np.full((len(statistics), n_rows), math.nan)
-        at_once = min(50, max(1, 2**16 // len(drawn.of_item)))  # as many as stay in the cache
-        starts = range(0, n_rows, at_once)
-        is_slow = any(isinstance(statistic, Replayed) for statistic in statistics)
-        is_slow |= len(statistics) * len(drawn.of_item) * n_rows > _SLOW
-        shown = progress_bar(starts, leave=False) if is_slow and rank_distrib() == 0 else starts
-        counts, are_items = self._counts(drawn), np.array_equal(drawn.of_item, np.arange(drawn.n))
-        block = np.empty((at_once, drawn.n))  # fresh pages would cost as much as the sums
-        with quietly():
-            for start in shown:
-                weights = block[: n_rows - start]
-                for row in weights:
-                    row[:] = next(counts)
-                weights = weights if are_items else weights.take(drawn.of_item, 1)
-                for row, statistic in zip(values, statistics, strict=True):
-                    row[start : start + at_once] = statistic.resampled(weights)
-        return values
 
-    def _counts(self, drawn: Drawn) -> Iterator[Array]:
-        "How often each unit counts: in each resample, and then without each part."
-        generator, n = np.random.default_rng([self.seed, drawn.fold]), drawn.n
-        for _ in range(self.n_resamples):
-            yield np.bincount(generator.integers(n, size=n), minlength=n)
-        parts = generator.permutation(n) % N_PARTS
-        yield from (parts != part for part in range(N_PARTS))
+def _spreads(groupings: list[tuple[int, ...]], values: Array) -> list[Spread]:
+    "What the training adds to the variance of the mean of `values`, which has one for each part."
+    means = [np.bincount(way, values) / np.bincount(way) for way in groupings] if np.isfinite(values).all() else []
+    return [Spread(float(each.var(ddof=1)) / len(each), len(each) - 1) for each in means]
 
-    def interval(self, estimate: Estimate, units: Units) -> Interval:
-        value, resampled = estimate.value, estimate.resampled
-        if not math.isfinite(value):
-            return NOT_FINITE
-        if units.why_too_few:
-            return no_interval(units.why_too_few)
-        defined = resampled[np.isfinite(resampled)]
-        if len(defined) < (1 - _MOST_UNDEFINED) * len(resampled):
-            return no_interval(f"{1 - len(defined) / len(resampled):.0%} of the resamples have no value")
-        if estimate.is_difference and not defined.any() and not any(part.variance for part in estimate.of_runs):
-            return no_interval("the two score the same on every resample")
-        is_at_end = value == 0 <= defined.min() or (estimate.is_score and value == 1 >= defined.max())
-        spread = np.ptp(defined) + sum(part.variance for part in estimate.of_runs) ** 0.5
-        if spread <= 1e-12 * abs(value) or (is_at_end and not estimate.is_difference):
-            return no_interval("these items show no spread, which does not prove that others would not")
-        if units.n_lone_classes and estimate.is_mean_over_classes:
-            return no_interval(f"{units.n_lone_classes} classes have only one of the {units.word}, which biases it")
-        alone = f"{units.n_unlabelled} item(s) have no cluster, and are taken to be independent"
-        return Interval(*_bounds(estimate, defined, units.n_effective, self.level), (alone,) * bool(units.n_unlabelled))
+
+def _partner_parts(own: list[Part], partners: Partners) -> tuple[list[Part], Array]:
+    "The other report's parts, and whether each of ours is compared with each of those."
+    theirs: dict[Any, Part] = {}
+    keys = defaultdict(set)
+    for i, part in enumerate(own):
+        for other, rows in partners[part.member].items():
+            key = other, hash(np.sort(rows[part.rows]).tobytes())
+            theirs.setdefault(key, part._replace(member=other, rows=rows[part.rows]))
+            keys[i].add(key)
+    return list(theirs.values()), np.array([[key in keys[i] for key in theirs] for i in range(len(own))])
+
+# %% ../../nbs/api/reports/resampling.ipynb #14314693
+class Group:
+    """The items that are scored together, as `rows` among those of all runs in turn.
+
+    `items` has the same number wherever runs share one. An item whose cluster is -1 is drawn by itself.
+    """
+
+    def __init__(
+        self, members: Sequence[Member], rows: Array, items: Array, clusters: Array | None, bootstrap: Bootstrap
+    ) -> None:
+        self.bootstrap, self.n_items = bootstrap, len(pd.unique(items))
+        labels = items if clusters is None else np.where(clusters < 0, -1 - items, clusters)
+        self.units, distinct = pd.factorize(labels)  # in the items' order, so that the clusters' names do not matter
+        self.word, self.n_unlabelled = "items" if clusters is None else "clusters", int((distinct < 0).sum())
+        self.n_effective = len(items) ** 2 / float((np.bincount(self.units) ** 2).sum())  # as many equal units
+        self.why_too_few = f"fewer than {_FEWEST} {self.word}" if len(distinct) < _FEWEST else ""
+        if round(self.n_effective) < _FEWEST <= len(distinct):
+            self.why_too_few = f"the {len(distinct)} clusters are so unequal that they count as {self.n_effective:.0f}"
+        starts = np.cumsum([0, *map(len, members)])
+        cuts = rows.searchsorted(starts)
+        self.spans = {i: slice(*cuts[i : i + 2]) for i in np.flatnonzero(np.diff(cuts)).tolist()}  # by run
+        folds = zip(self.spans.items(), _folds([self.units[span] for span in self.spans.values()]), strict=True)
+        self.parts = [Part(members[i], rows[span] - starts[i], *fold) for (i, span), fold in folds]
+        self.n_lone_classes, self.only_class = 0, ""
+
+    def note_classes(self, targets: Series, is_multi_label: bool) -> None:
+        "Resamples cannot show the bias that comes from many classes that only one unit has."
+        targets = targets.reset_index(drop=True)
+        if not is_multi_label and targets.nunique() == 1:  # a macro average then counts the others as 0
+            self.only_class = f"these items have only the class {targets.dropna().iloc[0]}"
+        for span in self.spans.values():
+            classes = targets.iloc[span].dropna()
+            classes = classes.str.split(";").explode() if is_multi_label else classes
+            n_units = pd.Series(self.units[classes.index]).groupby(classes.to_numpy(), sort=False).nunique()
+            if (n_lone := int((n_units == 1).sum())) > max(1, min(len(n_units) / 8, 2 * len(n_units) ** 0.5)):
+                self.n_lone_classes = max(self.n_lone_classes, n_lone)
+
+    def summary(self, statistics: Statistics) -> Iterator[dict[str, Any]]:
+        "Each metric's row."
+        groupings = _groupings(self.parts)
+        for values, of_parts, reason in self._scored(self.parts, statistics):
+            mean = values.mean(0)
+            cells = self._cells(mean, _spreads(groupings, values[:, 0]), of_parts, reason, [self.parts])
+            yield {"value": float(mean[0])} | cells
+
+    def comparison(self, statistics: Statistics, partners: Partners) -> Iterator[dict[str, Any]]:
+        "Each run is measured against its partners, so that a fold which is hard for both adds no spread."
+        own, (theirs, links) = self.parts, _partner_parts(self.parts, partners)
+        are_pairs = links.sum() == min(links.shape)  # if not, their luck is their own
+        own_groupings, their_groupings = _groupings(own), [] if are_pairs else _groupings(theirs)
+        shares = (links / links.sum(1, keepdims=True)).mean(0)  # a fold weighs as on our side, though it lacks a run
+        weights = None if np.ptp(shares) < 1e-12 else shares
+        for values, of_parts, reason in self._scored(own + theirs, statistics):
+            first, second = np.split(values, [len(own)])
+            gaps = np.ma.array(first[:, :1] - second[:, 0], mask=~links)
+            of_runs = _spreads(own_groupings, gaps.mean(1).filled(np.nan))
+            of_runs += _spreads(their_groupings, gaps.mean(0).filled(np.nan))
+            gap = first.mean(0) - np.average(second, 0, weights)
+            means = {"value": first[:, 0].mean(), "other": np.average(second[:, 0], 0, weights), "difference": gap[0]}
+            yield means | self._cells(gap, of_runs, of_parts, reason, [own, theirs])
+
+    def _scored(self, parts: list[Part], statistics: Statistics) -> Iterator[tuple[Array, Sequence[Statistic], str]]:
+        """For each metric: its values, each part's statistic, and why they can have no interval.
+
+        The values have a row for each part: on its items, then in each resample, and then without each share.
+        """
+        by_metric = list(zip(*(statistics[part.member] for part in parts), strict=True))
+        values = np.empty((len(by_metric), len(parts), 1 + self.bootstrap.n_resamples + _N_SHARES))
+        reasons, together = [""] * len(by_metric), defaultdict(list)  # parts with the same units share their weights
+        for i, j in np.ndindex(values.shape[:2]):
+            part, whole, row = parts[j], by_metric[i][j], values[i, j]
+            taken = None if whole.why_not_resampled else whole.take(part.rows)
+            is_whole = len(part.rows) == len(part.member)
+            row[:] = whole.value if is_whole else math.nan if taken is None else taken.on_all_items()
+            reasons[i] = reasons[i] or (whole.why_not_resampled if taken is None else taken.why_no_value)
+            if taken is not None and not self.why_too_few:
+                together[part.fold, hash(part.units.tobytes())].append((part, taken, row))
+        while together:  # a statistic has caches, which go with it
+            alike, drawn, rows = zip(*together.popitem()[1], strict=True)
+            for row, resampled in zip(rows, self.bootstrap.resample(drawn, alike[0]), strict=True):
+                row[1 : 1 + len(resampled)] = resampled  # a share that has no unit changes nothing
+        return zip(values, by_metric, reasons, strict=True)
+
+    def _cells(
+        self, values: Array, of_runs: list[Spread], of_parts: Sequence[Statistic], reason: str, sides: list[list[Part]]
+    ) -> dict[str, Any]:
+        "The last columns of a row. A comparison has two `sides`."
+        is_difference = len(sides) == 2
+        is_score = bool(of_parts[0].settings.get("higher_is_better")) and not is_difference
+        resampled, left_out = np.split(values[1:], [self.bootstrap.n_resamples])
+        estimate = Estimate(float(values[0]), resampled, left_out, of_runs, is_score, is_difference)
+        first, *definitions = (statistic.settings.get("definition", {}) for statistic in of_parts)
+        only_class = "" if reason or any(isinstance(each, Means) for each in of_parts) else self.only_class
+        if not reason:
+            reason = (self.why_too_few or _why_no_bounds(estimate)) if math.isfinite(estimate.value) else _NOT_FINITE
+        if not reason and self.n_lone_classes and is_mean_over_classes(first):
+            reason = f"{self.n_lone_classes} classes have only one of the {self.word}, which biases it"
+        low, high = (math.nan, math.nan) if reason else _bounds(estimate, self.n_effective, self.bootstrap.level)
+
+        notes = list(dict.fromkeys(difference_note(first, other) for other in definitions))
+        if reason and not (only_class and reason == _NOT_FINITE):
+            notes.append(f"no interval: {reason}")
+        if self.n_unlabelled and not reason:
+            notes.append(f"{self.n_unlabelled} item(s) have no cluster, and are taken to be independent")
+        notes.append(only_class)
+        if any(statistic.depends_on_batches for statistic in of_parts):
+            notes.append("depends on which items share a batch")
+        cells: dict[str, Any] = {"low": low, "high": high, "n": self.n_items}
+        if any(parts[0].member.name for parts in sides):
+            cells["runs"] = len(self.parts)
+            n_runs = [len({part.member for part in parts}) for parts in sides]
+            if n_runs[0] != n_runs[-1]:
+                notes.append(f"the other has {n_runs[-1]} run(s)")
+            if 1 in n_runs:
+                notes.append("a single run says nothing of the luck of its training")
+        return cells | {"note": "; ".join(filter(None, notes))}

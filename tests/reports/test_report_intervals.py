@@ -9,9 +9,9 @@ from reporting import assert_close, classes, no_loss, report_on
 from scipy import stats
 
 from fastai_distmetrics import all as dm
-from fastai_distmetrics.reports.assemble import Contents
+from fastai_distmetrics.reports.file import Contents
+from fastai_distmetrics.reports.labels import Member
 from fastai_distmetrics.reports.report import ItemReport
-from fastai_distmetrics.reports.study import Member
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
