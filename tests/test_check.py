@@ -39,7 +39,7 @@ def checked(faults=()):
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_it_passes_and_says_where_it_ran(size):
-    (status, lines), *others = run_ranks(size, lambda rank: checked())
+    (status, lines), *others = run_ranks(size, lambda rank: checked([("check._TIMEOUT", 1)] if size == 1 else []))
     assert status == 0 and others == [(0, [])] * (size - 1), lines
     assert "torch 2." in lines[0] and f"{size} rank(s), backend" in lines[1]
     first = "skipped" if "backend none" in lines[1] else "ok"
@@ -83,7 +83,7 @@ def test_a_failure_gives_the_largest_difference(wrong, text):
 
 @pytest.mark.slow
 def test_each_line_fails_on_a_planted_fault():
-    (status, lines), (other, _) = run_ranks(2, lambda rank: checked(FAULTS.values()))
+    (status, lines), (other, _) = run_ranks(2, lambda rank: checked([*FAULTS.values(), ("check._TIMEOUT", 0.5)]))
     assert status == other == 1
     for start in FAULTS:
         assert any(line.startswith(f"FAILED  {start}") and "AssertionError" in line for line in lines), lines

@@ -282,7 +282,7 @@ class Group:
             part, whole, row = parts[j], by_metric[i][j], values[i, j]
             taken = None if whole.why_not_resampled else whole.take(part.rows)
             is_whole = len(part.rows) == len(part.member)
-            row[:] = whole.value if is_whole else math.nan if taken is None else taken.on_all_items()
+            row[:] = whole.value if is_whole else (taken.on_all_items() if taken else math.nan)
             reasons[i] = reasons[i] or (whole.why_not_resampled if taken is None else taken.why_no_value)
             if taken is not None and not self.why_too_few:
                 together[part.fold, hash(part.units.tobytes())].append((part, taken, row))

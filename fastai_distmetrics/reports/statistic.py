@@ -43,10 +43,6 @@ class NotPerItem(Exception):
     "A metric's value does not follow from what a reader can keep of each item. The text says why."
 
 
-def _to_detach(value: Any, cpu: bool = True, gather: bool = True) -> Any:
-    return to_detach(value, cpu, gather=False)
-
-
 @dataclass(frozen=True)
 class Batch:
     "Predictions and targets, as nests of plain tensors."
@@ -67,9 +63,9 @@ class Batch:
         return all(isinstance(part, Tensor) and part.shape[:1] == (len(self),) for part in parts)
 
     def as_learner(self, hints: Hints | None = None) -> SimpleNamespace:
-        "All that a metric is shown. One that reads anything else fails, instead of getting another batch's."
+        "All that a metric is shown, `quietly`. One that reads anything else fails, instead of getting another batch's."
         shown = {"pred": self.pred, "yb": self.yb, "y": detuplify(self.yb), "training": False}
-        return SimpleNamespace(**shown, to_detach=_to_detach, hints=hints)
+        return SimpleNamespace(**shown, to_detach=to_detach, hints=hints)
 
 # %% ../../nbs/api/reports/statistic.ipynb #b0392f55
 @contextmanager

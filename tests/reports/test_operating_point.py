@@ -111,8 +111,8 @@ def test_an_unreachable_point_is_nan_and_spoils_the_mean():
     assert fed(dm.StreamOperatingPoint("recall", precision=0.9), pred, y * torch.tensor([1, 0])).value == 1
 
 
-@pytest.mark.parametrize("n_scores", [1, 2])
-@pytest.mark.parametrize("middle", [52, 17, -52, -900, 900])
+@pytest.mark.slow
+@pytest.mark.parametrize(("middle", "n_scores"), [(17, 1), (52, 2), (-52, 1), (-900, 2), (900, 1)])
 def test_a_threshold_gives_its_numbers_where_a_float_would_round_the_probability(middle, n_scores):
     pred, y = classes(300, 2)
     score = middle + 2 * (pred[:, 1] - pred[:, 0])

@@ -109,6 +109,7 @@ def test_what_is_not_a_report_is_refused(tmp_path):
         read_report(rewritten(path, "0.npy", pickled.getvalue()))
 
 
+@pytest.mark.slow
 def test_damage_anywhere_is_named_or_harmless(tmp_path):
     path = tmp_path / "a.report"
     report = report_on(*classes(12), accuracy)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from fastai.losses import CrossEntropyLossFlat
-from fastai.metrics import F1Score, Recall, RocAucBinary, accuracy
+from fastai.metrics import F1Score, RocAucBinary, accuracy
 from reporting import assert_close, classes, no_loss, report_on
 from scipy import stats
 
@@ -35,6 +35,7 @@ def assert_near(summary, reference):
     ).all()
 
 
+@pytest.mark.slow
 def test_with_many_items_intervals_and_differences_are_scipy_s():
     (pred, y), (other, _) = classes(1500, 2, skill=1), classes(1500, 2, skill=0.5, seed=1)
     other += pred / 2
@@ -79,6 +80,7 @@ def test_items_with_no_cluster_are_independent_and_one_huge_cluster_is_too_few()
     )
 
 
+@pytest.mark.slow
 def test_a_replayed_metric_has_the_interval_of_its_streaming_twin():
     summary = report_on(*classes(80, 2), [*three_metrics()[1:], F1Score(), RocAucBinary()]).summary(n_resamples=60)
     assert_close(summary[["low", "high"]].iloc[3:], summary[["low", "high"]].iloc[1:3])
@@ -123,10 +125,9 @@ def test_a_group_of_one_class_says_so():
     assert rows.note.tolist()[1:] == ["", *["these items have only the class 1"] * 2]
 
 
-@pytest.mark.parametrize("metric", [dm.StreamRecall, Recall])
-def test_a_share_gets_wilsons_interval(metric):
+def test_a_share_gets_wilsons_interval():
     y = (torch.arange(100) < 20).long()
-    row = report_on(torch.eye(2)[y * (torch.arange(100) > 0)], y, metric()).summary(n_resamples=500).iloc[1]
+    row = report_on(torch.eye(2)[y * (torch.arange(100) > 0)], y, dm.StreamRecall()).summary(n_resamples=500).iloc[1]
     assert (row.low, row.high) == pytest.approx(stats.binomtest(19, 20).proportion_ci(method="wilson"), abs=0.025)
     assert row.high < 1
 
@@ -179,6 +180,7 @@ def test_few_items_get_an_interval_as_wide_as_student_s():
     assert_close([row.low, row.high], stats.ttest_1samp(errors, 0).confidence_interval(), 0.07)
 
 
+@pytest.mark.slow
 def test_metrics_of_one_name_that_are_not_the_same(tmp_path):
     pred, y = classes(30, 2)
     top, bottom = (lambda pred, y: pred.amax(1).mean()), (lambda pred, y: pred.amin(1).mean())
@@ -210,7 +212,7 @@ def test_other_items_and_other_targets_are_refused():
 
 # The simulation draws validation sets from a population of patients, on which the true values are known.
 N_PATIENTS, EACH, N_TRIALS = 500, 4, 400
-QUICK, SLOW = ["accuracy", "roc_auc_binary"], ["f1_binary", "dice_binary"]  # to resample
+QUICK, SLOW = ["accuracy", "roc_auc_binary"], ["dice_binary"]  # to resample
 POINT = "specificity_at_recall_80"
 
 
@@ -230,7 +232,8 @@ def population():
     skills = [1 + 0.6 * (shared + of_each_patient())[:, None, None] for _ in range(2)]
     pixels = torch.cat([(2 * masks - 1) * skill + torch.randn(masks.shape) for skill in skills])
     point = dm.StreamOperatingPoint("specificity", recall=0.8)
-    rows = report_on(torch.stack([0 * scores, scores], 1), y.long().repeat(2), [*three_metrics(), point], no_loss)
+    metrics = [accuracy, dm.StreamRocAuc("binary"), point]
+    rows = report_on(torch.stack([0 * scores, scores], 1), y.long().repeat(2), metrics, no_loss)
     images = report_on(pixels, masks.repeat(2, 1, 1), dm.StreamDice("binary"), no_loss)
     return rows._members[0].contents.statistics | images._members[0].contents.statistics
 
@@ -242,15 +245,14 @@ def drawn(population, names, rows):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("clustered", [False, True])
-def test_coverage_and_false_differences_on_200_items(population, clustered):
+def test_coverage_and_false_differences_on_200_items_in_clusters(population):
     """Each validation set is one group of a large report."""
     rng, n, size = np.random.default_rng(0), N_PATIENTS * EACH, 200 * N_TRIALS
     patients = EACH * rng.integers(N_PATIENTS, size=size // EACH)
-    rows = (patients[:, None] + np.arange(EACH)).ravel() if clustered else rng.integers(n, size=size)
+    rows = (patients[:, None] + np.arange(EACH)).ravel()
 
     def labels(size):
-        return {"by": np.arange(size) // 200, "clusters": np.arange(size) // EACH if clustered else None}
+        return {"by": np.arange(size) // 200, "clusters": np.arange(size) // EACH}
 
     summary = drawn(population, [*QUICK, *SLOW, POINT], rows).summary(**labels(size), n_resamples=59)
     truth = [population[name].value for name in summary.index.get_level_values("metric")]

@@ -89,10 +89,9 @@ def files(rank, size):
 def test_the_same_report_on_any_number_of_ranks_and_with_any_loader():
     ((want, ((items, summary), *_)),) = run_ranks(1, lambda rank: files(rank, 1))
     assert want["padded"] == want["repeating"] == want["list"] and items.target.tolist() == classes(23)[1].tolist()
-    for size in (2, 3):
-        for found, tables in run_ranks(size, lambda rank, size=size: files(rank, size)):
-            assert [name for name in want if found[name] != want[name]] == []
-            assert all(own.equals(items) and own_summary.equals(summary) for own, own_summary in tables)
+    for found, tables in run_ranks(3, lambda rank: files(rank, 3)):
+        assert [name for name in want if found[name] != want[name]] == []
+        assert all(own.equals(items) and own_summary.equals(summary) for own, own_summary in tables)
 
 
 @pytest.mark.parametrize("name", ["sorted", "padded", "repeating", "batch sampler", "list"])

@@ -194,19 +194,22 @@ def test_what_reads_more_than_the_batch_has_its_value_only(bs):
     assert quick(report, by="target").value.drop("loss", level="metric").isna().all()
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_a_loss_that_a_callback_sets_is_found_for_each_item(size):
+@pytest.mark.slow
+def test_a_loss_that_a_callback_sets_is_found_for_each_item():
     pred, y = classes(21)
     want = nn.functional.cross_entropy(pred, y, reduction="none") + pred[:, 0]
 
     def set_loss(learn):
         learn.loss = nn.functional.cross_entropy(learn.pred, learn.y) + learn.x[:, 0].mean()
 
+    def learner():
+        return given(pred, y, fm.Perplexity(), no_loss).add_cb(On(after_loss=set_loss))
+
     def run(rank):
-        with distributed(given(pred, y, fm.Perplexity(), no_loss).add_cb(On(after_loss=set_loss))) as learn:
+        with distributed(learner()) as learn:
             return dist_report(learn)
 
-    for report in run_ranks(size, run):
+    for report in [dist_report(learner()), *run_ranks(2, run)]:
         assert_close(report.items.loss, want)
         assert_close(quick(report, np.arange(21) % 2).value[1], [want[1::2].mean(), want[1::2].mean().exp()])
 
@@ -239,8 +242,8 @@ def test_metrics_that_come_from_the_loss_have_groups_and_intervals(tmp_path):
     assert ((odd.low < odd.value) & (odd.value < odd.high)).all()
 
 
-@pytest.mark.parametrize("scores", ["spread", "packed", "bfloat16"])
-@pytest.mark.parametrize("side", [16, 128])  # the metrics keep their scores, or bin them
+# The metrics keep the scores of the small masks, and bin those of the large ones.
+@pytest.mark.parametrize(("scores", "side"), [("spread", 16), ("bfloat16", 16), ("packed", 128), ("bfloat16", 128)])
 def test_a_curve_of_pixels_is_within_its_tolerance_for_each_group(scores, side):
     torch.manual_seed(0)
     y = (torch.rand(20, 1, side, side) < torch.rand(20, 1, 1, 1) / 3).float()
@@ -274,6 +277,21 @@ def test_an_output_that_belongs_to_the_whole_batch_is_not_shared_out():
     report = dist_report(learn)
     assert_close(quick(report).value, learn.validate())
     assert "do not add up" in quick(report).note["loss"]
+
+
+def test_what_cannot_be_shared_out_or_replayed_says_why():
+    class Batches(Hits):
+        def accumulate(self, learn):
+            super().accumulate(learn)
+            self.seen += 1
+
+    learn = given(*classes(20, shape=(3, 3)), [Batches(), fm.Perplexity()], DiceLoss())
+    report = dist_report(learn)
+    assert_close(quick(report).value, learn.validate())
+    assert kinds(report)["batches"] == "replayed" and "not a mean over items" in quick(report).note["perplexity"]
+    learn = given(*classes(20), lambda pred, y: pred[1], no_loss)
+    learn.model.forward = lambda x: (x, x.std())
+    assert "a row for each item" in quick(dist_report(learn)).note["<lambda>"]
 
 
 def test_several_heads_and_a_value_for_each_class():

@@ -30,6 +30,7 @@ from fastai_distmetrics.all import (
 def save_run(folder, pred, y, rows=None, **params):
     """A finished run whose model gives `pred`. With `rows`, its items are those of a larger, named set."""
     learn = given(pred, y, [accuracy, StreamF1()], bs=500)
+    learn.dls.train = learn.dls.train.new(learn.dls.train.dataset[:2])
     if rows is not None:
         learn.dls.valid = learn.dls.valid.new(Subset(learn.dls.valid.dataset, rows))
     learn.path = folder
@@ -53,6 +54,7 @@ def study(tmp_path_factory):
     return read_runs(folder / "runs"), reports
 
 
+@pytest.mark.slow
 def test_a_value_is_the_mean_of_scikit_learns_over_the_runs(study):
     runs, _ = study
     report, site = read_report(runs), pd.Series(["a", "b"] * 75)
@@ -68,6 +70,7 @@ def test_a_value_is_the_mean_of_scikit_learns_over_the_runs(study):
     assert_close(quick(report, "run").xs("accuracy", level="metric").value, runs.accuracy)
 
 
+@pytest.mark.slow
 def test_the_other_methods_take_params_and_columns(study):
     runs, reports = study
     report = read_report(runs[runs.skill == 1])
@@ -81,6 +84,7 @@ def test_the_other_methods_take_params_and_columns(study):
         report.save("never.report")
 
 
+@pytest.mark.slow
 def test_seeds_share_the_items_and_folds_do_not(tmp_path):
     pred, y = classes(400)
     for i in range(4):
@@ -97,6 +101,7 @@ def test_seeds_share_the_items_and_folds_do_not(tmp_path):
     assert width(folds, clusters=lambda item: item % 400) == pytest.approx(width(single), rel=0.06)
 
 
+@pytest.mark.slow
 def test_where_the_seed_matters_most_the_intervals_are_students(tmp_path):
     noise, y = classes(4000, skill=0)
     losses = {}
@@ -121,6 +126,7 @@ def test_where_the_seed_matters_most_the_intervals_are_students(tmp_path):
     assert_close(bounds(a.compare(fewer)), welch.confidence_interval(), 0.01)
 
 
+@pytest.mark.slow
 def test_compare_pairs_folds_and_seeds(study):
     runs, reports = study
     weak, strong = (read_report(runs[runs.skill == skill]) for skill in (1, 3))
@@ -133,6 +139,7 @@ def test_compare_pairs_folds_and_seeds(study):
     assert "single run" in of_fold.compare(reports[1, 1, 0], n_resamples=200).note["loss"]
 
 
+@pytest.mark.slow
 def test_a_missing_run_does_not_tilt_a_comparison_and_two_seeds_count(tmp_path):
     for fold, seed in product(range(3), range(2)):
         pred, y = classes(150, skill=fold)
@@ -159,6 +166,7 @@ def scores(folder):
     return read_runs(folder / "runs").filter(regex="_(loss|accuracy)").drop(columns=["train_loss", "valid_loss"])
 
 
+@pytest.mark.slow
 def test_the_table_has_the_scores_of_the_present_model(tmp_path):
     learn = run_in(tmp_path)
     test_dl = classifier(seed=1).dls.valid
@@ -182,6 +190,7 @@ def test_the_table_has_the_scores_of_the_present_model(tmp_path):
         read_report(tmp_path / "runs")
 
 
+@pytest.mark.slow
 def test_a_restart_that_skips_its_fits_shows_only_the_last_models_reports(tmp_path):
     for _ in range(2):
         learn = run_in(tmp_path, DistCheckpoint())
