@@ -39,7 +39,7 @@ def checked(faults=()):
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_it_passes_and_says_where_it_ran(size):
-    (status, lines), *others = run_ranks(size, lambda rank: checked([("check._TIMEOUT", 1)] if size == 1 else []))
+    (status, lines), *others = run_ranks(size, lambda rank: checked([("check._TIMEOUT", 1)]))
     assert status == 0 and others == [(0, [])] * (size - 1), lines
     assert "torch 2." in lines[0] and f"{size} rank(s), backend" in lines[1]
     first = "skipped" if "backend none" in lines[1] else "ok"

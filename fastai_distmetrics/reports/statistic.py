@@ -270,8 +270,9 @@ def _call(func: Any, batch: Batch) -> Tensor:
 
 
 def _call_on_each(func: Any, batch: Batch) -> Tensor:
-    if is_library_code(func):  # a user's function might keep a tensor that is void outside `vmap`
-        with suppress(Exception):  # such as indexing by a mask, which `vmap` cannot do
+    "A user's function might keep a tensor that is void outside `vmap`."
+    if is_library_code(func) and func is not foreground_acc:  # which indexes by a mask, as `vmap` cannot
+        with suppress(Exception):
             values: Tensor = torch.vmap(lambda *item: _call(func, Batch(*item)[None]))(batch.pred, batch.yb)
             return values
     return torch.stack([_call(func, batch[i : i + 1]) for i in range(len(batch))])

@@ -27,9 +27,9 @@ from fastai_distmetrics.all import (
 )
 
 
-def save_run(folder, pred, y, rows=None, **params):
+def save_run(folder, pred, y, rows=None, metrics=accuracy, **params):
     """A finished run whose model gives `pred`. With `rows`, its items are those of a larger, named set."""
-    learn = given(pred, y, [accuracy, StreamF1()], bs=500)
+    learn = given(pred, y, metrics, bs=500)
     learn.dls.train = learn.dls.train.new(learn.dls.train.dataset[:2])
     if rows is not None:
         learn.dls.valid = learn.dls.valid.new(Subset(learn.dls.valid.dataset, rows))
@@ -50,7 +50,8 @@ def study(tmp_path_factory):
     folder, reports = tmp_path_factory.mktemp("study"), {}
     for skill, fold, seed in product([1, 3], range(3), range(2)):
         pred, y = classes(150, skill=skill, seed=10 * skill + seed)
-        reports[skill, fold, seed] = save_run(folder, pred, y, rows_of(fold), skill=skill, fold=fold, seed=seed)
+        params = {"skill": skill, "fold": fold, "seed": seed}
+        reports[skill, fold, seed] = save_run(folder, pred, y, rows_of(fold), [accuracy, StreamF1()], **params)
     return read_runs(folder / "runs"), reports
 
 
@@ -143,7 +144,7 @@ def test_compare_pairs_folds_and_seeds(study):
 def test_a_missing_run_does_not_tilt_a_comparison_and_two_seeds_count(tmp_path):
     for fold, seed in product(range(3), range(2)):
         pred, y = classes(150, skill=fold)
-        single = save_run(tmp_path / "folds", pred, y, rows_of(fold), fold=fold, seed=seed)
+        single = save_run(tmp_path / "folds", pred, y, rows_of(fold), [accuracy, StreamF1()], fold=fold, seed=seed)
         save_run(tmp_path / "seeds", *classes(150, skill=1 + 2 * seed), rows_of(fold), fold=fold, seed=seed)
     runs = read_runs(tmp_path / "folds/runs")
     assert_close(read_report(runs).compare(read_report(runs[1:]), n_resamples=40).difference, [0, 0, 0])
