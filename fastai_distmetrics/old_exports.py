@@ -31,6 +31,8 @@ _GONE = (
     "loop.activity metrics.goal metrics.per_item "
     "control.early_stopping control.lr_find control.reduce_lr control.save_model control.terminate_on_nan "
     "loop.activity metrics.goal metrics.per_item "
+    "reports.assemble reports.definition reports.means reports.ranked reports.replayed reports.sums "
+    "loop.activity metrics.goal metrics.per_item "
 )
 _RENAMED = {
     "_same_task": "same_task",
