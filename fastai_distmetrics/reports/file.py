@@ -33,7 +33,7 @@ from torch import Tensor, nn
 
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.core.patching import get_own, set_own
-from fastai_distmetrics.metrics import calibration, confusion, counts, overlap, regression, table
+from fastai_distmetrics.metrics import counts, curves, regression
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.metrics.stream import StreamMetric
 from fastai_distmetrics.old_exports import upgraded

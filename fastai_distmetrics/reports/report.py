@@ -33,9 +33,8 @@ from fastai_distmetrics.loop.guard import evaluation
 from fastai_distmetrics.metrics.inputs import Array
 from fastai_distmetrics.ranks.one_process import writes_files
 from fastai_distmetrics.ranks.ranks import ranks_of
-from fastai_distmetrics.recording.run_fits import recording_report
-from fastai_distmetrics.recording.run_record import report_file
-from fastai_distmetrics.recording.runs import param_columns, runs_with_report
+from fastai_distmetrics.recording.named_run import param_columns, runs_with_report
+from fastai_distmetrics.recording.run_record import recording_report, report_file
 from fastai_distmetrics.reports import labels
 from fastai_distmetrics.reports.collect import Assembly
 from fastai_distmetrics.reports.file import Contents, as_stored, read_contents, write_contents

@@ -27,13 +27,22 @@ from fastai_distmetrics.core.nested import leaves, map_leaves
 from fastai_distmetrics.core.source_lines import is_users_class
 from fastai_distmetrics.gathering.merge import MergeableMetric, merge_plan
 from fastai_distmetrics.metrics.areas import Curve, Goal, Steps
-from fastai_distmetrics.metrics.bins import Points, as_array
+from fastai_distmetrics.metrics.bins import Points
 from fastai_distmetrics.metrics.counts import CountMetric
+from fastai_distmetrics.metrics.curve_state import ExactScores, RowSoftmax
 from fastai_distmetrics.metrics.curves import CurveMetric
-from fastai_distmetrics.metrics.inputs import Array, Hints, Task, TaskKind, blocks, ratio, relabelled, valid_labels
-from fastai_distmetrics.metrics.kept import ExactScores
+from fastai_distmetrics.metrics.inputs import (
+    Array,
+    Hints,
+    Task,
+    TaskKind,
+    as_array,
+    blocks,
+    ratio,
+    relabelled,
+    valid_labels,
+)
 from fastai_distmetrics.metrics.regression import RegressionMetric, StreamRMSE
-from fastai_distmetrics.metrics.scale import RowSoftmax
 from fastai_distmetrics.metrics.states import COUNT, MEANS, PRODUCTS, Pairs, State, moments_of
 from fastai_distmetrics.metrics.stream import StreamMetric
 from fastai_distmetrics.reports.statistic import Batch, NotPerItem, Statistic, as_number, quietly
