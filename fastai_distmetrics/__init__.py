@@ -1,8 +1,4 @@
-"""fastai callbacks for exact metrics, shared decisions and lossless histories on any number of ranks
-
-Modules:
-
-- `fastai_distmetrics.gathering.gather`: Every metric, on every rank, as one process would give it"""
+"""fastai callbacks for exact metrics, shared decisions and lossless histories on any number of ranks"""
 
 __version__ = "0.4.0.dev0"
 

@@ -27,11 +27,9 @@ from .control.stop import DistStop
 from .control.terminate_on_nan import DistTerminateOnNaN
 from .control.tracker import Tracker
 from .gathering.cache import CacheValidation
-from .gathering.evaluate import dist_evaluate
-from .gathering.gather import GatherMetrics
-from .gathering.merge import MergeableMetric
+from .gathering.gather import GatherMetrics, dist_evaluate
+from .gathering.merge import MergeableMetric, TorchMetric
 from .gathering.metric_columns import metric_columns
-from .gathering.torch_metric import TorchMetric
 from .launch.launch import dist_launch
 from .loop.callback import LoopCallback
 from .metrics.calibration import StreamBrier, StreamECE

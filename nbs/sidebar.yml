@@ -35,8 +35,6 @@ website:
             contents:
               - api/gathering/gather.ipynb
               - api/gathering/merge.ipynb
-              - api/gathering/torch_metric.ipynb
-              - api/gathering/evaluate.ipynb
               - api/gathering/metric_columns.ipynb
               - api/gathering/cache.ipynb
           - section: Metrics

@@ -31,23 +31,20 @@ class ArgumentError(ValueError, TypeError):
 
 
 def _as_python(value: object) -> object:
-    "The number in a NumPy scalar, or in an array or tensor with no axes."
-    if isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0:
-        return value.item()
-    return value
+    return value.item() if isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0 else value
 
 # %% ../../nbs/api/core/arguments.ipynb #fa1242e8
 def number(
-    name: str,  # The argument's
+    name: str,
     value: object,
     *,
     at_least: float = -math.inf,
     at_most: float = math.inf,
-    above: float | None = None,  # A bound that the value may not equal
-    is_finite: bool = False,  # Refuse infinity
-    unit: str = "",  # Such as "seconds"
+    above: float | None = None,
+    is_finite: bool = False,
+    unit: str = "",
 ) -> float:
-    "A real number within the bounds. An `int` stays one."
+    "A real number within the bounds, of which it may not equal `above`. An `int` stays one."
     plain = _as_python(value)
     if isinstance(plain, Real):
         as_float = float(plain)
@@ -55,14 +52,9 @@ def number(
         if is_in_bounds and not (is_finite and math.isinf(as_float)):
             return plain if isinstance(plain, int) else as_float
     kind = "a finite number" if is_finite else "a number"
-    wanted = [f"{kind} of {unit}" if unit else kind]
-    if above is not None:
-        wanted.append(f"above {above:g}")
-    if at_least > -math.inf:
-        wanted.append(f"at least {at_least:g}")
-    if at_most < math.inf:
-        wanted.append(f"at most {at_most:g}")
-    raise ArgumentError.about(name, ", ".join(wanted), value)
+    bounds = {"above": above, "at least": at_least, "at most": at_most}
+    limits = [f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None and math.isfinite(bound)]
+    raise ArgumentError.about(name, ", ".join([f"{kind} of {unit}" if unit else kind, *limits]), value)
 
 
 def whole_number(name: str, value: object, *, at_least: int | None = None, unit: str = "") -> int:
@@ -92,7 +84,6 @@ def one_of(name: str, value: _T, choices: Sequence[object]) -> _T:
 
 
 def text(name: str, value: object) -> str:
-    "A string."
     if isinstance(value, str):
         return value
     raise ArgumentError.about(name, "a string", value)
@@ -121,12 +112,10 @@ def learner(value: object) -> None:
 
 
 def function(name: str, value: Callable[..., _T]) -> Callable[..., _T]:
-    "Anything that can be called."
     if callable(value):
         return value
     raise ArgumentError.about(name, "a function", value)
 
 
 def optional(check: Callable[..., _T], name: str, value: object, **bounds: Any) -> _T | None:
-    "`None`, or what `check` makes of the value."
     return None if value is None else check(name, value, **bounds)

@@ -52,11 +52,8 @@ def draft_of(path: Path) -> Path:
 
 
 @contextmanager
-def replacing(
-    path: Path,  # A link is followed
-    like: Path | None = None,  # The file whose permissions it gets; by default, the one that it replaces
-) -> Iterator[IO[bytes]]:
-    "A file to write to, which takes the place of `path` only once it is whole and on disk."
+def replacing(path: Path, like: Path | None = None) -> Iterator[IO[bytes]]:
+    "A file that takes the place of `path` once it is whole and on disk, with its permissions or those of `like`."
     path = path.resolve()
     clear_drafts(path)  # first, since they may be what fills the disk
     draft = draft_of(path)
@@ -98,11 +95,8 @@ class _Draft(io.FileIO):
 
 # %% ../../nbs/api/core/files.ipynb #f360ddc0
 @contextmanager
-def locked(
-    lock: Path,  # The lock's own file
-    refusal: Exception,  # Raised if another process has it
-) -> Iterator[None]:
-    """Keep other jobs away, where the file system has locks.
+def locked(lock: Path, refusal: Exception) -> Iterator[None]:
+    """Keep other jobs away, where the file system has locks. Raise `refusal` if one has the file `lock`.
 
     The lock is the operating system's, so it goes with a killed process. filelock closes it in a forked loader's
     worker, which may outlive that process.
@@ -124,25 +118,19 @@ def locked(
 def clear_drafts(path: Path) -> None:
     "Delete the drafts in its folder that nobody is writing any more."
     path = path.resolve()
-    try:
-        names = os.listdir(path.parent)
-    except OSError:  # the write that follows will say what is wrong with the folder
-        return
-    for name in names:
-        if writer := _SIGNED.fullmatch(name):
-            draft = path.with_name(name)
+    with suppress(OSError):  # the write that follows will say what is wrong with the folder
+        for writer in filter(None, map(_SIGNED.fullmatch, os.listdir(path.parent))):
             with suppress(OSError):  # somebody else was quicker, or it is not ours to delete
-                if _is_abandoned(draft, writer):
+                if _is_abandoned(draft := path.with_name(writer.string), writer):
                     draft.unlink()
 
 # %% ../../nbs/api/core/files.ipynb #ee30261b
 _SIGNED = re.compile(r"\..+\.(?P<machine>[0-9a-f]{12})-(?P<pid>[0-9]{1,9})-(?P<start>[0-9]+)-[0-9a-f]{8}\.tmp")
 _WAIT_S = 3.0  # for the lock of a job that is about to end, or only skips its fits
-_DAY = 24 * 3600
 
 
 def _is_abandoned(draft: Path, writer: re.Match[str]) -> bool:
     "Whether its process has gone or, where that cannot be seen, has not written for a day."
     if writer["machine"] != machine():
-        return time.time() - draft.stat().st_mtime > _DAY
+        return time.time() - draft.stat().st_mtime > 24 * 3600
     return has_gone(int(writer["pid"]), int(writer["start"]))

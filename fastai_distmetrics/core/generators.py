@@ -23,10 +23,6 @@ SeedKey = tuple[int | str, ...]
 Generator = random.Random | np.random.Generator | torch.Generator
 
 # %% ../../nbs/api/core/generators.ipynb #802f38e8
-def _as_bytes(state: torch.Tensor) -> bytes:
-    return state.numpy().tobytes()
-
-
 def _as_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
@@ -37,16 +33,15 @@ def generator_state(device: torch.device) -> dict[str, Any]:
     state = {
         "python": random.getstate(),
         "numpy": (kind, np.asarray(keys).tolist(), *rest),
-        "torch": _as_bytes(torch.get_rng_state()),
+        "torch": torch.get_rng_state().numpy().tobytes(),
     }
     module: Any = getattr(torch, device.type, None)
     if hasattr(module, "get_rng_state"):
-        state["device"] = _as_bytes(module.get_rng_state(device))
+        state["device"] = module.get_rng_state(device).numpy().tobytes()
     return state
 
 
 def set_generator_state(state: dict[str, Any], device: torch.device) -> None:
-    "Restore the global generators."
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(_as_tensor(state["torch"]))
@@ -76,16 +71,13 @@ def _seed_device(device: torch.device, seed: int) -> None:
     time, but it cannot be spared: torch has no way to save that state, so a resumed run would drop other units.
     """
     module: Any = getattr(torch, device.type, None)
-    if not hasattr(module, "manual_seed"):
-        return
     if generators := getattr(module, "default_generators", None):
         generators[device.index or 0].manual_seed(seed)
-    else:
+    elif hasattr(module, "manual_seed"):
         module.manual_seed(seed)
 
 
 def seed_generators(key: SeedKey, device: torch.device | None = None) -> None:
-    "Seed Python's, NumPy's and torch's global generators, and that of `device`."
     seeds = seeds_for(key)
     random.seed(seeds.python)
     np.random.seed(seeds.numpy)
@@ -114,15 +106,11 @@ def seeded(seed: int) -> Iterator[None]:
 # %% ../../nbs/api/core/generators.ipynb #bb41e4ff
 def loader_generators(dl: object) -> Iterator[tuple[SeedKey, Generator]]:
     "The generators that `dl` and its samplers hold, each with a key that says where it is held."
-
-    def attributes(holder: object) -> dict[str, Any]:
-        return getattr(holder, "__dict__", {})  # `getattr` on a fastai loader would search its dataset too
-
     loader = dl.dl if isinstance(dl, DistributedDL) else dl
-    own = attributes(loader)
+    own = getattr(loader, "__dict__", {})  # `getattr` on a fastai loader would search its dataset too
     holders = loader, own.get("sampler"), getattr(own.get("batch_sampler"), "sampler", None)
     for number, holder in enumerate(holders):
-        for name, value in attributes(holder).items():
+        for name, value in getattr(holder, "__dict__", {}).items():
             if isinstance(value, Generator) and not isinstance(value, random.SystemRandom):  # that one has no state
                 yield (number, name), value
 
@@ -133,14 +121,12 @@ def is_generator(value: object) -> bool:
 
 
 def state_of(generator: Any) -> Any:
-    "That of a generator which some object holds."
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def set_state(generator: Any, state: Any) -> None:
-    "From `state_of`."
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     else:

@@ -69,9 +69,8 @@ def lists_of_length(holder: Any, n: int, depth: int = 3) -> Iterator[Any]:
 def _row_sums(rows: Any) -> Column:
     "Of all the cells of a table's row, or a few of an image's elements, weighted so that their order counts."
     flat = rows.reshape(len(rows), -1)
-    few = as_wide_array(flat[:, :: spread(flat.shape[1], 1024 if rows.ndim == 2 else _MAX_COLUMNS).step]).astype(
-        np.float64
-    )
+    step = spread(flat.shape[1], 1024 if rows.ndim == 2 else _MAX_COLUMNS).step
+    few = as_wide_array(flat[:, ::step]).astype(np.float64)
     return np.nan_to_num(few, posinf=0, neginf=0) @ np.linspace(1, 2, few.shape[1])
 
 
@@ -131,12 +130,8 @@ def _columns_of_list(values: Any, at: NDArray[np.int64], is_sample: bool) -> lis
     return [_column(scalars) for scalars in zip_longest(*rows)]
 
 
-def columns_of(
-    dataset: Any,  # One with a length
-    is_sample: bool = True,  # Whether evenly spaced items will do, which takes under a second for any number
-    at: NDArray[np.int64] | None = None,  # The positions of the items; by default, all
-) -> list[Column]:
-    "What `dataset` lists of its items. None is loaded."
+def columns_of(dataset: Any, is_sample: bool = True, at: NDArray[np.int64] | None = None) -> list[Column]:
+    "What `dataset` lists of its items, or of those `at` some positions. Nothing is loaded; a sample is quick."
     at = np.arange(len(dataset)) if at is None else at
     if not len(at):
         return []

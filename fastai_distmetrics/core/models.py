@@ -20,11 +20,8 @@ from torch.nn.parameter import is_lazy
 
 # %% ../../nbs/api/core/models.ipynb #af625c32
 def ddp_of(model: nn.Module) -> DistributedDataParallel | None:
-    "Its DDP wrapper, compiled or not; `None` if it has none."
-    for layer in (model, getattr(model, "_modules", {}).get("_orig_mod")):
-        if isinstance(layer, DistributedDataParallel):
-            return layer
-    return None
+    layers = model, getattr(model, "_modules", {}).get("_orig_mod")
+    return next((layer for layer in layers if isinstance(layer, DistributedDataParallel)), None)
 
 # %% ../../nbs/api/core/models.ipynb #88de3f08
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -35,7 +32,6 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 # %% ../../nbs/api/core/models.ipynb #d4ac9765
 def device_of(learn: Learner) -> torch.device:
-    "Where its model is."
     parameter = next(learn.model.parameters(), None)
     device: torch.device = default_device() if parameter is None else parameter.device
     return device
@@ -47,7 +43,6 @@ def buffers_of(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def set_buffers(model: nn.Module, buffers: dict[str, torch.Tensor]) -> None:
-    "Give it these values."
     for path, saved in buffers.items():
         layer, _, name = path.rpartition(".")
         own = model.get_submodule(layer)._buffers
@@ -68,12 +63,6 @@ def stream_module(device: torch.device) -> ModuleType | None:
 # %% ../../nbs/api/core/models.ipynb #68b472ea
 def mark_of_weights(model: nn.Module) -> str:
     "A text that differs for other weights. A tensor's sum alone would not: a softmax's gradients add up to 0."
-    weights = [
-        weight.detach() for weight in model.parameters() if type(weight) is nn.Parameter and weight.is_floating_point()
-    ]
-    marks = [
-        mark.to(weights[0].device)
-        for weight in weights
-        for mark in (weight.sum(dtype=torch.float32), weight.float().norm())
-    ]
+    weights = [w.detach() for w in model.parameters() if type(w) is nn.Parameter and w.is_floating_point()]
+    marks = [mark.to(weights[0].device) for w in weights for mark in (w.sum(dtype=torch.float32), w.float().norm())]
     return f"{zlib.crc32(torch.stack(marks).cpu().numpy().tobytes()):08x}" if marks else ""

@@ -28,11 +28,8 @@ def unique(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     return result
 
 # %% ../../nbs/api/core/names.ipynb #b9d17bcc
-def declared_by(
-    metric: Any,  # A metric, or a function
-    key: Any = None,  # For one that returns a dict, and declares a direction for each key
-) -> bool | None:
-    "The `higher_is_better` of `metric`, or of what it wraps; `None` if there is none."
+def declared_by(metric: Any, key: Any = None) -> bool | None:
+    "The `higher_is_better` of a metric or function, or of what it wraps. It may be a dict, by `key`."
     seen: list[Any] = []  # wrappers may form a ring
     while metric is not None and not any(metric is other for other in seen):
         seen.append(metric)
@@ -41,10 +38,8 @@ def declared_by(
             higher = higher.get(key)
         if higher is not None:
             return bool(higher)
-        if isinstance(key, str) and hasattr(metric, "items"):  # a torchmetrics collection
-            members = dict(metric.items())
-            if key in members:
-                return declared_by(members[key])
+        if isinstance(key, str) and hasattr(metric, "items") and key in (members := dict(metric.items())):
+            return declared_by(members[key])  # of a torchmetrics collection
         inner = getattr(metric, "metric", None)
         metric = getattr(metric, "func", None) if inner is None else inner
     return None

@@ -27,9 +27,7 @@ def parts_of(nest: object) -> list[Any] | None:
     "What a container holds, in order; `None` for a leaf."
     if isinstance(nest, Mapping):
         return list(nest.values())
-    if isinstance(nest, tuple | list | L):
-        return list(nest)
-    return None
+    return list(nest) if isinstance(nest, tuple | list | L) else None
 
 
 def with_parts(nest: Any, parts: list[Any]) -> Any:
@@ -61,9 +59,7 @@ def map_leaves(func: Callable[[Any], Any], nest: Any) -> Any:
 def leaves(nest: Any) -> list[Any]:
     "All that is not a container, in order."
     parts = parts_of(nest)
-    if parts is None:
-        return [nest]
-    return [leaf for part in parts for leaf in leaves(part)]
+    return [nest] if parts is None else [leaf for part in parts for leaf in leaves(part)]
 
 # %% ../../nbs/api/core/nested.ipynb #7832206c
 def as_plain_tensor(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@
 __all__ = []
 
 # %% ../../nbs/api/core/patching.ipynb #6973fdfe
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +16,6 @@ ABSENT: Any = object()  # as a value for `patched`, it takes the attribute away
 
 # %% ../../nbs/api/core/patching.ipynb #97ce0d0b
 def get_own(obj: object, name: str, default: Any = None) -> Any:
-    "The attribute that has been set on `obj` itself, or `default`."
     return vars(obj).get(name, default)
 
 
@@ -42,12 +41,8 @@ class _Patch:
     """
 
     def __init__(self, obj: object, attrs: dict[str, Any]) -> None:
-        self.obj = obj
-        self.attrs = attrs
+        self.obj, self.attrs = obj, attrs
         self.replaced = {name: get_own(obj, name, ABSENT) for name in (*attrs, "__getstate__")}
-
-    def undo(self, state: dict[str, Any], names: Iterable[str]) -> None:
-        _assign(state, {name: self.replaced[name] for name in names})
 
     def __call__(self) -> dict[str, Any]:
         "The object's state without any patch. An attribute that someone has set since is theirs, and stays."
@@ -56,7 +51,7 @@ class _Patch:
         while "__getstate__" in state:
             patch = state["__getstate__"]
             still_patched = [name for name, value in patch.attrs.items() if state.get(name, ABSENT) is value]
-            patch.undo(state, [*still_patched, "__getstate__"])
+            _assign(state, {name: patch.replaced[name] for name in (*still_patched, "__getstate__")})
         return state
 
 # %% ../../nbs/api/core/patching.ipynb #3ed565af
@@ -68,4 +63,4 @@ def patched(obj: object, /, **attrs: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        patch.undo(vars(obj), patch.replaced)
+        _assign(vars(obj), patch.replaced)

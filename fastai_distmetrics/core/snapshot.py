@@ -172,7 +172,6 @@ class Snapshot:
         return parts
 
     def changes(self) -> Iterator[Rebound | Contents]:
-        "What differs now."
         for now, old in self._namespaces:
             for key in [*old, *[key for key in now if key not in old]]:
                 if not _is_same(now.get(key, ABSENT), old.get(key, ABSENT)):
@@ -181,7 +180,6 @@ class Snapshot:
         yield from (contents for contents in self._contents if contents.have_changed())
 
     def restore(self) -> None:
-        "Undo every change since."
         for change in list(self.changes()):
             change.undo()
 

@@ -13,10 +13,11 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Sequence
-from enum import Enum, auto
 from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 from types import FunctionType, MethodType
+from typing import Literal
 
 import fastai
 
@@ -30,41 +31,20 @@ _FASTAI = f"{Path(fastai.__file__).parent}{os.sep}"
 _THIS_PACKAGE = f"{Path(core.__path__[0]).parent}{os.sep}"
 
 
-_CALLABLES = (FunctionType, MethodType, partial)
-
-
-class _Owner(Enum):
-    USER = auto()
-    UNKNOWN_PACKAGE = auto()
-    LIBRARY = auto()  # or Python itself
-
-
 @cache
-def _owner_of(file: str) -> _Owner:
+def _owner_of(file: str) -> Literal["user", "unknown package", "library"]:
     path = Path(file).as_posix()
     if _KNOWN_LIBRARY.search(path) or file.startswith(("<frozen", _FASTAI, _THIS_PACKAGE)):
-        return _Owner.LIBRARY
+        return "library"
     if _INSTALLED.search(path):
-        return _Owner.UNKNOWN_PACKAGE
-    if file.startswith(sysconfig.get_path("stdlib") + os.sep):
-        return _Owner.LIBRARY
-    return _Owner.USER
+        return "unknown package"
+    return "library" if file.startswith(sysconfig.get_path("stdlib") + os.sep) else "user"
 
 
-def users_line(
-    lines: Sequence[tuple[str, int]],  # Each frame's file and line, innermost first
-) -> tuple[str, int] | None:
-    "The innermost that is the user's, short of fastai's loop: beyond that is only the call to `fit`."
-    second_choice = None
-    for file, line in lines:
-        if file.endswith(f"fastai{os.sep}learner.py"):
-            break
-        owner = _owner_of(file)
-        if owner is _Owner.USER:
-            return file, line
-        if owner is _Owner.UNKNOWN_PACKAGE and second_choice is None:
-            second_choice = file, line
-    return second_choice
+def users_line(lines: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
+    "Of frames' files and lines, innermost first: the user's first, short of fastai's loop and the call to `fit`."
+    inside = list(takewhile(lambda line: not line[0].endswith(f"fastai{os.sep}learner.py"), lines))
+    return next((line for owner in ("user", "unknown package") for line in inside if _owner_of(line[0]) == owner), None)
 
 # %% ../../nbs/api/core/source_lines.ipynb #d2141e0d
 def is_users_class(kind: type) -> bool:
@@ -77,17 +57,16 @@ def is_users_class(kind: type) -> bool:
 def is_users_code(obj: object) -> bool:
     "Whether this function, or this object's class, is in the user's files. Stricter than `is_users_class`."
     if isinstance(obj, FunctionType):
-        return _owner_of(obj.__code__.co_filename) is _Owner.USER
+        return _owner_of(obj.__code__.co_filename) == "user"
     module = type(obj).__module__
     file = getattr(sys.modules.get(module), "__file__", None)
-    return _owner_of(file) is _Owner.USER if file else module.partition(".")[0] not in sys.stdlib_module_names
+    return _owner_of(file) == "user" if file else module.partition(".")[0] not in sys.stdlib_module_names
 
 
 def users_methods(obj: object, names: Iterable[str] | None = None) -> list[FunctionType]:
     "The functions behind its methods `names`, or all of them, from a user's class or set on the instance."
     holders = [obj, *filter(is_users_class, type(obj).__mro__)]
     found = [value for holder in holders for name, value in vars(holder).items() if names is None or name in names]
-    unwrapped = [
-        getattr(value, "__func__", getattr(value, "func", value)) for value in found if isinstance(value, _CALLABLES)
-    ]
+    callables = [value for value in found if isinstance(value, FunctionType | MethodType | partial)]
+    unwrapped = [getattr(value, "__func__", getattr(value, "func", value)) for value in callables]
     return [func for func in unwrapped if isinstance(func, FunctionType)]

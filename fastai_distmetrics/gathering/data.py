@@ -11,14 +11,13 @@ __all__ = []
 import copy
 from collections.abc import Sequence
 from contextlib import suppress
-from enum import Enum, auto
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from fastai.data.load import DataLoader
 from fastai.distributed import DistributedDL
+from fastai.imports import noop
 from torch.utils import data
 
 from fastai_distmetrics.core.items import Column, Loaded, columns_of, digest_of, digests_of_loaded, spread
@@ -27,7 +26,6 @@ from fastai_distmetrics.gathering.shard import interleave
 from fastai_distmetrics.loop.loaders import TorchLoader, can_be_a_weak_key, whole_loader
 from fastai_distmetrics.ranks.ranks import Ranks, mark_as_shared
 
-_MAX_LOADED = 8  # items
 SEED_THE_SPLIT = (
     "Give the split a seed, as in RandomSplitter(seed=42) or seed=42 (TabularDataLoaders ignores that: pass it "
     "valid_idx=), sort a list of files, and give every rank all the items: they are shared out for you."
@@ -67,9 +65,9 @@ def _take_digest(loader: Any) -> Digest:
 
 
 def _loaded(loader: Any, positions: Sequence[int]) -> Loaded:
-    "Of a few of these items. It is empty if they cannot be loaded."
+    "Of a few of these items; empty if they cannot be loaded."
     with suppress(Exception):
-        few = [int(positions[i]) for i in spread(len(positions), _MAX_LOADED)]
+        few = [int(positions[i]) for i in spread(len(positions), most=8)]
         return digests_of_loaded(loader, _items_of(loader), few)
     return []
 
@@ -77,12 +75,11 @@ def _loaded(loader: Any, positions: Sequence[int]) -> Loaded:
 _known: WeakKeyDictionary[object, tuple[object, Digest]] = WeakKeyDictionary()  # by loader, with what it held then
 
 
-def digest(
-    loader: Any,  # A fastai or torch loader, or a list of batches
-    loads: bool = True,  # Whether to load a few items. A training set may draw on an RNG of its own for them
-    again: bool = False,  # Whether the dataset may have been refilled since
-) -> Digest:
-    "It is taken once for a loader, unless the dataset is replaced or changes its length."
+def digest(loader: Any, loads: bool = True, again: bool = False) -> Digest:
+    """It is taken once for a loader, unless the dataset is replaced, changes its length, or is to be read `again`.
+
+    With `loads`, a few items are loaded too. That is not for a training set, which may draw on an RNG of its own.
+    """
     loader = whole_loader(loader)
     dataset = getattr(loader, "dataset", loader)
     can_remember = can_be_a_weak_key(loader) and _is_sized(dataset)
@@ -96,12 +93,9 @@ def digest(
     return found
 
 # %% ../../nbs/api/gathering/data.ipynb #cd7b0852
-class Likeness(Enum):
-    "Of the ranks' items."
-
-    SAME = auto()  # and in the same order
-    SIMILAR = auto()  # in another order, or loaded or rounded otherwise
-    OTHER = auto()
+# The ranks' items are the "same", in one order; "similar", in another order or loaded otherwise; or "other". For
+# another order, there is also this rank's index of each of rank 0's items.
+Verdict = tuple[Literal["same", "similar", "other"], Column | None]
 
 
 def are_alike(digests: Sequence[Digest]) -> bool:
@@ -112,19 +106,13 @@ def are_alike(digests: Sequence[Digest]) -> bool:
 
 
 def _is_close(mine: Column, theirs: Column) -> Any:
-    "For each item."
     if mine.dtype.kind != "f":
         return mine == theirs
     scale = np.abs(mine[np.isfinite(mine)]).max(initial=0)
     return np.isclose(mine, theirs, rtol=0, atol=1e-5 * scale, equal_nan=True)
 
 
-class _Verdict(NamedTuple):
-    likeness: Likeness
-    own_index: Column | None = None  # for each of rank 0's items, if this rank has them in another order
-
-
-def _look_closer(ranks: Ranks, loader: Any) -> _Verdict:
+def _look_closer(ranks: Ranks, loader: Any) -> Verdict:
     "Compare all that is listed. Where that differs, see whether the items do: it may be a column that nothing reads."
     items = _items_of(loader)
     by_rank = ranks.together("comparing the items", partial(columns_of, items, is_sample=False))
@@ -132,35 +120,32 @@ def _look_closer(ranks: Ranks, loader: Any) -> _Verdict:
     whole = [(a, b) for a, b in pairs if len(a) == len(b) == len(items)]
     if all(len(a) == len(b) and _is_close(np.sort(a), np.sort(b)).all() for a, b in pairs):
         if not whole or len(whole) < len(pairs) or items is not getattr(loader, "dataset", None):
-            return _Verdict(Likeness.SIMILAR)
+            return "similar", None
         first, own = np.lexsort(by_rank[0]), np.lexsort(by_rank[ranks.rank])
-        return _Verdict(Likeness.SIMILAR, own[first.argsort()])
+        return "similar", own[first.argsort()]
     mine = _loaded(loader, np.flatnonzero(np.any([~_is_close(a, b) for a, b in whole], axis=0)).tolist())
     digests = [Digest(loaded=loaded) for loaded in ranks.gather("comparing the loaded items", mine)]
-    if not are_alike(digests):
-        return _Verdict(Likeness.OTHER)
     is_told_by_loading = all(found.loaded and None not in found.loaded for found in digests)
     have_the_same_names = any((a == b).all() and len(np.unique(a)) == len(a) for a, b in whole)
-    return _Verdict(Likeness.SAME if is_told_by_loading or have_the_same_names else Likeness.OTHER)
+    return "same" if are_alike(digests) and (is_told_by_loading or have_the_same_names) else "other", None
 
 
-_verdicts: dict[tuple[object, ...], _Verdict] = {}  # by all ranks' digests, so that all ranks have the same entries
+_verdicts: dict[tuple[object, ...], Verdict] = {}  # by all ranks' digests, so that all ranks have the same entries
 
 
-def compare(ranks: Ranks, loader: Any, digests: Sequence[Digest]) -> _Verdict:
+def compare(ranks: Ranks, loader: Any, digests: Sequence[Digest]) -> Verdict:
     "Call it on all ranks, with the `digests` that they have exchanged."
     lists = tuple((found.n, found.listed) for found in digests)
     if len({n for n, _ in lists}) > 1:
-        return _Verdict(Likeness.OTHER)
+        return "other", None
     if len(set(lists)) == 1 or any(listed is None for _, listed in lists):
-        return _Verdict(Likeness.SAME if are_alike(digests) else Likeness.SIMILAR)
+        return "same" if are_alike(digests) else "similar", None
     if lists not in _verdicts:
         _verdicts[lists] = _look_closer(ranks, whole_loader(loader))
     return _verdicts[lists]
 
 
 def other_items(which: str, digests: Sequence[Digest], consequence: str, cure: str) -> BaseException:
-    "The error for all ranks to raise."
     sizes = ", ".join(f"{found.n} on rank {rank}" for rank, found in enumerate(digests))
     return mark_as_shared(ValueError(f"The ranks have different {which} items ({sizes}), so {consequence}. {cure}"))
 
@@ -173,7 +158,7 @@ def require_same_split(ranks: Ranks, loaders: Sequence[Any]) -> Column | None:
         if getattr(loader, "__dict__", {}).get("world_size") == 1:  # the user has told fastai not to share it out
             return None
         found, own_index = compare(ranks, loader, digests)
-        if found is Likeness.OTHER:
+        if found == "other":
             raise other_items(name, digests, "one would train on what another validates or skips", SEED_THE_SPLIT)
     return own_index
 
@@ -201,10 +186,6 @@ def _load_batch(loader: TorchLoader, indices: Sequence[Any]) -> Any:
     return loader.collate_fn([loader.dataset[index] for index in indices])
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
 def _start_worker(loader: TorchLoader) -> None:
     worker = data.get_worker_info()
     if worker is not None and loader.worker_init_fn is not None:
@@ -216,21 +197,18 @@ def _start_worker(loader: TorchLoader) -> None:
 
 def keep_torch_loader(wrapped: DistributedDL, loader: TorchLoader, ranks: Ranks) -> None:
     "Make `wrapped` give the items and the batches that `loader` would."
-    inner: DataLoader = wrapped.dl
+    inner, sampler = wrapped.dl, cast(Any, loader.sampler)
     set_own(wrapped, wif=partial(_start_worker, loader))
-    sampler: Any = loader.sampler
     if loader.batch_size is None and loader.batch_sampler is not None:  # then whole batches are shared out
         sampler = loader.batch_sampler
-        set_own(inner, create_item=partial(_load_batch, loader), do_batch=_unchanged)
+        set_own(inner, create_item=partial(_load_batch, loader), do_batch=noop)
     elif loader.collate_fn not in (data.default_collate, data.default_convert):
         set_own(inner, do_batch=loader.collate_fn)
     is_a_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement and len(sampler) == inner.n
     if is_a_shuffle or type(sampler) is data.SequentialSampler:
         return
     set_own(inner, sampler=sampler, get_idxs=partial(list, sampler), n=len(sampler))
-    if any(
-        hasattr(part, "num_replicas") or hasattr(part, "rank") for part in (sampler, getattr(sampler, "sampler", 0))
-    ):
+    if any(hasattr(s, name) for s in (sampler, getattr(sampler, "sampler", 0)) for name in ("num_replicas", "rank")):
         is_plain = type(sampler) is data.DistributedSampler
         n = len(sampler.dataset) if is_plain else sum(ranks.gather("counting the samplers' parts", len(sampler)))
         set_own(inner, get_idxs=partial(_all_ranks_indices, sampler, ranks), n=n)

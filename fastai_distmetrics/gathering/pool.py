@@ -11,10 +11,9 @@ __all__ = []
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from enum import StrEnum
 from functools import cache, partial
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from fastai.distributed import DistributedDL
@@ -27,98 +26,288 @@ from fastai_distmetrics.core.combining import EMPTY, nearly_equal, outline
 from fastai_distmetrics.core.generators import generator_state, keeping_rng, seeded
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.core.nested import StateDict, leaves, map_leaves
-from fastai_distmetrics.core.patching import get_own, patched, set_own
+from fastai_distmetrics.core.patching import ABSENT, get_own, patched, set_own
 from fastai_distmetrics.core.snapshot import LARGE, SMALL, Snapshot, has_reset
 from fastai_distmetrics.core.source_lines import is_users_code
 from fastai_distmetrics.gathering.merge import LossTrail, State, merge_plan, merge_states
+from fastai_distmetrics.loop.hooks import Step
 from fastai_distmetrics.loop.loaders import LoaderView
 from fastai_distmetrics.loop.proxies import MetricProxy
 from fastai_distmetrics.ranks.comm import noticing_collectives
 from fastai_distmetrics.ranks.one_process import as_one_process
-from fastai_distmetrics.ranks.ranks import Ranks, blaming, culprit_of, require_same, warn_once
+from fastai_distmetrics.ranks.ranks import blaming, ranks_of, require_same, warn_once
 
 Batch = dict[str, Any]  # the learner's attributes for one step: xb, yb, pred, loss and iter
+Marks = Sequence[str | Metric]  # the metrics that are to see only their rank's batches, or their names
 
 # %% ../../nbs/api/gathering/pool.ipynb #f242522d
-class _LazyInputs:
-    "A mixin for a learner's class, whose `xb` is fetched when it is read."
+class CombinesItself(BaseException):
+    "A metric's `value` has made a collective. Shown all ranks' batches, it would count each once for every rank."
 
-    yb: Any
-    _fetch_inputs: Callable[[], Any]
+    travels_whole = True
+
+
+def is_local(metric: Metric, marks: Marks) -> bool:
+    is_marked = any(mark is metric or mark == getattr(metric, "name", None) for mark in marks)
+    return is_marked or getattr(metric, "stay_local", False)
+
+
+def with_inner(metric: Any) -> list[Metric]:
+    "It, and those that it wraps."
+    chain = [metric]
+    while isinstance(inner := get_own(chain[-1], "metric"), Metric) and inner not in chain:
+        chain.append(inner)
+    return chain
+
+
+def _state_of_functions(metric: Metric) -> Snapshot:
+    "Of the user's functions that it calls on each batch."
+    functions = [get_own(part, name) for part in with_inner(metric) for name in ("func", "inputs")]
+    functions = [func for func in functions if isinstance(func, partial | MethodType) or is_users_code(func)]
+    return Snapshot(functions, LARGE, follows=lambda obj: is_users_code(obj) or has_reset(obj), widest=SMALL)
+
+
+class _Member(MetricProxy):
+    "What the Recorder sees of a metric while it is pooled. It is merged if it has a `state`; else replayed, or local."
+
+    def __init__(self, inner: Metric, pool: "Pool") -> None:
+        super().__init__(inner)
+        self.pool: Pool = weakref.proxy(pool)
+        self.culprit = f"metric {self.name!r}"
+        if type(self.metric) is AvgSmoothLoss and not is_local(self.metric, pool.marks):
+            self.inner = self.metric = LossTrail(self.metric)
+        self.functions = Snapshot([])  # as they were before its first batch
+        self.combines_itself = False
+        self.is_random: bool | None = None  # whether a replayed metric draws numbers, which differ between the ranks
+        self.last_value: Any = None  # as it was last read on this rank
+        self.start()
+
+    def start(self) -> None:
+        for metric in with_inner(self.metric) if self.combines_itself else ():  # for all later phases too
+            set_own(metric, stay_local=True)
+        self.is_marked_local = is_local(self.metric, self.pool.marks)
+        self.is_local = self.is_marked_local or isinstance(self.metric, ValueMetric)
+        plan = None if self.is_local else merge_plan(self.metric)
+        self.state = None if plan is None else State(self.name, *plan)
+        self.agreed_value = ABSENT  # rank 0's, once the phase has ended
+
+    def reset(self) -> None:
+        with self.pool.holding_errors(), blaming(self.culprit):
+            self.inner.reset()
+
+    def accumulate(self, learn: Learner) -> None:
+        "The Recorder still decides which batches count. Its call to the first member hands the batch to all."
+        if self is self.pool.members[0]:
+            self.pool.take_batch()
+
+    def feed(self, learn: Learner) -> None:
+        is_first_replay = self.is_random is None and self in self.pool.replayed
+        before = generator_state(device_of(learn)) if is_first_replay else None
+        self.inner.accumulate(learn)
+        if is_first_replay:
+            self.is_random = generator_state(device_of(learn)) != before
+        elif self.state is not None:
+            self.state.end_batch()
+
+    def refuse_collective(self) -> None:
+        if not self.is_local:
+            raise RuntimeError(
+                "it makes a collective, such as all_reduce, and so would count an item once for each rank. Take that "
+                f"out, since the ranks are combined for you, or pass GatherMetrics(local=[{self.name!r}])."
+            )
 
     @property
-    def xb(self) -> Any:
-        return self._fetch_inputs()
+    def value(self) -> Any:
+        with self.pool.holding_errors(), blaming(self.culprit):
+            self.last_value = self.inner.value if self.agreed_value is ABSENT else self.agreed_value
+            return self.last_value
+        return None  # its exception is held
 
-    @property
-    def y(self) -> Any:  # fastai's reads `xb` too
-        return detuplify(self.yb)
+    def state_dict(self) -> StateDict:
+        "What a merge needs beside the metric's own state, for a checkpoint in mid-epoch."
+        return {} if self.state is None else {"n_batches": self.state.n_batches, "ends": self.state.ends}
 
-
-@cache
-def _with_lazy_inputs(kind: type) -> type:
-    return type(kind.__name__, (_LazyInputs, kind), {})
-
-
-def _lazy_twin(learn: Learner) -> Learner:
-    "An object with the very same attributes as `learn`, so that what a metric sets on it reaches the learner."
-    twin: Any = object.__new__(_with_lazy_inputs(learn.__class__))
-    twin.__dict__ = vars(learn)
-    return twin
-
-# %% ../../nbs/api/gathering/pool.ipynb #27cb51e5
-class _StepInputs:
-    "Every rank's inputs of one step. They are sent when any rank asks for them, and at most once."
-
-    def __init__(self, own: Any, ranks: Ranks) -> None:
-        self._own = own
-        self._ranks = ranks
-        self.by_rank: list[Any] | None = None
-
-    def send_if_wanted(self, wanted_here: bool) -> None:
-        if self.by_rank is None and any(self._ranks.gather("asking for a batch's inputs", wanted_here)):
-            self.by_rank = self._ranks.gather("sending a batch's inputs", self._own)
-
-    def of_rank(self, rank: int) -> Any:
-        self.send_if_wanted(True)
-        assert self.by_rank is not None
-        return self.by_rank[rank]
+    def load_state_dict(self, saved: StateDict) -> None:
+        if saved and self.state is not None:
+            self.state.n_batches, self.state.ends = saved["n_batches"], saved["ends"]
 
 # %% ../../nbs/api/gathering/pool.ipynb #3ed314be
-class Replay:
-    """One phase's exchange of batches.
+@cache
+def _with_lazy_inputs(kind: type) -> type:
+    "A subclass of a learner's class, whose `xb` is fetched when it is read. fastai's `y` would read it too."
+    xb, y = property(lambda self: self._fetch_inputs()), property(lambda self: detuplify(self.yb))
+    return type(kind.__name__, (kind,), {"xb": xb, "y": y})
 
-    At first the inputs stay behind, and metrics are shown a twin of the learner that fetches them when they are read.
-    Once that has happened, the inputs travel with the rest of each later batch, which saves an exchange a step.
+
+def _to_detach(b: Any, cpu: bool = True, gather: bool = True) -> Any:
+    "In place of the learner's own, which asks a `DistributedDL` to gather and to take its padding off."
+    return to_detach(b, cpu, gather=False)
+
+
+class Pool:
+    """Feeds one phase's batches to the metrics. `Training` and `Validation` say which batches those are.
+
+    - If it `is_sharded`, each rank has its own batches of the same data. States are merged, and batches replayed.
+    - If it only has the `same_data`, every rank sees every batch, so there is nothing to pool.
+    - Otherwise the ranks' batches may differ, and rank 0's states are copied to the others.
+
+    In all three, every rank reports rank 0's values, so that they are equal to the last bit.
     """
 
-    def __init__(self, learn: Learner, ranks: Ranks) -> None:
-        self.learn = learn
-        self.ranks = ranks
-        self._sends_inputs = False
-        self._twin = _lazy_twin(learn)
+    is_sharded = same_data = True
+    is_feeding = False  # whether a metric's `accumulate` is under way
 
-    def batches(self, mine: Batch | None) -> Iterator[tuple[Learner, Batch]]:
-        "Every rank's in rank order, each with the learner to show a metric. Take them all: an exchange follows."
-        if self._sends_inputs:
-            for batch in self.ranks.gather("replaying a batch", mine):
-                if batch is not None:
-                    yield self.learn, batch
+    def __init__(self, learn: Learner, metrics: Sequence[Metric], marks: Marks) -> None:
+        self.learn, self.ranks, self.marks = learn, ranks_of(learn), marks
+        self.members = [_Member(metric, self) for metric in metrics]
+        self._twin: Any = object.__new__(_with_lazy_inputs(learn.__class__))  # shown until the inputs are sent too
+        self._twin.__dict__ = vars(learn)  # the very same, so that what a metric sets on it reaches the learner
+        self._forget()
+
+    def _forget(self) -> None:
+        self.replayed: list[_Member] = []
+        self.unknown: dict[str, str] = {}  # the metrics that cannot have the value of one process, and why
+        self.n_steps = 0
+        self.to_replay: Batch | None = None  # this rank's batch, between `take_batch` and `end_step`
+        self.held_error: Exception | None = None
+
+    def start_again(self) -> None:
+        "Forget the batches so far. What survives a metric's `reset` is the caller's to put back."
+        self._forget()
+        for member in self.members:
+            member.functions.restore()
+            member.start()
+        for member in self.members:
+            member.reset()
+
+    def signature(self) -> list[str]:
+        "What must be the same on all ranks."
+        return [m.name if m.state else f"{m.name} ({'local' if m.is_local else 'replayed'})" for m in self.members]
+
+    @contextmanager
+    def holding_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.held_error = self.held_error or error
+
+    def raise_held(self) -> None:
+        if self.held_error is not None:
+            raise self.held_error
+
+    def begin(self) -> None:
+        "After the Recorder has reset the metrics, and before the first batch."
+        for member in self.members if self.is_sharded else ():
+            if member.state is not None:
+                member.functions = _state_of_functions(member.metric)
+                with self.holding_errors(), blaming(member.culprit):
+                    if self.ranks.rank != 0:
+                        member.state.empty()
+            elif not member.is_local:
+                self.replayed.append(member)
+
+    def take_batch(self) -> None:
+        "Feed the learner's batch to the merged and local metrics, and set it aside for the replayed ones."
+        raise NotImplementedError
+
+    def detached_batch(self) -> Batch:
+        batch = {name: getattr(self.learn, name) for name in ("xb", "yb", "pred", "loss", "iter")}
+        return dict(map_leaves(lambda x: x.detach() if isinstance(x, Tensor) and x.requires_grad else x, batch))
+
+    def feed(self, members: list[_Member], batch: Batch | None = None, twin: Learner | None = None) -> None:
+        "Call each one's `accumulate`, with `batch`, if there is one, in place of the learner's."
+        if self.held_error is not None or not members:
             return
-        inputs = _StepInputs(None if mine is None else mine.pop("xb"), self.ranks)
+        showing_batch = nullcontext() if batch is None else patched(self.learn, to_detach=_to_detach, **batch)
+        self.is_feeding = True
+        with self.holding_errors(), as_one_process(), showing_batch:
+            for member in members:
+                with blaming(member.culprit), noticing_collectives(member.refuse_collective):
+                    member.feed(self.learn if twin is None else twin)
+        self.is_feeding = False
+
+    def end_step(self) -> None:
+        "Replay this step's batches, one from each rank, for the metrics that need it."
+        self.n_steps += 1
+        if not self.replayed:
+            return
+        mine, self.to_replay = self.to_replay, None
+        own_inputs = mine.pop("xb") if mine and self._twin is not None else None
+        inputs: list[Any] = []
+
+        def inputs_of(rank: int | None) -> Any:
+            if not inputs and any(self.ranks.gather("asking for a batch's inputs", rank is not None)):
+                inputs.extend(self.ranks.gather("sending a batch's inputs", own_inputs))
+            return None if rank is None else inputs[rank]
+
         for rank, batch in enumerate(self.ranks.gather("replaying a batch", mine)):
             if batch is not None:
-                yield self._twin, batch | {"_fetch_inputs": partial(inputs.of_rank, rank)}
-        inputs.send_if_wanted(False)
-        self._sends_inputs = inputs.by_rank is not None
+                self.feed(self.replayed, batch | {"_fetch_inputs": partial(inputs_of, rank)}, self._twin)
+        if self._twin is not None:
+            inputs_of(None)  # to answer any rank that has asked
+        if inputs:
+            self._twin = None
+
+    def finish(self) -> None:
+        "Merge the states, and read this rank's values."
+        self.raise_held()
+        states = [member.state for member in self.members if member.state is not None]
+        for state in states if not self.same_data and self.ranks.rank != 0 else ():
+            state.n_batches = 0  # it then adds nothing to the merge, and gets rank 0's state
+        if self.is_sharded or not self.same_data:
+            merge_states(states, self.ranks)
+        with as_one_process():
+            for member in (member for member in self.members if not member.is_local):
+                with noticing_collectives(partial(self.combines_itself, member)):
+                    member.last_value = member.value
+        self.raise_held()
+
+    def combines_itself(self, member: _Member) -> None:
+        member.combines_itself = True
+        raise CombinesItself
+
+    def settle(self) -> None:
+        "Have every rank `finish`, and then report rank 0's values, but for the `unknown` ones."
+
+        def report() -> tuple[Any, ...]:
+            self.finish()
+            values = [None if m.is_local else m.last_value for m in self.members] if self.ranks.rank == 0 else []
+            n_steps = self.n_steps if self.same_data and not self.is_sharded else None
+            return values, n_steps, self.unknown, self._outlines(lambda member: member.last_value)
+
+        values, n_steps, unknown, outlines = zip(*self.ranks.together("evaluating the metrics", report), strict=True)
+        require_same("the number of batches that their loaders gave", n_steps)
+        self.unknown = {name: why for of_rank in unknown for name, why in of_rank.items()}
+        if self._differing(outlines):
+            with seeded(0), as_one_process():  # perhaps only because a value is random, as a bootstrap's is
+                again = self._outlines(lambda member: member.value)
+            for name in self._differing(self.ranks.gather("comparing the replayed metrics", again)):
+                self.unknown[name] = "it reads more than the batch, such as a hook's output. Make it a MergeableMetric"
+        for member, value in zip(self.members, values[0], strict=True):
+            if not member.is_local:
+                member.agreed_value = EMPTY if member.name in self.unknown else value
+
+    def _outlines(self, value_of: Callable[[_Member], Any]) -> list[Any]:
+        return [[] if member.is_random else outline(value_of(member)) for member in self.replayed]
+
+    def _differing(self, outlines_by_rank: Sequence[list[Any]]) -> list[str]:
+        by_member = zip(self.replayed, *outlines_by_rank, strict=True)
+        return [m.name for m, first, *others in by_member if not all(nearly_equal(first, other) for other in others)]
+
+    def explain(self) -> None:
+        "Say once why a cell is empty, and which metrics are slow."
+        for name, why in self.unknown.items():
+            warn_once(self.learn, f"empty {name}", f"The training value of {name!r} is left empty, because {why}.")
+        if names := ", ".join(member.name for member in self.replayed if member.name not in self.unknown):
+            message = (
+                f"GatherMetrics replays every rank's batches for {names}, because it does not know how to merge such "
+                "a metric. That is exact but slow, as each batch is sent to all ranks. To avoid it, declare the state "
+                "in a MergeableMetric."
+            )
+            warn_once(self.learn, "replay", message)
 
 # %% ../../nbs/api/gathering/pool.ipynb #4b9ebfeb
-def _detached_batch(learn: Learner) -> Batch:
-    def detached(leaf: Any) -> Any:
-        return leaf.detach() if isinstance(leaf, Tensor) and leaf.requires_grad else leaf
-
-    batch: Batch = map_leaves(detached, {"xb": learn.xb, "yb": learn.yb, "pred": learn.pred, "loss": learn.loss})
-    return batch | {"iter": learn.iter}
+_NOT_CUT = "fastai's padding cannot be taken out of what it reads. Use drop_last=True"
 
 
 def _n_real(learn: Learner, size: int) -> int:
@@ -150,352 +339,42 @@ def _first_items(learn: Learner, batch: Batch, n: int, size: int) -> Batch | Non
     return first
 
 
-def _to_detach(b: Any, cpu: bool = True, gather: bool = True) -> Any:
-    "In place of the learner's own, which asks a `DistributedDL` to gather and to take its padding off."
-    return to_detach(b, cpu, gather=False)
+class Training(Pool):
+    "One epoch's training metrics, without fastai's padding."
 
-# %% ../../nbs/api/gathering/pool.ipynb #36e05c6a
-class _Treatment(StrEnum):
-    "How a metric gets the value of one process."
+    def over_batches(self, work: Step) -> None:
+        require_same("their metrics", self.ranks.gather("starting to train", self.signature()))
+        self.begin()
+        work()  # a rank that fails here must leave, for the launcher to end the rest: they wait in DDP
+        self.settle()
 
-    MERGED = "merged"  # its state is known: each rank accumulates its own batches, and the states are merged
-    REPLAYED = "replayed"  # its state is not known: every rank shows it all ranks' batches
-    LOCAL = "local"  # it does not: it is a `ValueMetric`, or it combines the ranks itself, or the user has marked it
-
-
-class CombinesItself(BaseException):
-    "A metric's `value` has made a collective. Shown all ranks' batches, it would count each once for every rank."
-
-    travels_whole = True
-
-
-_NOT_AGREED = object()
-
-
-def is_local(metric: Metric, marks: Sequence[str | Metric]) -> bool:
-    "Whether it is to see only this rank's batches."
-    return any(mark is metric or mark == getattr(metric, "name", None) for mark in marks) or getattr(
-        metric, "stay_local", False
-    )
-
-
-def with_inner(metric: Any) -> list[Metric]:
-    "It, and those that it wraps."
-    chain = [metric]
-    while isinstance(inner := get_own(chain[-1], "metric"), Metric) and inner not in chain:
-        chain.append(inner)
-    return chain
-
-
-def _state_of_functions(metric: Metric) -> Snapshot:
-    "Of the user's functions that it calls on each batch."
-    functions = [get_own(part, name) for part in with_inner(metric) for name in ("func", "inputs")]
-    functions = [func for func in functions if isinstance(func, partial | MethodType) or is_users_code(func)]
-    return Snapshot(functions, LARGE, follows=lambda obj: is_users_code(obj) or has_reset(obj), widest=SMALL)
-
-
-class _Member(MetricProxy):
-    "What the Recorder sees of a metric while it is pooled."
-
-    def __init__(self, inner: Metric, pool: "Pool") -> None:
-        super().__init__(inner)
-        self.pool: Pool = weakref.proxy(pool)
-        self.culprit = f"metric {self.name!r}"
-        if type(self.metric) is AvgSmoothLoss and not is_local(self.metric, pool.marks):
-            self.inner = self.metric = LossTrail(self.metric)
-        self.functions = Snapshot([])  # as they were before its first batch
-        self.combines_itself = False
-        self.is_random: bool | None = None  # whether a replayed metric draws numbers, which differ between the ranks
-        self.last_value: Any = None  # as it was last read on this rank
-        self.start()
-
-    def start(self) -> None:
-        self.is_marked_local = is_local(self.metric, self.pool.marks)
-        plan = None if self.is_marked_local else merge_plan(self.metric)
-        self.treatment = _Treatment.REPLAYED if plan is None else _Treatment.MERGED
-        if self.is_marked_local or isinstance(self.metric, ValueMetric):
-            self.treatment = _Treatment.LOCAL
-        self.state = None if plan is None else State(self.name, *plan)  # of a merged metric
-        self.agreed_value: Any = _NOT_AGREED  # rank 0's, once the phase has ended
-
-    def reset(self) -> None:
-        with self.pool.holding_errors(), blaming(self.culprit):
-            self.inner.reset()
-
-    def accumulate(self, learn: Learner) -> None:
-        "The Recorder still decides which batches count. Its call to the first member hands the batch to all."
-        if self is self.pool.members[0]:
-            self.pool.take_batch()
-
-    def feed(self, learn: Learner) -> None:
-        "Show the metric the learner's batch."
-        if self.treatment is _Treatment.REPLAYED and self.is_random is None:
-            before = generator_state(device_of(learn))
-            self.inner.accumulate(learn)
-            self.is_random = generator_state(device_of(learn)) != before
-        else:
-            self.inner.accumulate(learn)
-        if self.state is not None:
-            self.state.end_batch()
-
-    def refuse_collective(self) -> None:
-        if self.treatment is not _Treatment.LOCAL:
-            raise RuntimeError(
-                "it makes a collective, such as all_reduce, and so would count an item once for each rank. Take that "
-                f"out, since the ranks are combined for you, or pass GatherMetrics(local=[{self.name!r}])."
-            )
-
-    def note_collective(self) -> None:
-        self.combines_itself = True
-        raise CombinesItself
-
-    def mark_if_it_combines_itself(self) -> None:
-        for metric in with_inner(self.metric) if self.combines_itself else ():  # for all later phases too
-            set_own(metric, stay_local=True)
-
-    @property
-    def value(self) -> Any:
-        with self.pool.holding_errors(), blaming(self.culprit):
-            self.last_value = self.inner.value if self.agreed_value is _NOT_AGREED else self.agreed_value
-            return self.last_value
-        return None  # its exception is held
-
-    def state_dict(self) -> StateDict:
-        "What a merge needs beside the metric's own state, for a checkpoint in mid-epoch."
-        return {} if self.state is None else self.state.state_dict()
-
-    def load_state_dict(self, state: StateDict) -> None:
-        if state and self.state is not None:
-            self.state.load_state_dict(state)
-
-# %% ../../nbs/api/gathering/pool.ipynb #1b90084b
-_READS_MORE = "it reads more than the batch, such as a hook's output. Make it a MergeableMetric"
-_NOT_CUT = "fastai's padding cannot be taken out of what it reads. Use drop_last=True"
-
-
-class _Report(NamedTuple):
-    "What a rank sends at the end of a phase."
-
-    values: list[Any] | None  # from rank 0 only
-    replayed: list[Any]  # an outline of each replayed metric's value, which should be alike on all ranks
-    n_steps: int | None  # only where all ranks should have taken the same steps
-    unknown: dict[str, str]
-
-
-class Pool:
-    """Feeds one phase's batches to the metrics, and leaves every rank with the values of one process.
-
-    The phase starts with `begin`, and ends with `settle(finish)`. Each step calls `take_batch`, through the Recorder,
-    and then `end_step`.
-
-    `Validation` sets `is_sharded` and `same_data` before the first batch, which gives three cases:
-    - `is_sharded`: each rank has its own batches of the same data, as in training. States are merged, batches replayed.
-    - Only `same_data`: every rank sees every batch, so there is nothing to pool.
-    - Neither: the ranks' batches may differ. Rank 0's states are copied to the others.
-
-    In all three, every rank reports rank 0's values, so that they are equal to the last bit.
-    """
-
-    def __init__(
-        self,
-        learn: Learner,
-        metrics: Sequence[Metric],  # As the Recorder sees them
-        ranks: Ranks,
-        marks: Sequence[str | Metric] = (),  # The metrics to leave alone, or their names
-    ) -> None:
-        self.learn, self.ranks, self.marks = learn, ranks, marks
-        self.members = [_Member(metric, self) for metric in metrics]
-        self.is_sharded = self.same_data = True
-        self.is_feeding = False  # whether a metric's `accumulate` is under way
-        self._replay = Replay(learn, ranks)
-        self._forget()
-
-    def _forget(self) -> None:
-        self.replayed = [member for member in self.members if member.treatment is _Treatment.REPLAYED]
-        self.unknown: dict[str, str] = {}  # the metrics that cannot have the value of one process, and why
-        self._n_steps = 0
-        self._to_replay: Batch | None = None  # this rank's batch, between `take_batch` and `end_step`
-        self._held_error: Exception | None = None
-
-    @property
-    def replays(self) -> bool:
-        "Whether the ranks exchange their batches after each step."
-        return self.is_sharded and bool(self.replayed)
-
-    def start_again(self) -> None:
-        "Forget the batches so far. What survives a metric's `reset` is the caller's to put back."
-        for member in self.members:
-            member.functions.restore()
-            member.mark_if_it_combines_itself()
-            member.start()
-        self._forget()
-        for member in self.members:
-            member.reset()
-
-    def signature(self) -> list[str]:
-        "What must be the same on all ranks."
-        return [m.name if m.treatment is _Treatment.MERGED else f"{m.name} ({m.treatment})" for m in self.members]
-
-    def value_metrics(self) -> list[str]:
-        "The names of the `ValueMetric`s, but for those marked local."
-        return [m.name for m in self.members if m.treatment is _Treatment.LOCAL and not m.is_marked_local]
-
-    def has_local_metrics(self) -> bool:
-        return any(m.is_marked_local and not isinstance(m.metric, ValueMetric) for m in self.members)
-
-    def remembering(self) -> list[str]:
-        "The names of the merged metrics whose function has changed a state of its own."
-        return [member.name for member in self.members if any(member.functions.changes())]
-
-    @contextmanager
-    def holding_errors(self) -> Iterator[None]:
-        "Keep this block's exception for `raise_held`."
-        try:
-            yield
-        except Exception as error:
-            self._held_error = self._held_error or error
-
-    def raise_held(self) -> None:
-        "Raise the first exception of a metric, if there was one."
-        if self._held_error is not None:
-            raise self._held_error
-
-    def failed_in_replay(self) -> list[str]:
-        "The name of the metric whose exception is held, if that is a replayed one."
-        return [member.name for member in self.replayed if member.culprit == culprit_of(self._held_error)]
-
-    def begin(self) -> None:
-        "After the Recorder has reset the metrics, and before the first batch."
-        for member in self.members:
-            if member.state is not None and self.is_sharded:
-                member.functions = _state_of_functions(member.metric)
-                with self.holding_errors(), blaming(member.culprit):
-                    if self.ranks.rank != 0:
-                        member.state.empty()
+    def step(self, work: Step) -> None:
+        work()
+        self.end_step()
 
     def take_batch(self) -> None:
-        "Feed the learner's batch to the merged and local metrics, and set it aside for the replayed ones."
-        learn, members = self.learn, self.members
-        batch = _detached_batch(learn) if self.replays or learn.training else None  # one in training has a graph
-        if self.replays:
-            members = [member for member in members if member.treatment is not _Treatment.REPLAYED]
-        elif not self.is_sharded and learn.iter % self.ranks.size != self.ranks.rank:
-            members = [member for member in members if not member.is_marked_local]  # each still gets its own shard
-        if batch is not None and learn.training:
-            self._feed([member for member in members if member.treatment is _Treatment.LOCAL], learn, batch)
-            batch = self._take_real_items(batch, [m for m in members if m.treatment is not _Treatment.LOCAL])
-        else:
-            self._feed(members, learn, None)
-        self._to_replay = batch if self.replays else None
+        batch, size = self.detached_batch(), find_bs(self.learn.yb)
+        n, merged = _n_real(self.learn, size), [member for member in self.members if member.state is not None]
+        self.feed([member for member in self.members if member.is_local], batch)
+        real = batch if n == size else _first_items(self.learn, batch, n, size) if n else None
+        if real is batch:
+            self.feed(merged, batch)
+        elif real is not None and self.held_error is None:
+            for member in merged:
+                self.feed([member], real)
+                if self.held_error is not None:  # it reads something that still has all the rows
+                    self.held_error, self.unknown[member.name] = None, _NOT_CUT
+        elif n:
+            self.unknown |= {member.name: _NOT_CUT for member in self.members if not member.is_local}
+        self.to_replay = real if self.replayed else None
 
-    def _take_real_items(self, batch: Batch, members: list[_Member]) -> Batch | None:
-        "Feed a training batch without its padding, and return what is left of it."
-        size = find_bs(self.learn.yb)
-        n = _n_real(self.learn, size)
-        if n == size:
-            self._feed(members, self.learn, batch)
-            return batch
-        real = _first_items(self.learn, batch, n, size) if n else None
-        if real is None and n:
-            self.unknown |= {m.name: _NOT_CUT for m in self.members if m.treatment is not _Treatment.LOCAL}
-        for member in members if real is not None and self._held_error is None else ():
-            self._feed([member], self.learn, real)
-            if self._held_error is not None:  # it reads something that still has all the rows
-                self._held_error, self.unknown[member.name] = None, _NOT_CUT
-        return real
+    def finish(self) -> None:
+        for member in self.members:
+            if any(member.functions.changes()):
+                self.unknown[member.name] = "its function has a state. Make it a MergeableMetric"
+        super().finish()
 
-    def _feed(self, members: list[_Member], learn: Learner, batch: Batch | None) -> None:
-        "Call each one's `accumulate`, with `batch`, if there is one, in place of the learner's."
-        if self._held_error is not None or not members:
-            return
-        showing_batch = nullcontext() if batch is None else patched(self.learn, to_detach=_to_detach, **batch)
-        self.is_feeding = True
-        with self.holding_errors(), as_one_process(), showing_batch:
-            for member in members:
-                with blaming(member.culprit), noticing_collectives(member.refuse_collective):
-                    member.feed(learn)
-        self.is_feeding = False
-
-    def end_step(self) -> None:
-        "Replay this step's batches, one from each rank, for the metrics that need it."
-        self._n_steps += 1
-        if self.replays:
-            mine, self._to_replay = self._to_replay, None
-            for learn, batch in self._replay.batches(mine):
-                self._feed(self.replayed, learn, batch)
-
-    def catch_up(self, n_steps: int) -> None:
-        "Join the replay of the steps for which this rank had no batch, up to the busiest rank's `n_steps`."
-        while self._n_steps < n_steps:
-            self.end_step()
-
-    def finish(self) -> list[Any]:
-        "Merge the states, and return this rank's values of the pooled metrics."
-        self.raise_held()
-        if self.learn.training:
-            self.unknown |= dict.fromkeys(self.remembering(), "its function has a state. Make it a MergeableMetric")
-        states = [member.state for member in self.members if member.state is not None]
-        if not self.same_data and self.ranks.rank != 0:
-            for state in states:
-                state.n_batches = 0  # it then adds nothing to the merge, and gets rank 0's state
-        if self.is_sharded or not self.same_data:
-            merge_states(states, self.ranks)
-        with as_one_process():
-            values = [None if m.treatment is _Treatment.LOCAL else self._read(m) for m in self.members]
-        self.raise_held()
-        return values
-
-    def _read(self, member: _Member) -> Any:
-        try:
-            with noticing_collectives(member.note_collective):
-                return member.value
-        except CombinesItself:
-            if not self.learn.training:  # a validation can start again
-                raise
-            member.mark_if_it_combines_itself()
-            self.unknown[member.name] = "it combines the ranks itself. From now on it sees only its own rank's batches"
-            return None
-
-    def settle(self, work: Callable[[], list[Any]]) -> None:
-        "Run `work`, which ends with `finish`, and have every rank report rank 0's values, but for the `unknown` ones."
-        reports = self.ranks.together("evaluating the metrics", lambda: self._report(work()))
-        require_same("the number of batches that their loaders gave", [report.n_steps for report in reports])
-        self.unknown = {name: why for report in reports for name, why in report.unknown.items()}
-        if self.replays and self._differing([report.replayed for report in reports]):
-            with seeded(0), as_one_process():  # perhaps only because a value is random, as a bootstrap's is
-                again = self._outlines(lambda member: member.value)
-            differing = self._differing(self.ranks.gather("comparing the replayed metrics", again))
-            self.unknown |= dict.fromkeys(differing, _READS_MORE)
-        for member, value in zip(self.members, reports[0].values or [], strict=True):
-            if member.treatment is not _Treatment.LOCAL:
-                member.agreed_value = EMPTY if member.name in self.unknown else value
-
-    def _report(self, values: list[Any]) -> _Report:
-        return _Report(
-            values=values if self.ranks.rank == 0 else None,
-            replayed=self._outlines(lambda member: member.last_value) if self.replays else [],
-            n_steps=self._n_steps if self.same_data and not self.is_sharded else None,
-            unknown=self.unknown,
-        )
-
-    def _outlines(self, value_of: Callable[[_Member], Any]) -> list[Any]:
-        return [[] if member.is_random else outline(value_of(member)) for member in self.replayed]
-
-    def _differing(self, outlines_by_rank: Sequence[list[Any]]) -> list[str]:
-        "The names of the replayed metrics whose value is not rank 0's on every rank."
-        by_member = zip(self.replayed, *outlines_by_rank, strict=True)
-        return [m.name for m, first, *others in by_member if not all(nearly_equal(first, other) for other in others)]
-
-    def explain(self) -> None:
-        "Say once why a cell is empty, and which metrics are slow."
-        for name, why in self.unknown.items():
-            warn_once(self.learn, f"empty {name}", f"The training value of {name!r} is left empty, because {why}.")
-        names = [member.name for member in self.replayed if member.name not in self.unknown]
-        if self.replays and names:
-            warn_once(
-                self.learn,
-                "replay",
-                f"GatherMetrics replays every rank's batches for {', '.join(names)}, because it does not know how to "
-                "merge such a metric. That is exact but slow, as each batch is sent to all ranks. To avoid it, declare "
-                "the state in a MergeableMetric.",
-            )
+    def combines_itself(self, member: _Member) -> None:
+        for metric in with_inner(member.metric):
+            set_own(metric, stay_local=True)
+        self.unknown[member.name] = "it combines the ranks itself. From now on it sees only its own rank's batches"

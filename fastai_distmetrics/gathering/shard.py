@@ -9,61 +9,56 @@ __all__ = []
 
 # %% ../../nbs/api/gathering/shard.ipynb #52f67d73
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fastai.data.load import DataLoader
 from fastai.learner import _ConstantFunc
 from torch.utils import data
 
 from fastai_distmetrics.core.generators import keeping_loader_rng, seeded
-from fastai_distmetrics.loop.loaders import (
-    LoaderView,
-    TorchLoader,
-    copy_fastai_loader,
-    copy_torch_loader,
-    inherits_methods,
-    start_pass,
-    whole_loader,
-)
+from fastai_distmetrics.loop import loaders
 from fastai_distmetrics.ranks.ranks import Ranks, mark_as_shared
 
 _Batches = list[list[Any]]  # for each batch, the indices of its items
-_T = TypeVar("_T")
 WHOLE_SET = "Give every rank the same loader, with all the items: the work is shared out for you."
 
-# %% ../../nbs/api/gathering/shard.ipynb #8c34027a
+# %% ../../nbs/api/gathering/shard.ipynb #9bfe8a01
 def can_shard(loader: Any) -> bool:
     "Whether we can know its batches without loading them. Asking does not start a pass."
-    loader = whole_loader(loader)
-    if inherits_methods(loader, DataLoader, "__iter__", "sample", "create_batches", "chunkify"):
+    loader = loaders.whole_loader(loader)
+    if loaders.inherits_methods(loader, DataLoader, "__iter__", "sample", "create_batches", "chunkify"):
         # By name, since importing it would load spaCy. A language model carries state from batch to batch.
         is_for_language_model = any(cls.__name__ == "LMDataLoader" for cls in type(loader).__mro__)
         return bool(loader.indexed) and loader.n is not None and not is_for_language_model
-    if inherits_methods(loader, data.DataLoader, "__iter__"):
+    if loaders.inherits_methods(loader, data.DataLoader, "__iter__"):
         return not isinstance(loader.dataset, data.IterableDataset)
     return isinstance(loader, list | tuple)
 
 
-def _fastai_batches(loader: DataLoader, indices: list[Any]) -> _Batches:
-    bs = loader.bs or 1
-    end = len(indices) - len(indices) % bs if loader.drop_last else len(indices)
-    return [indices[start : start + bs] for start in range(0, end, bs)]
-
-
-def _torch_batches(loader: TorchLoader) -> _Batches:
-    sampler = loader.sampler
-    batch_sampler: Any = loader.batch_sampler
+def _batches_of(loader: Any, started_with: list[Any] | None = None) -> _Batches:
+    "Those that one process would make in its next pass, or in the pass that a fastai loader has started."
+    if isinstance(loader, DataLoader):
+        indices, bs = started_with or list(loader.get_idxs()), loader.bs or 1
+        end = len(indices) - len(indices) % bs if loader.drop_last else len(indices)
+        return [indices[start : start + bs] for start in range(0, end, bs)]
+    sampler: Any = loader.sampler if isinstance(loader, data.DataLoader) else range(len(loader))
+    batch_sampler = getattr(loader, "batch_sampler", None)
     if isinstance(getattr(batch_sampler, "sampler", sampler), data.DistributedSampler):  # it hides the others' items
-        sampler = range(len(loader.dataset))  # type: ignore[arg-type]
+        sampler = range(len(loader.dataset))
         if batch_sampler is not None:
             batch_sampler = data.BatchSampler(sampler, batch_sampler.batch_size, batch_sampler.drop_last)
-    if batch_sampler is None:  # the dataset's items are whole batches
+    if batch_sampler is None:  # the items are whole batches
         return [[index] for index in sampler]
     return [list(batch) for batch in batch_sampler]
 
-# %% ../../nbs/api/gathering/shard.ipynb #f629a1b3
+
+def keys_digest(batches: _Batches) -> int:
+    "Of which items they have, in any order."
+    return sum(zlib.crc32(repr(index).encode()) for batch in batches for index in batch)
+
+
 class ItemSkipped(Exception):
     """A fastai loader skipped an item, so it cannot be sharded.
 
@@ -73,113 +68,67 @@ class ItemSkipped(Exception):
 
 
 def _load_or_raise(do_item: Callable[[Any], Any], index: Any) -> Any:
-    item = do_item(index)
-    if item is None:
+    if (item := do_item(index)) is None:
         raise ItemSkipped(f"item {index} was skipped")
     return item
 
 
-def _load_only(loader: Any, batches: _Batches) -> Iterable[Any]:
-    indices = [index for batch in batches for index in batch]
-    if isinstance(loader, DataLoader):
-        copy = copy_fastai_loader(loader, indices)
-        copy.do_item = partial(_load_or_raise, copy.do_item)
-        return copy  # type: ignore[no-any-return]
-    if isinstance(loader, data.DataLoader):
-        return copy_torch_loader(loader, indices if loader.batch_sampler is None else batches, "validation")
-    return (loader[index] for index in indices)
-
-# %% ../../nbs/api/gathering/shard.ipynb #2744caec
-class Shard(LoaderView):
-    """This rank's batches of a fastai or torch loader, or of a list; or all of them, where `is_sharded` is false.
-
-    It has the whole loader's length and each batch's position in it, so `learn.iter` and `learn.n_iter` mean what they
-    do in one process. Making a sharded one starts a pass over `source`: it shuffles, and calls `before_iter`.
-    """
+class Shard(loaders.LoaderView):
+    "This rank's batches, or all if it is not sharded. Making a sharded one shuffles, and calls `before_iter`."
 
     positions: range
 
-    def __init__(self, source: Any, ranks: Ranks, may_shard: bool = True) -> None:
-        loader = whole_loader(source)
+    def __init__(self, source: Any, ranks: Ranks, is_sharded: bool = True) -> None:
+        loader = loaders.whole_loader(source)
         super().__init__(loader, self._load)
         self._ranks = ranks
-        self.is_sharded = may_shard and can_shard(loader)
-        self._started_with: list[Any] | None = None  # the indices of a fastai loader's pass, if we have started one
-        self._all_batches = self._next_batches() if self.is_sharded else []
-        self.positions = range(ranks.rank, len(self), ranks.size) if self.is_sharded else range(len(self))
-        self.order = self._order_digest()
+        self._started_with = loaders.start_pass(loader) if is_sharded and isinstance(loader, DataLoader) else None
+        self.share(_batches_of(loader, self._started_with) if is_sharded else None)
+
+    def share(self, batches: _Batches | None) -> None:
+        "Take this rank's turns of all ranks' `batches`; or, for `None`, the whole loader."
+        self.is_sharded, self.batches = batches is not None, batches or []
+        self.positions = range(self._ranks.rank, len(self), self._ranks.size) if self.is_sharded else range(len(self))
+        try:
+            self.order = hash(tuple(map(tuple, self.batches)))
+        except TypeError:  # a sampler may give lists as indices
+            self.order = hash(repr(self.batches))
 
     def __len__(self) -> int:
-        return len(self._all_batches if self.is_sharded else self.source)
+        return len(self.batches if self.is_sharded else self.source)
 
-    def _next_batches(self) -> _Batches:
-        "Those that one process would make in its next pass."
-        if isinstance(self.source, DataLoader):
-            self._started_with = start_pass(self.source)
-            return _fastai_batches(self.source, self._started_with)
-        if isinstance(self.source, data.DataLoader):
-            return _torch_batches(self.source)
-        return [[index] for index in range(len(self.source))]
-
-    def _load(self) -> Iterable[Any]:
-        if self.is_sharded:
-            return _load_only(self.source, [self._all_batches[position] for position in self.positions])
-        whole: Iterable[Any] = self.source
-        if self._started_with is not None:  # iterating over the loader itself would start a second pass
-            whole = copy_fastai_loader(self.source, self._started_with)
-        return whole
-
-    def _order_digest(self) -> int:
-        "Of which items are in which batch."
-        try:
-            return hash(tuple(map(tuple, self._all_batches)))
-        except TypeError:  # a sampler may give lists as indices
-            return hash(repr(self._all_batches))
-
-    def keys_digest(self, batches: _Batches | None = None) -> int:
-        "Of which items the whole loader has, in any order."
-        return sum(zlib.crc32(repr(index).encode()) for batch in batches or self._all_batches for index in batch)
-
-    def is_repeatable(self) -> bool:
-        "Whether its next pass would have the same items. A sampler that draws some at random would not."
-        if isinstance(self.source, data.DataLoader):
-            return self.keys_digest(_torch_batches(self.source)) == self.keys_digest()
-        return self.keys_digest(_fastai_batches(self.source, list(self.source.get_idxs()))) == self.keys_digest()
-
-    def size(self) -> str:
-        "The whole loader's, in words. It must be the same on all ranks."
-        if not self.is_sharded:
-            return f"{len(self)} batches"
-        return f"{sum(map(len, self._all_batches))} items in {len(self)} batches"
-
-    def take_all(self) -> None:
-        "Give up sharding before the first batch, as is needed when another rank cannot shard, or has other data."
-        self.is_sharded = False
-        self._all_batches = []
-        self.positions = range(len(self))
-        self.order = self._order_digest()
+    def _load(self) -> Any:
+        loader, started = self.source, self._started_with
+        if not self.is_sharded:  # iterating over a loader that has started would start a second pass
+            return loader if started is None else loaders.copy_fastai_loader(loader, started)
+        batches = [self.batches[position] for position in self.positions]
+        indices = [index for batch in batches for index in batch]
+        if isinstance(loader, DataLoader):
+            copy = loaders.copy_fastai_loader(loader, indices)
+            copy.do_item = partial(_load_or_raise, copy.do_item)
+            return copy
+        if isinstance(loader, data.DataLoader):
+            return loaders.copy_torch_loader(loader, indices if loader.batch_sampler is None else batches, "validation")
+        return (loader[index] for index in indices)
 
     def follow_first(self) -> None:
         "Take rank 0's order of items, as is needed when ranks shuffle differently. Raise if each has a part instead."
-        ranks, mine = self._ranks, (self._all_batches, self.order)
-        sent = ranks.gather("ordering the items", (self.keys_digest(), mine if ranks.rank == 0 else ([], 0)))
-        if len({keys for keys, _ in sent}) > 1:
-            with seeded(0), keeping_loader_rng(self.source):
-                is_repeatable = self.is_repeatable()
+        ranks, own_keys = self._ranks, keys_digest(self.batches)
+        sent = ranks.gather("ordering the items", (own_keys, self.batches if ranks.rank == 0 else [], self.order))
+        if len({keys for keys, _, _ in sent}) > 1:
+            with seeded(0), keeping_loader_rng(self.source):  # a sampler that draws at random would not repeat
+                is_repeatable = keys_digest(_batches_of(self.source)) == own_keys
             if all(ranks.gather("comparing the samplers", is_repeatable)):
-                raise mark_as_shared(
-                    ValueError(f"The ranks' samplers give different items to validate on. {WHOLE_SET}")
-                )
-        self._all_batches, self.order = sent[0][1]
+                problem = "The ranks' samplers give different items to validate on"
+                raise mark_as_shared(ValueError(f"{problem}. {WHOLE_SET}"))
+        _, self.batches, self.order = sent[0]
         get_idxs = getattr(self.source, "get_idxs", None)
         if isinstance(get_idxs, _ConstantFunc) and isinstance(get_idxs.o, list):
-            indices = [index for batch in self._all_batches for index in batch]
+            indices = [index for batch in self.batches for index in batch]
             get_idxs.o[: len(indices)] = indices  # `get_preds` has fixed the order, and sorts its rows by this list
 
-# %% ../../nbs/api/gathering/shard.ipynb #84ef0750
-def interleave(
-    hands: Sequence[Sequence[_T]],  # For each rank, one entry for each of its batches
-) -> list[_T]:
-    "Undo the sharding: all entries, in the order of one process."
+
+def interleave(hands: Sequence[Sequence[Any]]) -> list[Any]:
+    "Undo the sharding: from each rank's entries, one for each of its batches, to all in the order of one process."
     n_steps = max(map(len, hands), default=0)
     return [entries[step] for step in range(n_steps) for entries in hands if step < len(entries)]

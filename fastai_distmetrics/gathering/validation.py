@@ -9,32 +9,32 @@ __all__ = []
 
 # %% ../../nbs/api/gathering/validation.ipynb #4ae2478e
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from fastai.callback.core import CancelValidException, GatherPredsCallback
-from fastai.learner import Learner, Metric, Recorder
+from fastai.learner import Learner, Metric, Recorder, ValueMetric
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastai_distmetrics.core.generators import generator_state, keeping_rng, set_generator_state
 from fastai_distmetrics.core.models import buffers_of, ddp_of, device_of, set_buffers, unwrapped
 from fastai_distmetrics.core.patching import get_own, patched, set_own
-from fastai_distmetrics.core.snapshot import LARGE, SMALL, Contents, Rebound, Snapshot
+from fastai_distmetrics.core.snapshot import LARGE, SMALL, Rebound, Snapshot
 from fastai_distmetrics.core.source_lines import is_users_class, is_users_code, users_methods
-from fastai_distmetrics.gathering.data import SEED_THE_SPLIT, Digest, Likeness, are_alike, compare, digest, other_items
-from fastai_distmetrics.gathering.pool import CombinesItself, Pool
-from fastai_distmetrics.gathering.shard import WHOLE_SET, ItemSkipped, Shard, can_shard, interleave
-from fastai_distmetrics.loop.hooks import STEP_EVENTS, Hooks, StartAgain, callbacks_of, callers_of
+from fastai_distmetrics.gathering.data import SEED_THE_SPLIT, Digest, are_alike, compare, digest, other_items
+from fastai_distmetrics.gathering.pool import CombinesItself, Marks, Pool
+from fastai_distmetrics.gathering.shard import WHOLE_SET, ItemSkipped, Shard, can_shard, interleave, keys_digest
+from fastai_distmetrics.loop.hooks import STEP_EVENTS, Hooks, StartAgain, Step, callbacks_of, callers_of
 from fastai_distmetrics.loop.loaders import can_be_a_weak_key, on_models_device
+from fastai_distmetrics.loop.proxies import recording
 from fastai_distmetrics.loop.roster import STARTING_TO_VALIDATE, Entry
 from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.ranks.comm import noticing_collectives, without_collectives
 from fastai_distmetrics.ranks.one_process import as_one_process, noticing_gathers
-from fastai_distmetrics.ranks.ranks import require_same, trainer_of, warn_once
+from fastai_distmetrics.ranks.ranks import culprit_of, require_same, trainer_of, warn_once
 
 _COLLECTIVE = (
     "A validation step made a collective, such as all_reduce. That would hang, because the ranks have unequal numbers "
@@ -44,20 +44,11 @@ _COLLECTIVE = (
 
 # %% ../../nbs/api/gathering/validation.ipynb #df60bcbb
 class CannotShard(BaseException):
-    "Why this validation must not be sharded. It is no `Exception`, so that nothing on the way catches it."
+    "Its arguments are a cause and a cure, for the warning. It is no `Exception`, so nothing on the way catches it."
 
-    travels_whole = True  # every rank raises it with its fields
+    travels_whole = True
 
-    def __init__(
-        self,
-        cause: str,  # Follows "because" in the warning
-        cure: str = "",  # Follows "To share the work again,"
-    ) -> None:
-        super().__init__(cause, cure)
-        self.cause = cause
-        self.cure = cure
 
-# %% ../../nbs/api/gathering/validation.ipynb #49babe5e
 def _who_sees_the_batches(learn: Learner, cbs: Any, loss_func: Any = None) -> str | None:
     "The first of these, or of the model's hooks, that runs the user's code in a validation step."
     for cb in cbs:
@@ -73,25 +64,26 @@ def _text_encoders(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in model.modules() if type(layer).__name__ == "SentenceEncoder"]
 
 
-def _known_cause(pool: Pool, predicts: bool) -> CannotShard | None:
+def _known_cause(pool: Pool, predicts: bool) -> tuple[str, str] | None:
+    "With its cure. A `ValueMetric` or a column can report anything that the user's code has seen of the batches."
     learn, model = pool.learn, unwrapped(pool.learn.model)
     if hasattr(model, "reset") and not _text_encoders(model):
         cause = "the model has a reset(), and so may carry state from batch to batch"
-        return CannotShard(cause, "rename that method if it carries none")
+        return cause, "rename that method if it carries none"
     if predicts:
         return None
     doubt = "{} may collect {!r} from the batches, and would see only its own rank's"
-    for name in pool.value_metrics()[:1]:
+    for name in [member.name for member in pool.members if member.is_local and not member.is_marked_local][:1]:
         if who := _who_sees_the_batches(learn, learn.cbs, learn.loss_func):
             cure = f"compute it in a Metric class, or pass GatherMetrics(local=[{name!r}]) if each rank's own will do"
-            return CannotShard(doubt.format(who, name), cure)
+            return doubt.format(who, name), cure
     for cb in callbacks_of(learn, Hooks):
         for name in cb.collected_columns()[:1]:
             if who := _who_sees_the_batches(learn, [cb]):
-                return CannotShard(doubt.format(who, name), f"give it a rule, as in columns = {{{name!r}: 'sum'}}")
+                return doubt.format(who, name), f"give it a rule, as in columns = {{{name!r}: 'sum'}}"
     return None
 
-# %% ../../nbs/api/gathering/validation.ipynb #00096998
+# %% ../../nbs/api/gathering/validation.ipynb #49babe5e
 class _Unreadable:
     def _refuse(self, *args: Any) -> Any:
         raise RuntimeError("it was read")
@@ -108,6 +100,20 @@ def _state_of_model(learn: Learner) -> Snapshot:
     return Snapshot(roots, LARGE, follows=lambda obj: is_users_code(obj) and not callable(obj))
 
 
+def _reads_any(learn: Learner, changes: list[Rebound]) -> bool:
+    try:
+        with ExitStack() as stack, as_one_process(), keeping_rng(device_of(learn)):
+            for change in changes:
+                stack.callback(change.write, change.read())
+                change.write(_Unreadable())
+            pred = unwrapped(learn.model)(*learn.xb)
+            if len(learn.yb) and is_users_code(learn.loss_func):
+                learn.loss_func(pred, *learn.yb)
+    except Exception:
+        return True
+    return False
+
+
 def rewinder(learn: Learner, metrics: Iterable[Metric], model: Snapshot | None = None) -> Callable[[], None]:
     "Call it before the first batch. The result undoes what the batches have left, so that they can be run again."
     collectors = [cb for cb in learn.cbs if is_users_class(type(cb)) or isinstance(cb, GatherPredsCallback)]
@@ -121,100 +127,8 @@ def rewinder(learn: Learner, metrics: Iterable[Metric], model: Snapshot | None =
 
     return rewind
 
-
-def _reads_any(learn: Learner, changes: list[Rebound | Contents]) -> bool:
-    rebound = [(change, change.read()) for change in changes if isinstance(change, Rebound)]
-    if len(rebound) < len(changes):  # what is changed in place has been read
-        return True
-    try:
-        for change, _ in rebound:
-            change.write(_Unreadable())
-        with as_one_process(), keeping_rng(device_of(learn)):
-            pred = unwrapped(learn.model)(*learn.xb)
-            if len(learn.yb) and is_users_code(learn.loss_func):
-                learn.loss_func(pred, *learn.yb)
-    except Exception:
-        return True
-    finally:
-        for change, value in rebound:
-            change.write(value)
-    return False
-
-# %% ../../nbs/api/gathering/validation.ipynb #0e785d96
-# For each learner, the loaders on which sharding has failed, with the classes of its callbacks and metrics at the time.
-_failed_before: WeakKeyDictionary[Learner, WeakKeyDictionary[Any, list[type]]] = WeakKeyDictionary()
-
-
-class Fallback:
-    """Whether to shard one validation, and what to do if that turns out wrong.
-
-    `Validation` calls `allows_sharding`, runs the batches and `check` inside `trying`, and ends with `explain`. If the
-    batches have to start again, it asks `allows_sharding` a second time.
-
-    A failed try is remembered for that learner and loader, until the learner's callbacks or metrics change. So later
-    epochs do not pay for it again. A cause that is seen beforehand costs nothing, and is looked for each time.
-    """
-
-    def __init__(self, pool: Pool, predicts: bool) -> None:
-        self.pool, self.learn = pool, pool.learn
-        self.reason: CannotShard | None = None  # what this validation has found, for `explain`
-        self._loader, self._predicts = pool.learn.dl, predicts
-        self._setup = [type(part) for part in (*self.learn.cbs, *self.learn.metrics)]
-        self._failed_loaders = _failed_before.setdefault(self.learn, WeakKeyDictionary())
-        self._can_remember = can_be_a_weak_key(self._loader)
-        self._has_failed = self._can_remember and self._failed_loaders.get(self._loader) == self._setup
-
-    def allows_sharding(self) -> bool:
-        "Asked of a loader that could be sharded, after `before_validate`, where callbacks may have added hooks."
-        if self._has_failed:
-            return False
-        self.reason = _known_cause(self.pool, self._predicts)
-        return self.reason is None
-
-    @contextmanager
-    def trying(self) -> Iterator[None]:
-        "Around the batches. If they have to be given up, undo what they have left, and start again."
-        self._model = _state_of_model(self.learn)
-        rewind = rewinder(self.learn, [member.metric for member in self.pool.members], self._model)
-        try:
-            yield
-            return
-        except CombinesItself:  # that metric needs only its own rank's batches
-            pass
-        except ItemSkipped:
-            cause = "the loader skips items, which shifts its batches"
-            self.reason, self._has_failed = CannotShard(cause, "take those items out of the dataset"), True
-        except CannotShard as reason:  # kept without its traceback, which holds batches
-            self.reason, self._has_failed = CannotShard(reason.cause, reason.cure), True
-        rewind()
-        self.pool.start_again()
-        raise StartAgain
-
-    def check(self) -> None:
-        "After a rank's sharded batches: raise if one of them may have depended on those before it."
-        for name in self.pool.remembering():
-            cause = f"the function of the metric {name!r} keeps or reads something that changes from batch to batch"
-            raise CannotShard(cause, "keep that in a MergeableMetric")
-        changes = list(self._model.changes())
-        if changes and _reads_any(self.learn, changes):
-            names = ", ".join(sorted({str(change.key) for change in changes if isinstance(change, Rebound)}))
-            cause = f"the model or the loss function carries {names or 'a value'} from one batch to the next"
-            raise CannotShard(cause, "leave that alone outside training, if the results do not depend on it")
-
-    def explain(self) -> None:
-        "After the whole pass has worked: say why once, and remember to go straight to it."
-        if self.reason is None:
-            return
-        if self._has_failed and self._can_remember:
-            self._failed_loaders[self._loader] = self._setup
-        message = f"Every rank evaluates the whole loader, which is exact but slower, because {self.reason.cause}."
-        if self.reason.cure:
-            message += f" To share the work again, {self.reason.cure}."
-        warn_once(self.learn, self.reason.cause, message)
-
-# %% ../../nbs/api/gathering/validation.ipynb #16cecd53
-@dataclass
-class _Plan:
+# %% ../../nbs/api/gathering/validation.ipynb #00096998
+class _Plan(NamedTuple):
     "What each rank tells the others before the first batch."
 
     metrics: list[str]
@@ -227,98 +141,90 @@ class _Plan:
     buffers: dict[str, Tensor]  # from rank 0 only
 
 
-def _dataset_of(loader: object) -> object:
-    return getattr(loader, "dataset", loader)
+# For each learner, the loaders on which sharding has failed, with the classes of its callbacks and metrics at the time.
+_failed_before: WeakKeyDictionary[Learner, WeakKeyDictionary[Any, list[type]]] = WeakKeyDictionary()
 
-# %% ../../nbs/api/gathering/validation.ipynb #60b1f5bf
-class Validation:
+
+class Validation(Pool):
     """One pass over a loader, shared by the ranks. They all call its methods, in this order.
 
     1. `plan`: they compare their metrics, callbacks and data, and decide together whether to shard.
-    2. `over_batches`, with `stepping` around each batch. It ends by merging the metrics and the predictions.
+    2. `over_batches`, with a `step` for each. It ends by merging the metrics and the predictions.
        If sharding has turned out wrong, it raises `StartAgain`, and the run goes back to `plan`.
-    3. `close`, after `after_validate`, so that a callback's failure there reaches all ranks too.
+    3. `close`, after `after_validate` and `cleanup`, so that a callback's failure there reaches all ranks too.
     """
 
     shard: Shard  # set by `plan`
+    _reason: tuple[str, ...] | None = None  # why this pass is not sharded, and the cure
+    _in_sharded_step = False
 
-    def __init__(
-        self,
-        pool: Pool,  # Its metrics
-        may_shard: bool,  # Whether it may be sharded; pass `False` to have every rank evaluate the whole loader
-        cleanup: ExitStack,  # Unwound after `after_validate`
-    ) -> None:
-        self.pool = pool
-        self.learn = pool.learn
-        self.ranks = pool.ranks
-        self.cleanup = cleanup
-        self._run = current_run(self.learn)
-        self._may_shard = may_shard
-        self._pred_collectors = callbacks_of(self.learn, GatherPredsCallback)
-        self._predicts = bool(self._pred_collectors)  # it is a `get_preds`, `predict` or `tta`
-        self._fallback = Fallback(pool, self._predicts)
-        self._adding_up = [cb for cb in callbacks_of(self.learn, Hooks) if cb.adds_up_ranks()]
-        self._in_sharded_step = False
+    def __init__(self, learn: Learner, marks: Marks, may_shard: bool, cleanup: ExitStack) -> None:
+        records = hasattr(learn, "recorder") and learn.recorder.run and learn.recorder.valid_metrics
+        super().__init__(learn, [learn.recorder.loss, *learn.recorder.metrics] if records else [], marks)
+        if records:
+            cleanup.enter_context(recording(learn, loss=self.members[0], metrics=list(self.members[1:])))
+        self._run, self._may_shard, self._cleanup = current_run(learn), may_shard, cleanup
+        self._pred_collectors = callbacks_of(learn, GatherPredsCallback)  # in `get_preds`, `predict` and `tta`
+        self._adding_up = [cb for cb in callbacks_of(learn, Hooks) if cb.adds_up_ranks()]
+        self._loader, self._setup = learn.dl, [type(part) for part in (*learn.cbs, *learn.metrics)]
+        self._failed_loaders = _failed_before.setdefault(learn, WeakKeyDictionary())
+        self._has_failed = can_be_a_weak_key(learn.dl) and self._failed_loaders.get(learn.dl) == self._setup
         self._until_plan = cleanup.enter_context(ExitStack())
-        if (trainer := trainer_of(self.learn)) is not None:
+        if (trainer := trainer_of(learn)) is not None:
             self._until_plan.enter_context(patched(trainer, run=False))  # its `before_validate` would pad the loader
 
     def plan(self, dl: Any) -> Shard:
-        "Agree with the other ranks on who takes which batches, and return this rank's."
+        "Return this rank's batches. It follows `before_validate`, where callbacks may have added hooks."
         self._until_plan.close()
-        shard = Shard(dl, self.ranks, self._may_shard and can_shard(dl) and self._fallback.allows_sharding())
-        self.cleanup.enter_context(on_models_device(self.learn, [shard.source]))
-        ddp = ddp_of(self.learn.model)
-        mine = self._own_plan(shard, ddp)
+        ddp, predicts = ddp_of(self.learn.model), bool(self._pred_collectors)
+        if would_shard := self._may_shard and can_shard(dl) and not self._has_failed:
+            self._reason = _known_cause(self, predicts)
+        self.shard = shard = Shard(dl, self.ranks, would_shard and not self._reason)
+        self._cleanup.enter_context(on_models_device(self.learn, [shard.source]))
+        mine = _Plan(
+            metrics=self.signature(),
+            callbacks=self._run.roster.entry(),
+            data=digest(shard.source, again=predicts),
+            is_sharded=shard.is_sharded,
+            size=f"{sum(map(len, shard.batches))} items in " * shard.is_sharded + f"{len(shard)} batches",
+            order=shard.order,
+            items=keys_digest(shard.batches) if predicts else 0,
+            buffers=dict(ddp.module.named_buffers()) if ddp is not None and self.ranks.rank == 0 else {},
+        )
         while not all(plans := self.ranks.gather(STARTING_TO_VALIDATE, mine)):
             pass  # a rank with nothing of ours has only now heard of gathering, and sends its plan next
 
         require_same("their metrics", [plan.metrics for plan in plans])
         self._run.roster.compare([plan.callbacks for plan in plans])
-        self.pool.same_data = self._have_same_data(shard.source, plans)
-        if not (self.pool.same_data or self._predicts):
-            cause = "the ranks hold its items in another order, or load them differently"
-            self._fallback.reason = CannotShard(cause, "sort the list of items, and seed whatever makes them")
-
-        if not (self.pool.same_data and all(plan.is_sharded for plan in plans)):
-            shard.take_all()
+        self.same_data = self._have_same_data(plans)
+        self.is_sharded = self.same_data and all(plan.is_sharded for plan in plans)
+        if not self.is_sharded:
+            shard.share(None)
         elif len({plan.order for plan in plans}) > 1:
             shard.follow_first()
         if ddp is not None:
             self._use_model_of_rank_0(ddp, plans[0].buffers)
-        self.shard = shard
-        self.pool.is_sharded = shard.is_sharded
         return shard
 
-    def _own_plan(self, shard: Shard, ddp: DistributedDataParallel | None) -> _Plan:
-        return _Plan(
-            metrics=self.pool.signature(),
-            callbacks=self._run.roster.entry(),
-            data=digest(shard.source, again=self._predicts),
-            is_sharded=shard.is_sharded,
-            size=shard.size(),
-            order=shard.order,
-            items=shard.keys_digest() if self._predicts else 0,
-            buffers=dict(ddp.module.named_buffers()) if ddp is not None and self.ranks.rank == 0 else {},
-        )
-
-    def _have_same_data(self, loader: object, plans: list[_Plan]) -> bool:
+    def _have_same_data(self, plans: list[_Plan]) -> bool:
         "Other items are an error, except in `get_preds`: each rank may predict for inputs of its own."
         digests, first = [plan.data for plan in plans], plans[0]
         # Only a rank that would shard has counted its items, so the other kind's size cannot be compared with it.
         sizes = [plan.size if plan.is_sharded == first.is_sharded else first.size for plan in plans]
-        if self._predicts:
+        if self._pred_collectors:
             item_sets = {plan.items for plan in plans if plan.is_sharded}
             return are_alike(digests) and len(set(sizes)) == 1 and len(item_sets) <= 1
-        found = compare(self.ranks, loader, digests).likeness
-        if found is Likeness.OTHER:
-            is_the_learners = any(_dataset_of(loader) is _dataset_of(own) for own in self.learn.dls.loaders)
-            raise other_items(
-                "validation", digests, "no value is that of one set", SEED_THE_SPLIT if is_the_learners else WHOLE_SET
-            )
-        if found is Likeness.SAME:
+        likeness, _ = compare(self.ranks, self.shard.source, digests)
+        if likeness == "other":
+            given, *own = (getattr(dl, "dataset", dl) for dl in (self.shard.source, *self.learn.dls.loaders))
+            cure = SEED_THE_SPLIT if any(given is dataset for dataset in own) else WHOLE_SET
+            raise other_items("validation", digests, "no value is that of one set", cure)
+        if likeness == "same":
             require_same("the size of the validation set", sizes, WHOLE_SET)
-        return found is Likeness.SAME
+        else:
+            cause = "the ranks hold its items in another order, or load them differently"
+            self._reason = cause, "sort the list of items, and seed whatever makes them"
+        return likeness == "same"
 
     def _use_model_of_rank_0(self, ddp: DistributedDataParallel, buffers: dict[str, Tensor]) -> None:
         "A buffer that DDP would have synced stays synced. Training goes on from this rank's own copy of any other."
@@ -326,96 +232,121 @@ class Validation:
             own = buffers_of(ddp.module)
             if ddp.will_sync_module_buffers():
                 own = {name: buffer for name, buffer in own.items() if name in ddp.parameters_to_ignore}
-            self.cleanup.callback(set_buffers, ddp.module, own)
+            self._cleanup.callback(set_buffers, ddp.module, own)
             set_buffers(ddp.module, buffers)
         ddp.require_forward_param_sync = False  # as after DDP's own evaluation step, so that one rank can call it alone
-        self.cleanup.enter_context(patched(ddp, forward=ddp.module))
+        self._cleanup.enter_context(patched(ddp, forward=ddp.module))
 
-    @contextmanager
-    def over_batches(self) -> Iterator[None]:
-        "Around all steps. Afterwards, merge the metrics and the predictions."
-        with self._fallback.trying():
+    def over_batches(self, work: Step) -> None:
+        self._model = _state_of_model(self.learn)
+        rewind = rewinder(self.learn, [member.metric for member in self.members], self._model)
+        has_local_metrics = any(m.is_marked_local and not isinstance(m.metric, ValueMetric) for m in self.members)
+        try:
             with self.ranks.sharing_failure("evaluating the metrics"):
-                self.pool.begin()
-                if self._may_shard and not (self.shard.is_sharded or self._predicts or self.pool.has_local_metrics()):
-                    self.cleanup.enter_context(noticing_collectives(_refuse_combining))
-                yield
-            self.pool.settle(self._finish)
-            _refuse_replay_of(list(self.pool.unknown))
+                self.begin()
+                if self._may_shard and not (self.is_sharded or self._pred_collectors or has_local_metrics):
+                    self._cleanup.enter_context(noticing_collectives(_refuse_combining))
+                work()
+            self.settle()
+            _refuse_replay_of(self.unknown)
+            return
+        except CombinesItself:  # that metric needs only its own rank's batches
+            pass
+        except ItemSkipped:
+            self._reason = "the loader skips items, which shifts its batches", "take those items out of the dataset"
+            self._has_failed = True
+        except CannotShard as reason:
+            self._reason, self._has_failed = reason.args, True
+        rewind()
+        self.start_again()
+        raise StartAgain
 
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
-        "Around one batch."
-        with as_one_process():
-            if not self.shard.is_sharded:
-                with ExitStack() as stack:
-                    for cb in self._adding_up if self.learn.iter % self.ranks.size != self.ranks.rank else ():
-                        stack.enter_context(patched(cb, run_valid=False))  # it sees only its own shard, as ever
-                    yield
-                return
-            gatherers: list[str | None] = []
-            no_collectives = without_collectives(_COLLECTIVE) if self._watches_for_collectives() else nullcontext()
-            self._in_sharded_step = True
-            try:
-                with no_collectives, noticing_gathers(lambda: gatherers.append(self._gatherer())):
-                    yield
-            except CancelValidException:
-                self.fall_back("a callback cancels the validation part way", "validate on a shorter loader instead")
-            finally:
-                self._in_sharded_step = False
-            for gatherer in filter(None, gatherers):
-                raise CannotShard(
-                    f"{gatherer} calls to_detach, which gathers nothing while each rank has batches of its own",
-                    "collect the batches in a Metric class instead",
-                )
+    def _is_own_batch(self) -> bool:
+        "What adds up the ranks itself sees only its own shard, also where every rank evaluates the whole loader."
+        return bool(self.learn.iter % self.ranks.size == self.ranks.rank)
 
-    def _watches_for_collectives(self) -> bool:
-        "Only if some ranks take a step more. Watching takes time, so it is for the first step and that last one."
+    def step(self, work: Step) -> None:
+        with as_one_process(), ExitStack() as stack:
+            if self.is_sharded:
+                self._sharded_step(work)
+            else:
+                for cb in () if self._is_own_batch() else self._adding_up:
+                    stack.enter_context(patched(cb, run_valid=False))
+                work()
+        self.end_step()
+
+    def _sharded_step(self, work: Step) -> None:
+        "Watching for collectives takes time. So it is for the first step and the last, if only some ranks take that."
         n_full_steps, n_left_over = divmod(len(self.shard), self.ranks.size)
-        step = self.learn.iter // self.ranks.size
-        return n_left_over > 0 and step in (0, n_full_steps)
+        is_watched = n_left_over and self.learn.iter // self.ranks.size in (0, n_full_steps)
+        gatherers: list[str | None] = []
+        self._in_sharded_step = True
+        try:
+            with without_collectives(_COLLECTIVE) if is_watched else nullcontext():
+                with noticing_gathers(lambda: gatherers.append(self._gatherer())):
+                    work()
+        except CancelValidException:
+            self.fall_back("a callback cancels the validation part way", "validate on a shorter loader instead")
+        finally:
+            self._in_sharded_step = False
+        for gatherer in filter(None, gatherers):
+            cause = f"{gatherer} calls to_detach, which gathers nothing while each rank has batches of its own"
+            raise CannotShard(cause, "collect the batches in a Metric class instead")
 
     def _gatherer(self) -> str | None:
         "Who is calling `to_detach` now, in words; `None` if we gather for that caller afterwards."
-        if self.pool.is_feeding:
+        caller = None if self.is_feeding else next(callers_of(self.learn), None)
+        if self.is_feeding or (caller and isinstance(caller.cb, GatherPredsCallback | Recorder)):
             return None
-        caller = next(callers_of(self.learn), None)
-        if caller and isinstance(caller.cb, GatherPredsCallback | Recorder):
-            return None
-        if caller and self._run.now.recorded:  # otherwise it may be the callback that has started this validation
-            return f"{caller.cb!r}.{caller.event}"
-        return "a validation step"
+        # In any but an epoch's own pass, the caller may be the callback that has started this validation.
+        return f"{caller.cb!r}.{caller.event}" if caller and self._run.now.recorded else "a validation step"
 
     def fall_back(self, cause: str, cure: str) -> None:
-        "Give up sharding, if this is inside a sharded step."
         if self._in_sharded_step:
             raise CannotShard(cause, cure)
 
-    def _finish(self) -> list[Any]:
-        if not self.shard.is_sharded:
-            return self.pool.finish()
-        self.pool.catch_up(math.ceil(len(self.shard) / self.ranks.size))
-        self._fallback.check()
-        try:
-            values = self.pool.finish()
-        except Exception:
-            _refuse_replay_of(self.pool.failed_in_replay())  # it may have read what only the batch's own rank has
-            raise
-        for cb in self._pred_collectors:
-            self._gather_predictions(cb)
-        return values
+    def take_batch(self) -> None:
+        self.to_replay = self.detached_batch() if self.replayed else None
+        is_own = self.is_sharded or self._is_own_batch()
+        self.feed([m for m in self.members if m not in self.replayed and (is_own or not m.is_marked_local)])
 
-    def _gather_predictions(self, cb: GatherPredsCallback) -> None:
-        "Its `preds`, `targets` and so on have an entry for each of this rank's batches. Give it everyone's."
-        mine = {name: entries for name in cb._stateattrs if (entries := get_own(cb, name)) is not None}
-        shares = self.ranks.gather("gathering the predictions", mine)
-        set_own(cb, **{name: interleave([share[name] for share in shares]) for name in mine})
+    def finish(self) -> None:
+        if self.is_sharded:
+            while self.n_steps < math.ceil(len(self.shard) / self.ranks.size):
+                self.end_step()  # to join the replay of a step for which this rank had no batch
+            self._require_no_memory()
+        try:
+            super().finish()
+        except Exception:  # a replayed metric may have read what only the batch's own rank has
+            _refuse_replay_of(m.name for m in self.replayed if m.culprit == culprit_of(self.held_error))
+            raise
+        for cb in self._pred_collectors if self.is_sharded else ():  # each list has an entry for each batch
+            mine = {name: entries for name in cb._stateattrs if (entries := get_own(cb, name)) is not None}
+            shares = self.ranks.gather("gathering the predictions", mine)
+            set_own(cb, **{name: interleave([share[name] for share in shares]) for name in mine})
+
+    def _require_no_memory(self) -> None:
+        "Raise if one of this rank's batches may have depended on those before it."
+        for name in (member.name for member in self.members if any(member.functions.changes())):
+            cause = f"the function of the metric {name!r} keeps or reads something that changes from batch to batch"
+            raise CannotShard(cause, "keep that in a MergeableMetric")
+        changes = list(self._model.changes())
+        rebound = [change for change in changes if isinstance(change, Rebound)]
+        is_changed_in_place = len(rebound) < len(changes)  # and so has been read
+        if is_changed_in_place or (rebound and _reads_any(self.learn, rebound)):
+            names = ", ".join(sorted({str(change.key) for change in rebound}))
+            cause = f"the model or the loss function carries {names or 'a value'} from one batch to the next"
+            raise CannotShard(cause, "leave that alone outside training, if the results do not depend on it")
 
     def close(self) -> None:
-        "The last exchange, after `after_validate`."
         self.ranks.gather("validation", None)
-        self._fallback.explain()
-        self.pool.explain()
+        if self._has_failed and can_be_a_weak_key(self._loader):
+            self._failed_loaders[self._loader] = self._setup
+        if self._reason is not None:
+            cause, cure = self._reason
+            message = f"Every rank evaluates the whole loader, which is exact but slower, because {cause}."
+            warn_once(self.learn, cause, f"{message} To share the work again, {cure}.")
+        self.explain()
 
 
 def _refuse_combining() -> None:
@@ -427,9 +358,7 @@ def _refuse_combining() -> None:
     )
 
 
-def _refuse_replay_of(names: list[str]) -> None:
-    if names:
-        raise CannotShard(
-            f"the metric {names[0]!r} reads more than the batch, such as a hook's output",
-            "make it a MergeableMetric",
-        )
+def _refuse_replay_of(names: Iterable[str]) -> None:
+    for name in names:
+        cause = f"the metric {name!r} reads more than the batch, such as a hook's output"
+        raise CannotShard(cause, "make it a MergeableMetric")

@@ -38,7 +38,6 @@ from fastai_distmetrics.ranks.ranks import trainer_of
 
 _POSITION = "dl xb yb pred loss loss_grad iter n_iter epoch train_iter pct_train training smooth_loss final_record"
 _FIT_EVENTS = ("before_fit", "before_epoch", "after_epoch", "after_fit")
-_VALIDATION_EVENTS = ("before_validate", "after_validate")
 _DEEPEST = 16  # events inside one another, at which an evaluation is taken to be calling itself
 
 # %% ../../nbs/api/loop/guard.ipynb #f3e25d14
@@ -48,15 +47,11 @@ def _callbacks_in_the_fit(learn: Learner, callers: Sequence[Caller]) -> list[Cal
     if not callers or callers[0].cb not in cbs:
         return cbs
     at = cbs.index(callers[0].cb)
-    if callers[0].event == "before_fit":
-        return cbs[: at + 1]
-    if callers[0].event == "after_fit":
-        return cbs[at:]
-    return cbs
+    return {"before_fit": cbs[: at + 1], "after_fit": cbs[at:]}.get(callers[0].event, cbs)
 
 
 def _keep_callbacks(stack: ExitStack, learn: Learner, callers: Sequence[Caller], is_dist_evaluate: bool) -> None:
-    "Hide the evaluation's start and end from the fit's callbacks."
+    "Hide the evaluation's start and end from the fit's callbacks, and keep the fit's progress bar."
     if len(callers) > _DEEPEST:
         cb, event = callers[-1]
         raise RuntimeError(
@@ -67,14 +62,10 @@ def _keep_callbacks(stack: ExitStack, learn: Learner, callers: Sequence[Caller],
     evaluating = [cb for cb, event in callers if is_dist_evaluate and event.endswith("_validate")]
     for cb in _callbacks_in_the_fit(learn, callers):
         if not isinstance(cb, Recorder):
-            hidden = _FIT_EVENTS + _VALIDATION_EVENTS if cb in evaluating else _FIT_EVENTS
+            hidden = (*_FIT_EVENTS, "before_validate", "after_validate") if cb in evaluating else _FIT_EVENTS
             stack.enter_context(patched(cb, run=cb.run, **dict.fromkeys(hidden, noop)))  # `after_fit` resets `run`
-        autocast = get_own(cb, "autocast")
-        if isinstance(autocast, torch.autocast):  # it remembers one entry only
+        if isinstance(autocast := get_own(cb, "autocast"), torch.autocast):  # it remembers one entry only
             _keep_attributes(stack, autocast)
-
-
-def _keep_progress_bar(stack: ExitStack, learn: Learner) -> None:
     bar = get_own(learn.progress, "pbar") if hasattr(learn, "progress") else None
     if bar is not None:
         stack.enter_context(patched(learn.progress, pbar=bar))
@@ -92,14 +83,11 @@ def _keep_attributes(stack: ExitStack, obj: object) -> None:
 def _keep_recorder(stack: ExitStack, recorder: Recorder, records: bool) -> None:
     "Let the evaluation have a row and a smoothed loss of its own, and the learner's real metrics."
     _keep_attributes(stack, recorder)
-    if get_own(recorder, "metrics") is not None:  # proxies, for the pass that is being interrupted
-        del recorder.metrics
+    vars(recorder).pop("metrics", None)  # proxies, for the pass that is being interrupted
     if isinstance(recorder.loss, MetricProxy):
         set_own(recorder, loss=recorder.loss.metric)
-    for name in ("log", "smooth_loss"):
-        if name in vars(recorder):
-            set_own(recorder, **{name: copy.copy(getattr(recorder, name))})
-    set_own(recorder, run=records)
+    copies = {name: copy.copy(value) for name, value in vars(recorder).items() if name in ("log", "smooth_loss")}
+    set_own(recorder, run=records, **copies)
 
 
 def _keep_loaders(stack: ExitStack, learn: Learner) -> None:
@@ -109,10 +97,7 @@ def _keep_loaders(stack: ExitStack, learn: Learner) -> None:
     for dl in loaders:
         _keep_attributes(stack, dl)  # even what it has cached, since finding that out uses random numbers
         stack.enter_context(keeping_loader_rng(dl))
-
-
-def _use_whole_loaders(stack: ExitStack, learn: Learner) -> None:
-    "`get_preds` calls a loader's `new`, which fails on a `DistributedDL`. The trainer wraps each pass's loader anyway."
+    # `get_preds` calls a loader's `new`, which fails on a `DistributedDL`. The trainer wraps each pass's loader anyway.
     originals = dict(enumerate(getattr(trainer_of(learn), "old_dls", ())))
     whole = [originals.get(i, dl) if isinstance(dl, DistributedDL) else dl for i, dl in enumerate(learn.dls.loaders)]
     stack.enter_context(patched(learn.dls, loaders=whole))
@@ -202,38 +187,6 @@ def undoing_switches(learn: Learner) -> Iterator[None]:
         yield
 
 # %% ../../nbs/api/loop/guard.ipynb #332239aa
-@contextmanager
-def _keeping_position(learn: Learner, call: str, run: Run | None, callers: Sequence[Caller]) -> Iterator[None]:
-    """Put back all that an evaluation in this block changes.
-
-    One thing may stay changed: after a callback's own `learn.validate()`, the metrics hold its values, as in fastai,
-    unless the pass that it has interrupted is still counting with them.
-    """
-    is_dist_evaluate = call == "dist_evaluate"
-    records = is_dist_evaluate or call == "validate"  # the others compute no metrics
-    recorder = getattr(learn, "recorder", None)
-    with ExitStack() as stack:
-        stack.enter_context(keeping_rng(device_of(learn)))
-        position = {name: get_own(learn, name, ABSENT) for name in _POSITION.split()}
-        stack.enter_context(patched(learn, lock=threading.Lock(), **position))  # an outer `validate` holds the lock
-        _keep_model(stack, learn.model)
-        _keep_loaders(stack, learn)
-        _use_whole_loaders(stack, learn)
-        if recorder is not None:
-            _keep_recorder(stack, recorder, records)
-        if run is None:  # at this mark of inference, `CSVLogger` leaves its file alone and trackers rest
-            stack.enter_context(patched(learn, gather_preds=get_own(learn, "gather_preds")))
-        else:
-            stack.enter_context(undoing_switches(learn))
-            _keep_callbacks(stack, learn, callers, is_dist_evaluate)
-            _keep_progress_bar(stack, learn)
-            if recorder is not None and records:
-                are_counting = run.now.kind == Kind.VALIDATE or (run.now.kind == Kind.TRAIN and recorder.train_metrics)
-                if is_dist_evaluate or are_counting:
-                    stack.callback(Snapshot([recorder.loss, *learn.metrics]).restore)
-        yield
-
-
 class _RepeatedPasses:
     "The guard puts the RNG state back. Repeated passes at one step, as for dropout's uncertainty, must still differ."
 
@@ -252,26 +205,39 @@ class _RepeatedPasses:
 
 
 @contextmanager
-def evaluation(
-    learn: Learner,
-    name: str = "",  # What callbacks see as `now.name`
-    call: str = "dist_evaluate",  # Or the method of the learner that the block calls
-) -> Iterator[None]:
-    """A block in which to call `learn.validate` or `get_preds` without disturbing a fit.
+def evaluation(learn: Learner, name: str = "", call: str = "dist_evaluate") -> Iterator[None]:
+    """A block in which to make the `call`, such as `validate` or `get_preds`, without disturbing a fit.
 
-    If the callback that asks is missing on some rank, as a logger on rank 0 is, the other ranks will not join in. This
-    rank then evaluates by itself.
+    One thing may stay changed: after a callback's own `learn.validate()`, the metrics hold its values, as in fastai,
+    unless the pass that it has interrupted is still counting with them.
     """
-    run, callers = run_of(learn), list(callers_of(learn))[::-1]
+    run, callers, recorder = run_of(learn), list(callers_of(learn))[::-1], getattr(learn, "recorder", None)
+    is_dist_evaluate = call == "dist_evaluate"
+    records = is_dist_evaluate or call == "validate"  # the others compute no metrics
     with ExitStack() as stack:
-        stack.enter_context(_keeping_position(learn, call, run, callers))
-        if run is not None:
-            stack.enter_context(patched(run, is_ours=True))  # `dist_evaluate` serves a plain learner's fit too
-            stack.enter_context(run.doing(Activity(Kind.ASIDE, name)))
-            if any(run.roster.is_missing_on_some_rank(caller.cb) for caller in callers):
-                stack.enter_context(on_its_own(learn))
-            if call != "dist_evaluate":
-                stack.enter_context(run.shared(_RepeatedPasses).going_on())
+        stack.enter_context(keeping_rng(device_of(learn)))
+        position = {attr: get_own(learn, attr, ABSENT) for attr in _POSITION.split()}
+        stack.enter_context(patched(learn, lock=threading.Lock(), **position))  # an outer `validate` holds the lock
+        _keep_model(stack, learn.model)
+        _keep_loaders(stack, learn)
+        if recorder is not None:
+            _keep_recorder(stack, recorder, records)
+        if run is None:  # at this mark of inference, `CSVLogger` leaves its file alone and trackers rest
+            stack.enter_context(patched(learn, gather_preds=get_own(learn, "gather_preds")))
+            yield
+            return
+        stack.enter_context(undoing_switches(learn))
+        _keep_callbacks(stack, learn, callers, is_dist_evaluate)
+        if recorder is not None and records:
+            are_counting = run.now.kind == Kind.VALIDATE or (run.now.kind == Kind.TRAIN and recorder.train_metrics)
+            if is_dist_evaluate or are_counting:
+                stack.callback(Snapshot([recorder.loss, *learn.metrics]).restore)
+        stack.enter_context(patched(run, is_ours=True))  # `dist_evaluate` serves a plain learner's fit too
+        stack.enter_context(run.doing(Activity(Kind.ASIDE, name)))
+        if any(run.roster.is_missing_on_some_rank(caller.cb) for caller in callers):  # the others will not join in
+            stack.enter_context(on_its_own(learn))
+        if not is_dist_evaluate:
+            stack.enter_context(run.shared(_RepeatedPasses).going_on())
         yield
 
 # %% ../../nbs/api/loop/guard.ipynb #4d1f042a

@@ -9,16 +9,17 @@ __all__ = []
 
 # %% ../../nbs/api/loop/hooks.ipynb #949d90f5
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 
 _T = TypeVar("_T")
+Step = Callable[[], None]
+STEP_EVENTS = ("before_batch", "after_pred", "after_loss", "after_batch", "around_step")  # those of any pass
 
 # %% ../../nbs/api/loop/hooks.ipynb #d14096a4
 class Kind(StrEnum):
@@ -35,8 +36,6 @@ class Kind(StrEnum):
 # %% ../../nbs/api/loop/hooks.ipynb #61f793e3
 @dataclass(frozen=True)
 class Activity:
-    "What is running."
-
     kind: str  # a `Kind`
     name: str = ""  # "train" or "valid" for an epoch's own passes; otherwise what an evaluation was called, if anything
     loader: Any = None  # of a pass, as the learner was given it
@@ -70,10 +69,6 @@ class Call(StrEnum):
     VALIDATE = "validate"
     GET_PREDS = "get_preds"
     LR_FIND = "lr_find"
-
-# %% ../../nbs/api/loop/hooks.ipynb #9c9cc43f
-Step = Callable[[], None]
-STEP_EVENTS = ("before_batch", "after_pred", "after_loss", "after_batch", "around_step")  # those of any pass
 
 # %% ../../nbs/api/loop/hooks.ipynb #d28858b1
 class Hooks:
@@ -148,34 +143,14 @@ def outermost(hook: _T) -> _T:
     hook.is_outermost = True  # type: ignore[attr-defined]
     return hook
 
-
-def hooks_named(name: str, members: Sequence[Hooks]) -> list[Callable[[Any], Any]]:
-    "The methods `name` that `members` override, outermost first."
-    default = getattr(Hooks, name)
-    methods = [getattr(member, name) for member in members]
-    overridden = [method for method in methods if getattr(method, "__func__", None) is not default]
-    return sorted(overridden, key=lambda method: not hasattr(method, "is_outermost"))
-
-
-def nested_in(hooks: Sequence[Callable[[Step], None]], work: Step) -> Step:
-    "`work` inside `hooks`, of which the first is outermost."
-    for hook in reversed(hooks):
-        work = partial(hook, work)
-    return work
-
 # %% ../../nbs/api/loop/hooks.ipynb #1425cf57
 def callbacks_of(learn: Learner, kind: type[_T]) -> list[_T]:
     "The learner's callbacks of this `kind`, in the order in which they run."
-    in_order = sorted(learn.cbs, key=lambda cb: cb.order)
-    return [cb for cb in in_order if isinstance(cb, kind)]
+    return [cb for cb in sorted(learn.cbs, key=lambda cb: cb.order) if isinstance(cb, kind)]
 
 # %% ../../nbs/api/loop/hooks.ipynb #f5a7797b
 def own_error(error: BaseException) -> BaseException:
-    """The exception that was really raised in it.
-
-    fastai adds the event's name to an exception's first argument. One that has none, such as that of a bare `assert`,
-    makes fastai itself fail, with an `IndexError`.
-    """
+    "fastai adds the event's name to an exception's first argument, and fails if it has none, as a bare `assert`'s."
     cause = error.__context__
     is_fastais = type(error) is IndexError and error.args == ("tuple index out of range",)
     return cause if is_fastais and cause is not None and not cause.args else error

@@ -7,11 +7,11 @@ A metric gets no events, a callback gets none after an exception, and a rank may
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/loop/learner.ipynb #01fa5007
+# %% ../../nbs/api/loop/learner.ipynb #3f6be22c
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from types import FunctionType
 from typing import Any
@@ -113,9 +113,7 @@ def _evaluate(fastais: _Method, learn: Learner, /, *args: Any, **kwargs: Any) ->
             return results[0]
         # `tta` and `summary` call `get_preds`, at the start of their own run or inside their guard.
         is_inner_call = run.now.kind == Kind.ASIDE or (run.now.kind == Kind.IDLE and not any(callers_of(learn)))
-        if is_inner_call or not run.is_ours:
-            return fastais(learn, *args, **kwargs)
-        with evaluation(learn, call=name):
+        with evaluation(learn, call=name) if run.is_ours and not is_inner_call else nullcontext():
             return fastais(learn, *args, **kwargs)
 
 
@@ -155,7 +153,7 @@ def _export(fastais: _Method, learn: Learner, /, *args: Any, **kwargs: Any) -> N
 
 @wraps_method("save")
 def _save(fastais: _Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
-    with as_first_rank() if writes_files(learn) else ExitStack():
+    with as_first_rank() if writes_files(learn) else nullcontext():
         return fastais(learn, *args, **kwargs)
 
 # %% ../../nbs/api/loop/learner.ipynb #35368101

@@ -28,7 +28,6 @@ _T = TypeVar("_T")
 
 # %% ../../nbs/api/loop/loaders.ipynb #2922e7c1
 def whole_loader(dl: Any) -> Any:
-    "The one inside a `DistributedDL`, or `dl` itself."
     return dl.dl if isinstance(dl, DistributedDL) else dl
 
 
@@ -37,16 +36,13 @@ def can_be_a_weak_key(dl: object) -> bool:
 
 
 class LoaderView:
-    "Stands for `source`, with its length and attributes, but yields other batches."
+    "Stands for `source`, with its length and attributes, but yields the `batches()` at these `positions` in it."
 
     positions: Sequence[int] | None
     if_slow: str | None  # where set, what to advise a user who waits for this loader
 
     def __init__(
-        self,
-        source: Any,  # Any loader
-        batches: Callable[[], Iterable[Any]],  # Makes the batches of one pass
-        positions: Sequence[int] | None = None,  # Theirs in the whole loader; by default, those of `source`
+        self, source: Any, batches: Callable[[], Iterable[Any]], positions: Sequence[int] | None = None
     ) -> None:
         self.source, self._batches = source, batches
         if positions is None and isinstance(source, LoaderView):
@@ -70,11 +66,8 @@ class LoaderView:
 
 # %% ../../nbs/api/loop/loaders.ipynb #d28e08b2
 @contextmanager
-def on_models_device(
-    learn: Learner,  # Its loss function moves too, since fastai has put that with the loaders
-    loaders: Iterable[Any],  # Those that are fastai's, and have another device
-) -> Iterator[None]:
-    "Have `loaders` send their batches straight to the model's device, for this block."
+def on_models_device(learn: Learner, loaders: Iterable[Any]) -> Iterator[None]:
+    "Have `loaders` send their batches straight to the model's device. fastai has put the loss function with them."
     device = device_of(learn)
     if isinstance(learn.loss_func, torch.nn.Module | BaseLoss):
         learn.loss_func.to(device)
@@ -88,17 +81,12 @@ def on_models_device(
 # %% ../../nbs/api/loop/loaders.ipynb #a57f41b0
 def inherits_methods(loader: object, base: type, *methods: str) -> bool:
     "Whether `loader` is a `base` that overrides none of `methods`, in its class or on the instance."
-    if not isinstance(loader, base):
-        return False
-    return all(getattr(getattr(loader, name), "__func__", None) is getattr(base, name) for name in methods)
+    inherited = (getattr(getattr(loader, name), "__func__", None) is getattr(base, name) for name in methods)
+    return isinstance(loader, base) and all(inherited)
 
 # %% ../../nbs/api/loop/loaders.ipynb #977d7d7a
 def _shallow_copy(original: _T, **changes: Any) -> _T:
-    """A copy of `original` as it is now, but for `changes`.
-
-    `copy.copy` would lose what `patched` has set, such as a worker init hook, because that hides from pickle by a
-    `__getstate__` on the instance. And torch's loader refuses a new sampler through `setattr`.
-    """
+    "`copy.copy` would lose what `patched` has set, and torch's loader refuses a new sampler through `setattr`."
     copy = object.__new__(type(original))
     vars(copy).update(vars(original), **changes)
     vars(copy).pop("__getstate__", None)
@@ -112,11 +100,8 @@ def start_pass(loader: DataLoader) -> list[Any]:
     return list(loader.get_idxs())
 
 
-def copy_fastai_loader(
-    loader: DataLoader,  # After `start_pass`
-    indices: Sequence[Any],  # The copy cuts them into batches as `loader` would
-) -> DataLoader:
-    "A copy that loads only `indices`, and ends the pass that `loader` has started."
+def copy_fastai_loader(loader: DataLoader, indices: Sequence[Any]) -> DataLoader:
+    "A copy that loads only `indices`, in batches, and ends the pass that `start_pass` has started."
     copy = _shallow_copy(loader, get_idxs=_ConstantFunc(indices), randomize=noop, before_iter=noop)
     copy.after_iter = loader.after_iter
     copy.fake_l = _shallow_copy(loader.fake_l, d=copy)  # what fastai gives torch as both loader and dataset
@@ -139,15 +124,11 @@ class _ReplaceableSampler:
 _persistent: WeakKeyDictionary[TorchLoader, dict[str, tuple[TorchLoader, _ReplaceableSampler]]] = WeakKeyDictionary()
 
 
-def copy_torch_loader(
-    loader: TorchLoader,  # Of a map-style dataset
-    indices: Any,  # A list for each batch; with `batch_size=None`, one index for each
-    purpose: str,  # Passes that may be under way at the same time need different ones
-) -> TorchLoader:
-    """A copy that loads only `indices`, in their order.
+def copy_torch_loader(loader: TorchLoader, indices: Any, purpose: str) -> TorchLoader:
+    """A copy that loads only `indices`: a list for each batch or, with `batch_size=None`, one index for each.
 
     With `persistent_workers`, the workers belong to the copy. So each call with this loader and `purpose` returns the
-    same copy, which lives as long as `loader` does.
+    same copy, which lives as long as `loader` does. Passes that may overlap need different purposes.
     """
     workers_persist = loader.persistent_workers and loader.num_workers > 0
     copies = _persistent.setdefault(loader, {}) if workers_persist else {}

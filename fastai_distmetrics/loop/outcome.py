@@ -19,8 +19,6 @@ from fastai_distmetrics.loop.run import Run, current_run, in_every_run
 
 # %% ../../nbs/api/loop/outcome.ipynb #7ffdeb68
 class FitState(Enum):
-    "Whether a fit has been cut short, and by what."
-
     NORMAL = auto()  # it is under way, has run all its epochs, or was ended by early stopping
     STOPPED = auto()  # by `DistStop`: the rest of it is still to be trained
     LOSS_NOT_FINITE = auto()  # by `DistTerminateOnNaN`: it must not be saved as finished
@@ -49,17 +47,12 @@ class FitOutcome(Hooks):
 
 
 def outcome_of(learn: Learner) -> FitOutcome:
-    "That of the run which is under way."
     return current_run(learn).shared(FitOutcome)
 
 # %% ../../nbs/api/loop/outcome.ipynb #3f7aacbf
-def _earlier_steps(learn: Learner) -> int:
-    return int(get_own(learn, "earlier_steps", 0))
-
-
 def total_steps(learn: Learner) -> int:
     "Its training steps so far, with those of its earlier fits."
-    return _earlier_steps(learn) + int(learn.train_iter)
+    return int(get_own(learn, "earlier_steps", 0) + learn.train_iter)
 
 # %% ../../nbs/api/loop/outcome.ipynb #ddae37bb
 @in_every_run
@@ -77,16 +70,12 @@ class StepCount(Hooks):
         self._is_first_epoch = True  # of those that are not skipped
 
     def before_training(self) -> None:
-        self._run.cleanup.callback(self._add_this_fit)  # also after an exception: the weights keep those steps
+        learn = self._run.learn  # also after an exception: the weights keep those steps
+        self._run.cleanup.callback(lambda: set_own(learn, earlier_steps=total_steps(learn)))
 
     def around_phases(self, work: Step) -> None:
         learn = self._run.learn
         if self._is_first_epoch and learn.epoch > 0 and learn.train_iter == 0:
-            skipped = learn.epoch * len(learn.dls.train)
-            set_own(learn, earlier_steps=max(_earlier_steps(learn), skipped))
+            set_own(learn, earlier_steps=max(total_steps(learn), learn.epoch * len(learn.dls.train)))
         self._is_first_epoch = False
         work()
-
-    def _add_this_fit(self) -> None:
-        learn = self._run.learn
-        set_own(learn, earlier_steps=total_steps(learn))

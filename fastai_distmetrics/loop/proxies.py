@@ -44,11 +44,8 @@ class MetricProxy(Metric):
         return str(getattr(self.inner, "name", None))  # fastai has none for a callable object
 
 # %% ../../nbs/api/loop/proxies.ipynb #e5a4a38f
-def recording(
-    learn: Learner,  # With or without a Recorder
-    **metrics: Metric | list[MetricProxy],  # What the Recorder is to see as its `loss` or its `metrics`
-) -> AbstractContextManager[None]:
-    "Show the Recorder other metrics for this block."
+def recording(learn: Learner, **metrics: Metric | list[MetricProxy]) -> AbstractContextManager[None]:
+    "Show the Recorder, if there is one, another `loss` or other `metrics` for this block."
     if not hasattr(learn, "recorder"):
         return nullcontext()
     return patched(learn.recorder, **{k: L(v) if isinstance(v, list) else v for k, v in metrics.items()})

@@ -32,13 +32,8 @@ _POINTS = [i / 20 for i in range(20)]  # of a schedule; they include the peaks o
 
 
 class Setting(NamedTuple):
-    "One setting on one rank."
-
     exact: str  # what is compared
     shown: str  # what a message says, which is nearer to what the user typed
-
-
-FitSettings = dict[str, Setting]
 
 
 def _numbers(value: object) -> list[float]:
@@ -51,7 +46,7 @@ def _listed(numbers: Sequence[float], digits: int = 12) -> str:
     return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts)}]"
 
 
-def settings_of_fit(learn: Learner) -> FitSettings:
+def settings_of_fit(learn: Learner) -> dict[str, Setting]:
     "The number of epochs, and each hyperparameter's values or schedule. Call it before the first step."
     settings = {"the number of epochs": Setting(str(int(learn.n_epoch)), str(learn.n_epoch))}
     groups = list(getattr(learn.opt, "hypers", ()))
@@ -60,16 +55,13 @@ def settings_of_fit(learn: Learner) -> FitSettings:
         settings[name] = Setting(repr(numbers), _listed(numbers))
     for kind, names in _OF_CALLBACKS.items():
         for name in names:
-            numbers = _numbers([getattr(cb, name) for cb in callbacks_of(learn, kind)])
-            if numbers:
+            if numbers := _numbers([getattr(cb, name) for cb in callbacks_of(learn, kind)]):
                 settings[f"{kind.__name__}'s {name}"] = Setting(repr(numbers), _listed(numbers))
     for scheduler in callbacks_of(learn, ParamScheduler):
         for name, schedule in scheduler.scheds.items():
             points = [_numbers(schedule(point)) for point in _POINTS]
             highest = [max(numbers, default=np.nan) for numbers in points]  # of the parameter groups
-            turn = int(np.argmax(highest))
-            if turn == 0:  # a momentum falls first
-                turn = int(np.argmin(highest))
+            turn = int(np.argmax(highest) or np.argmin(highest))  # a momentum falls first
             shown = f"a schedule that starts at {highest[0]:.6g}"
             if turn > 0:
                 shown += f" and reaches {_listed(points[turn], 6)} after {_POINTS[turn]:.0%}"
@@ -77,30 +69,26 @@ def settings_of_fit(learn: Learner) -> FitSettings:
     return settings
 
 # %% ../../nbs/api/loop/roster.ipynb #f87b10b6
-def require_same_settings(by_rank: Sequence[FitSettings]) -> None:
+def _require_same_settings(by_rank: Sequence[dict[str, Setting]]) -> None:
     "Raise, alike on all ranks, with each rank's value of each setting that differs."
-    absent = Setting("", "none")
     problems = []
     for name in dict.fromkeys(name for settings in by_rank for name in settings):
-        values = [settings.get(name, absent) for settings in by_rank]
+        values = [settings.get(name, Setting("", "none")) for settings in by_rank]
         if len({value.exact for value in values}) == 1:
             continue
         is_plain_to_see = len({value.shown for value in values}) > 1
         texts = [value.shown if is_plain_to_see else value.exact for value in values]
         problems.append(f"{name} is " + ", ".join(f"{text} on rank {rank}" for rank, text in enumerate(texts)))
     if problems:
-        raise mark_as_shared(
-            ValueError(
-                f"The ranks were given different settings for this fit: {'; '.join(problems)}. Their models would "
-                "drift apart. Choose the values on rank 0 and send them to the others, and call lr_find inside "
-                "distrib_ctx."
-            )
-        )
+        problem = f"The ranks were given different settings for this fit: {'; '.join(problems)}"
+        cure = "Choose the values on rank 0 and send them to the others, and call lr_find inside distrib_ctx"
+        raise mark_as_shared(ValueError(f"{problem}. Their models would drift apart. {cure}."))
 
 # %% ../../nbs/api/loop/roster.ipynb #992904b7
 Entry = list[tuple[str, bool]]  # one rank's callbacks: each one's class, and whether every rank must have it
 STARTING_TO_VALIDATE = "starting to validate"
 _DECIDE_FOR_ALL = (EarlyStoppingCallback, ReduceLROnPlateau, TerminateOnNaNCallback, ShortEpochCallback)
+_stays_ours: WeakSet[DistributedTrainer] = WeakSet()
 
 
 def loads_at_the_end(cb: Callback) -> bool:
@@ -113,18 +101,7 @@ def has_ours(learn: Learner) -> bool:
     modules = (base.__module__ for part in (*learn.cbs, *learn.metrics) for base in type(part).__mro__)
     return any(module.startswith("fastai_distmetrics.") for module in modules) or trainer_of(learn) in _stays_ours
 
-
-_stays_ours: WeakSet[DistributedTrainer] = WeakSet()
-
 # %% ../../nbs/api/loop/roster.ipynb #0a00949c
-class _Answer(NamedTuple):
-    "What each rank says at a roll call."
-
-    has_ours: bool
-    callbacks: Entry
-    settings: FitSettings | None
-
-
 class Roster:
     "One run's knowledge of the other ranks' callbacks, as of the last comparison."
 
@@ -141,13 +118,13 @@ class Roster:
         if self._call not in (Call.FIT, Call.LR_FIND) or not (mine or trainer_of(learn)):  # a DDP of the user's own
             return mine
         settings = settings_of_fit(learn) if self.has_begun and self._is_ours and ranks.size > 1 else None
-        answers = ranks.gather(f"starting {self._call}", _Answer(mine, self.entry(), settings))
-        self._is_ours = any(answer.has_ours for answer in answers)
+        answers = ranks.gather(f"starting {self._call}", (mine, self.entry(), settings))
+        self._is_ours = any(is_ours for is_ours, _, _ in answers)
         if self._is_ours and (trainer := trainer_of(learn)) is not None:
             _stays_ours.add(trainer)
-        self.compare([answer.callbacks for answer in answers])
+        self.compare([entry for _, entry, _ in answers])
         if settings is not None:
-            require_same_settings([answer.settings or {} for answer in answers])
+            _require_same_settings([theirs or {} for _, _, theirs in answers])
         return self._is_ours
 
     def hears_of_ours(self) -> bool:
@@ -159,7 +136,6 @@ class Roster:
         return is_asked and any(ranks_of(self._learn).gather(STARTING_TO_VALIDATE, None))
 
     def entry(self) -> Entry:
-        "What this rank sends."
         return [(type(cb).__name__, self._must_be_everywhere(cb)) for cb in self._learn.cbs if cb.run]
 
     def _must_be_everywhere(self, cb: Callback) -> bool:
@@ -177,9 +153,7 @@ class Roster:
                     raise mark_as_shared(ValueError(f"{problem}. {ON_EVERY_RANK}"))
         counts = [Counter(name for name, _ in entry) for entry in entries]
         self.anywhere = {name for count in counts for name in count}
-        self._not_everywhere = {
-            name for count in counts for name in count if any(c[name] != count[name] for c in counts)
-        }
+        self._not_everywhere = {name for name in self.anywhere if len({count[name] for count in counts}) > 1}
 
     def is_missing_on_some_rank(self, cb: Callback) -> bool:
         "Whether the ranks are known to have unequal numbers of its class, so that some may lack this one."

@@ -8,33 +8,21 @@ fastai's events leave two gaps. `before_fit` to `after_fit` also fire for `valid
 __all__ = []
 
 # %% ../../nbs/api/loop/run.ipynb #769d4fe2
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
-from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastai.torch_core import num_distrib
 
 from fastai_distmetrics.core.models import ddp_of
 from fastai_distmetrics.core.patching import get_own
-from fastai_distmetrics.loop.hooks import (
-    Activity,
-    Call,
-    Hooks,
-    Kind,
-    StartAgain,
-    Step,
-    callbacks_of,
-    hooks_named,
-    nested_in,
-    own_error,
-)
+from fastai_distmetrics.loop.hooks import Activity, Call, Hooks, Kind, StartAgain, Step, callbacks_of, own_error
 from fastai_distmetrics.loop.loaders import LoaderView
 from fastai_distmetrics.loop.roster import Roster
 from fastai_distmetrics.ranks.one_process import as_one_process, trained_alone
@@ -94,16 +82,13 @@ class Run:
         "This run's one instance of `kind`, whose constructor takes the run."
         if kind not in self._shared:
             self._shared[kind] = kind(self)  # type: ignore[call-arg]
-        instance: _T = self._shared[kind]
-        return instance
+        return cast(_T, self._shared[kind])
 
     @contextmanager
     def doing(self, activity: Activity, scope: Kind | None = None) -> Iterator[None]:
         "Say what is running in this block, and which scope that opens."
         before = self.now, self.scopes, self._step_hooks
-        self.now = activity
-        if scope is not None:
-            self.scopes = [*self.scopes, scope]
+        self.now, self.scopes = activity, self.scopes if scope is None else [*self.scopes, scope]
         try:
             yield
         finally:
@@ -120,9 +105,10 @@ class Run:
         return sorted([*map(self.shared, dict.fromkeys(kinds)), *callbacks], key=attrgetter("order"))
 
     def _hooks(self, name: str) -> list[Callable[[Any], Any]]:
-        return hooks_named(name, self._members())
-
-    # The whole call.
+        "The methods `name` that the members override, outermost first."
+        methods = [getattr(member, name) for member in self._members()]
+        overridden = [method for method in methods if getattr(method, "__func__", None) is not getattr(Hooks, name)]
+        return sorted(overridden, key=lambda method: not hasattr(method, "is_outermost"))
 
     def follow(self, call: Step) -> None:
         "Make the learner's `call` as this run. Hooks that are marked `outermost` go around the roll call too."
@@ -130,7 +116,7 @@ class Run:
         _runs[key] = self
         try:
             watchers = [hook for hook in self._hooks("around_run") if hasattr(hook, "is_outermost")]
-            nested_in(watchers, partial(self._start, call))()
+            _nested_in(watchers, partial(self._start, call))()
         finally:
             del _runs[key]
             if outer is not None:  # a callback has started a fit
@@ -148,7 +134,7 @@ class Run:
                 stack.enter_context(as_one_process())
             stack.callback(self.cleanup.close)
             hooks = [hook for hook in self._hooks("around_run") if not hasattr(hook, "is_outermost")]
-            nested_in(hooks, call)()
+            _nested_in(hooks, call)()
         is_logged = self.call == Call.FIT and not self.roster.anywhere.isdisjoint({"HistoryLogger", "LogRows"})
         unwritten = (ranks_of(self.learn) if is_logged else Ranks()).gather("ending a fit", self.unwritten)
         for ending in self.endings:
@@ -171,8 +157,10 @@ class Run:
         adapters = _ADAPTERS.get(event, {})
         try:
             for cb in sorted(self.learn.cbs, key=attrgetter("order")):
-                if adapters:
-                    _fire_adapted(cb, event, adapters)
+                for kind, adapter in adapters.items():
+                    if cb.run and issubclass(type(cb), kind):
+                        adapter(cb, partial(cb, event))
+                        break
                 else:
                     cb(event)
             return
@@ -187,8 +175,7 @@ class Run:
             self.roster.has_begun = True
             self.is_ours |= self.roster.call_roll()
         if self.call != Call.FIT:  # the epochs of `lr_find` are not real ones
-            with_events(work)
-            return
+            return with_events(work)
         with self.doing(Activity(Kind.EPOCH, recorded=True), Kind.EPOCH):
             for member in self._members():
                 if member not in self.started:
@@ -196,21 +183,20 @@ class Run:
                         _require_whole_model(self.learn, type(member).__name__)
                     member.before_training()
                     self.started.append(member)
-            nested_in(self._hooks("around_epoch"), partial(with_events, partial(self._phases, work)))()
+            _nested_in(self._hooks("around_epoch"), partial(with_events, partial(self._phases, work)))()
 
     def _phases(self, work: Step) -> None:
         with self.doing(replace(self.now, kind=Kind.PHASES), Kind.PHASES):
-            nested_in(self._hooks("around_phases"), work)()
+            _nested_in(self._hooks("around_phases"), work)()
 
     def one_pass(self, kind: Kind, with_events: Callable[[Step], None], work: Step) -> None:
         "An epoch's own, or that of a callback's evaluation, or of a plain `validate`, `get_preds` or `lr_find`."
         self.is_ours = self.is_ours or self.roster.hears_of_ours()
-        if self.now.kind == Kind.PHASES:
-            activity = Activity(kind, "train" if kind == Kind.TRAIN else "valid", self.learn.dl, recorded=True)
-        else:
-            activity = Activity(kind, self.now.name if self.now.kind == Kind.ASIDE else "", self.learn.dl)
-        with self.doing(activity, kind):
-            nested_in(self._hooks(f"around_{kind}"), partial(with_events, partial(self._batches, work)))()
+        recorded, name = self.now.kind == Kind.PHASES, self.now.name if self.now.kind == Kind.ASIDE else ""
+        if recorded:
+            name = "train" if kind == Kind.TRAIN else "valid"
+        with self.doing(Activity(kind, name, self.learn.dl, recorded), kind):
+            _nested_in(self._hooks(f"around_{kind}"), partial(with_events, partial(self._batches, work)))()
 
     def _batches(self, work: Step) -> None:
         source = self.learn.dl
@@ -222,8 +208,7 @@ class Run:
                 self.learn.dl = dl
                 self._step_hooks = self._hooks("around_step")
                 try:
-                    nested_in(self._hooks("around_batches"), work)()
-                    return
+                    return _nested_in(self._hooks("around_batches"), work)()
                 except StartAgain:
                     continue
                 finally:
@@ -235,19 +220,16 @@ class Run:
         dl = get_own(self.learn, "dl")
         if isinstance(dl, LoaderView):
             self.learn.iter = dl.position(self.learn.iter)
-        nested_in(self._step_hooks, work)()
+        _nested_in(self._step_hooks, work)()
 
 
-def _fire_adapted(cb: Callback, event: str, adapters: dict[type, Adapter]) -> None:
-    for kind, adapter in adapters.items():
-        if cb.run and issubclass(type(cb), kind):
-            adapter(cb, partial(cb, event))
-            return
-    cb(event)
+def _nested_in(hooks: Sequence[Callable[[Step], None]], work: Step) -> Step:
+    for hook in reversed(hooks):
+        work = partial(hook, work)
+    return work
 
 
 def run_of(learn: Learner) -> Run | None:
-    "The run that is under way, if any."
     return _runs.get(id(learn))
 
 

@@ -31,11 +31,6 @@ _BUFFERS = 4 * 2**20  # bytes in all the buffers of one collective
 Bytes = NDArray[np.uint8]  # not a memoryview, which can crash Python when the garbage collector frees it
 
 # %% ../../nbs/api/ranks/comm.ipynb #803d36a4
-def _padding(length: int) -> int:
-    "The bytes up to the next multiple of 8, at which a tensor of any type can start."
-    return -length % 8
-
-
 def _rebuild(
     data: Bytes, dtype: torch.dtype, shape: tuple[int, ...], device: str, kind: type[Tensor], attrs: dict[str, Any]
 ) -> Tensor:
@@ -52,34 +47,28 @@ class _Pickler(pickle.Pickler):
     "Sends a tensor's own elements, not its whole storage."
 
     def reducer_override(self, obj: Any) -> Any:
-        if not isinstance(obj, Tensor):
-            return NotImplemented
-        tensor = as_plain_tensor(obj)
-        if tensor.layout != torch.strided:  # a sparse one is pickled as usual
-            return NotImplemented
+        if not isinstance(obj, Tensor) or (tensor := as_plain_tensor(obj)).layout != torch.strided:
+            return NotImplemented  # a sparse one is pickled as usual
         flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
         data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())  # type: ignore[arg-type,unused-ignore]
         return _rebuild, (data, tensor.dtype, tuple(tensor.shape), tensor.device.type, type(obj), vars(obj))
 
 
 def dumps(message: object) -> list[Bytes]:
-    "Its bytes, in parts: how many follow and their lengths, then each of them, padded to 8 bytes."
-    head = io.BytesIO()
-    buffers: list[Any] = []
+    "Its bytes, in parts: how many follow and their lengths, then each, padded so that any tensor can start there."
+    head, buffers = io.BytesIO(), list[Any]()
     _Pickler(head, 5, buffer_callback=buffers.append).dump(message)
     parts = [np.frombuffer(part, np.uint8) for part in (head.getvalue(), *buffers)]
-    index = np.array([len(parts), *map(len, parts)], "<i8").view(np.uint8)
-    padded = [index]
+    padded = [np.array([len(parts), *map(len, parts)], "<i8").view(np.uint8)]
     for part in parts:
-        padded += [part, np.zeros(_padding(len(part)), np.uint8)]
+        padded += [part, np.zeros(-len(part) % 8, np.uint8)]
     return padded
 
 # %% ../../nbs/api/ranks/comm.ipynb #a4a615b1
 def loads(data: Bytes) -> Any:
-    "The message."
     n = int(data[:8].view("<i8")[0])
     lengths = data[8 : 8 + 8 * n].view("<i8").tolist()
-    starts = accumulate((length + _padding(length) for length in lengths), initial=8 + 8 * n)
+    starts = accumulate((length + -length % 8 for length in lengths), initial=8 + 8 * n)
     head, *buffers = (data[start : start + length] for start, length in zip(starts, lengths, strict=False))
     return pickle.loads(head.tobytes(), buffers=buffers)
 
@@ -113,7 +102,6 @@ def _backend_device() -> torch.device:
 
 
 def _staged(tensor: Tensor) -> Tensor:
-    "`tensor` where and as the backend wants it."
     return tensor.to(_backend_device()).contiguous()
 
 
@@ -164,8 +152,7 @@ def exchange(parts: Sequence[Bytes], rank: int, size: int) -> dict[int, Bytes]:
     slots = _all_gather(next(_pieces([header, *parts], _SLOT, _SLOT)), size)
     lengths = {sender: int(slot[:8].view("<i8")[0]) for sender, slot in slots.items()}
     messages = {sender: slot[8:] for sender, slot in slots.items() if sender != rank}
-    overflowing = {sender: length for sender, length in lengths.items() if length > _SLOT - 8}
-    if overflowing:
+    if overflowing := {sender: length for sender, length in lengths.items() if length > _SLOT - 8}:
         messages |= _exchange_long(parts, overflowing, rank, size)
     return messages
 
@@ -197,11 +184,8 @@ def place() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 # %% ../../nbs/api/ranks/comm.ipynb #c61276d1
-COLLECTIVES = [  # the methods of a process group
-    name
-    for name in dir(dist.ProcessGroup)
-    if re.match("_?(all|broadcast|gather|reduce|scatter|(monitored_)?barrier)", name)
-]
+_COLLECTIVE = re.compile("_?(all|broadcast|gather|reduce|scatter|(monitored_)?barrier)")
+COLLECTIVES = list(filter(_COLLECTIVE.match, dir(dist.ProcessGroup)))
 
 
 def collectives_so_far() -> int:

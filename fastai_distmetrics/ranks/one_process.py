@@ -10,7 +10,7 @@ __all__ = []
 # %% ../../nbs/api/ranks/one_process.ipynb #88dc2ce5
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -28,10 +28,7 @@ from fastai_distmetrics.ranks.ranks import ranks_of, trainer_of
 
 # %% ../../nbs/api/ranks/one_process.ipynb #78651df9
 @contextmanager
-def _setting(variable: str, value: int, is_needed: bool) -> Iterator[None]:
-    if not is_needed:
-        yield
-        return
+def _setting(variable: str, value: int) -> Iterator[None]:
     before, os.environ[variable] = os.environ[variable], str(value)
     try:
         yield
@@ -41,19 +38,18 @@ def _setting(variable: str, value: int, is_needed: bool) -> Iterator[None]:
 
 def as_one_process() -> AbstractContextManager[None]:
     "Inside this block, fastai believes that there is one process, and so neither gathers nor waits."
-    return _setting("WORLD_SIZE", 1, num_distrib() > 1)
+    return _setting("WORLD_SIZE", 1) if num_distrib() > 1 else nullcontext()
 
 
 def as_first_rank() -> AbstractContextManager[None]:
     "Inside this block, fastai saves on this rank, which it otherwise does only on rank 0."
-    return _setting("RANK", 0, rank_distrib() > 0)
+    return _setting("RANK", 0) if rank_distrib() > 0 else nullcontext()
 
 # %% ../../nbs/api/ranks/one_process.ipynb #c3a81b9a
 trained_alone: WeakSet[Learner] = WeakSet()  # the learners whose last fit was outside `distrib_ctx`
 
 
 def writes_files(learn: Learner) -> bool:
-    "Whether it is for this process to write the learner's files."
     ranks = ranks_of(learn)
     return ranks.rank == 0 and (ranks.size > 1 or rank_distrib() == 0 or learn in trained_alone)
 
@@ -66,8 +62,7 @@ def noticing_gathers(notice: Callable[[], None]) -> Iterator[None]:
         notice()
         return x
 
-    real = torch_core.maybe_gather
-    torch_core.maybe_gather = maybe_gather
+    real, torch_core.maybe_gather = torch_core.maybe_gather, maybe_gather
     try:
         yield
     finally:
@@ -89,8 +84,7 @@ def on_its_own(learn: Learner) -> Iterator[None]:
 
         stack.enter_context(as_one_process())
         is_wrapped = ddp_of(learn.model) is not None
-        trainer = trainer_of(learn)
-        if trainer is not None:
+        if (trainer := trainer_of(learn)) is not None:
             if is_wrapped and get_own(trainer, "old_dls") is not None:
                 swap(learn.dls, "loaders", list(trainer.old_dls))
             stack.callback(learn.cbs.insert, learn.cbs.index(trainer), trainer)

@@ -20,7 +20,7 @@ from fastai_distmetrics.core.arguments import ArgumentError, text
 from fastai_distmetrics.core.names import declared_by, higher_by_name, unique
 from fastai_distmetrics.core.patching import set_own
 from fastai_distmetrics.gathering.data import digest
-from fastai_distmetrics.gathering.evaluate import dist_evaluate
+from fastai_distmetrics.gathering.gather import dist_evaluate
 from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.ranks.ranks import warn_once
 from fastai_distmetrics.recording.columns import ColumnsCallback

@@ -26,7 +26,7 @@ from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.nested import map_leaves
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.core.source_lines import is_users_class
-from fastai_distmetrics.gathering.evaluate import dist_evaluate
+from fastai_distmetrics.gathering.gather import dist_evaluate
 from fastai_distmetrics.gathering.merge import merge_plan
 from fastai_distmetrics.loop.callback import LoopCallback
 from fastai_distmetrics.loop.hooks import Step, callbacks_of

@@ -36,6 +36,7 @@ def write_slowly(path, begun):
         time.sleep(60)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_an_oserror_with_the_file_and_the_cause(tmp_path):
     write()
 
@@ -62,6 +63,7 @@ def test_an_error_names_the_file_that_it_is_about():
         Path("input.txt").read_text()
 
 
+@pytest.mark.slow
 def test_a_draft_is_cleared_once_its_writer_is_killed(tmp_path):
     begun = CONTEXT.Event()
     writer = CONTEXT.Process(target=write_slowly, args=(tmp_path / "epoch_3.pth", begun))

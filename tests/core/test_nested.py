@@ -39,6 +39,7 @@ def test_what_topk_returns_can_be_combined():
     assert combine("max", parts).values == 7
 
 
+@pytest.mark.slow
 def test_a_replayed_metric_of_a_model_that_returns_topk():
     class Best(torch.nn.Linear):
         def forward(self, x):

@@ -30,6 +30,8 @@ def launch(nproc=2, **kwargs):
         (dm.GatherMetrics, "split", "False"),
         (dm.CacheValidation, "max_mib", "2GB"),
         (dm.CacheValidation, "max_mib", float("nan")),
+        (dm.CacheValidation, "device", "gpu"),
+        (torch_metric, "device", "gpu"),
         (dm.dist_evaluate, "learn", "model.pkl"),
         (evaluate, "dl", 1),
         (evaluate, "dl", "valid"),

@@ -117,8 +117,7 @@ def test_it_is_freed_when_the_fit_ends_and_never_exported(fails):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("all_fit", [False, True])
+@pytest.mark.parametrize(("all_fit", "shuffle"), [(False, False), (False, True), (True, True)])
 def test_ranks_keep_their_share_and_equal_one_process(all_fit, shuffle):
     metrics = [accuracy, F1Score(average="macro")] + ([] if shuffle else [Trail()])
 
@@ -177,8 +176,8 @@ def by_batch_size(learn):
     learn.dls.valid.bs = 4 - learn.epoch // 2
 
 
-@pytest.mark.parametrize("change", [by_setting, by_a_new_transform, by_batch_size])
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.slow
+@pytest.mark.parametrize(("change", "size"), [(by_setting, 2), (by_a_new_transform, 1), (by_batch_size, 1)])
 def test_it_loads_again_once_a_callback_has_changed_the_loader(change, size):
     def run(rank):
         results = []
@@ -195,6 +194,7 @@ def test_it_loads_again_once_a_callback_has_changed_the_loader(change, size):
         assert (got, n_loads) == (want, 2)
 
 
+@pytest.mark.slow
 def test_fastais_augmentations_are_no_change():
     learn, loads = seeded("vision").add_cb(CacheValidation()), []
     for transform in [*aug_transforms(), Normalize.from_stats([0.5] * 3, [0.2] * 3, cuda=False)]:

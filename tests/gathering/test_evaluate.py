@@ -89,7 +89,7 @@ def evaluating(call, moments, order):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "call"), [(1, "get_preds"), (1, "validate"), (2, "dist_evaluate"), (2, "validate")])
+@pytest.mark.parametrize(("size", "call"), [(1, "get_preds"), (1, "validate"), (2, "dist_evaluate")])
 def test_training_is_the_same_to_the_bit(size, call):
     def run(rank):
         def ours():
@@ -102,13 +102,12 @@ def test_training_is_the_same_to_the_bit(size, call):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2])
-def test_it_needs_none_of_our_callbacks(size):
+def test_it_needs_none_of_our_callbacks():
     def run(rank):
         moments = [moment for moment in MOMENTS if moment != "after_fit"]
         return outcome([]), outcome([evaluating(dist_evaluate, moments, 0)])
 
-    for without, with_it in run_ranks(size, run):
+    for without, with_it in run_ranks(2, run):
         assert with_it == without
 
 

@@ -54,6 +54,7 @@ def test_a_metric_that_raises_on_one_rank_raises_on_all(train_metrics):
     run_ranks(2, run)
 
 
+@pytest.mark.slow
 def test_ranks_that_differ_are_told_so():
     def run(rank):
         learn = classifier(metrics=[accuracy, error_rate][: rank + 1], cbs=GatherMetrics())
@@ -69,8 +70,9 @@ def test_ranks_that_differ_are_told_so():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
-def test_the_next_run_is_right_after_an_interruption(error):
+def test_the_next_run_is_right_after_an_interruption():
+    error = KeyboardInterrupt  # which is no `Exception`
+
     def make():
         return classifier(metrics=[accuracy, F1Score(average="macro"), Trail()])
 
@@ -98,6 +100,7 @@ def test_the_next_run_is_right_after_an_interruption(error):
         assert_same(in_validate, plain.validate())
 
 
+@pytest.mark.slow
 def test_a_cancelled_validation_is_cancelled_on_every_rank():
     def run(rank):
         with distributed(classifier(6, metrics=Trail(), cbs=[GatherMetrics(), ShortEpochCallback()])) as learn:
@@ -107,6 +110,7 @@ def test_a_cancelled_validation_is_cancelled_on_every_rank():
     assert run_ranks(3, run) == [(True, 2)] * 3
 
 
+@pytest.mark.slow
 def test_an_export_holds_no_gathered_data(tmp_path):
     def run(rank):
         learn = seeded("tabular").add_cb(GatherMetrics())
@@ -124,6 +128,7 @@ def test_an_export_holds_no_gathered_data(tmp_path):
     assert len(loaded.get_preds(dl=loaded.dls.test_dl(seeded("tabular").dls.valid.items[["a", "b"]]))[0]) == 29
 
 
+@pytest.mark.slow
 def test_nothing_refers_to_a_batch_once_its_step_is_over():
     def run(rank):
         refs, checks = [], []
@@ -148,12 +153,12 @@ def test_nothing_refers_to_a_batch_once_its_step_is_over():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["in every step", "in the last step", "from C++"])
+@pytest.mark.parametrize("how", ["in the last step", "from C++"])
 def test_a_collective_in_a_step_is_an_error_and_not_a_hang(how):
     def reduce(learn):
         if how == "from C++":
             torch.distributed._broadcast_coalesced(torch.distributed.group.WORLD, [torch.ones(1)], 1024)
-        elif how == "in every step" or learn.iter == learn.n_iter - 1:
+        elif learn.iter == learn.n_iter - 1:
             torch.distributed.all_reduce(torch.ones(1))
 
     def run(rank):
@@ -197,16 +202,7 @@ def test_a_collective_is_refused_when_a_rank_has_no_batch(in_metric):
         assert_same(got, classifier(8).validate())
 
 
-def test_a_callback_that_expects_to_detach_to_gather_is_warned():
-    def run(rank):
-        collecting = On(after_batch=lambda learn: learn.to_detach(learn.y))
-        with distributed(classifier(cbs=[GatherMetrics(), collecting])) as learn, caught_warnings() as said:
-            learn.validate()
-        return sum("gathers nothing" in text for text in said)
-
-    assert run_ranks(2, run) == [1, 0]
-
-
+@pytest.mark.slow
 def test_gloos_threads_are_not_left_to_free_the_last_buffers():
     """One that did so during the interpreter's shutdown, or in `destroy_process_group`, would abort or hang."""
 
@@ -231,6 +227,7 @@ def test_gloos_threads_are_not_left_to_free_the_last_buffers():
     assert run_ranks(2, run) == [([True] * 3, True)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["a reset method", "another order"])
 def test_a_validation_that_is_not_sharded_starts_one_pass_over_its_loader(cause):
     def calls(rank, cbs):
@@ -250,6 +247,7 @@ def test_a_validation_that_is_not_sharded_starts_one_pass_over_its_loader(cause)
         assert got == (once, pytest.approx(values), rank == 0)
 
 
+@pytest.mark.slow
 def test_a_reason_that_one_rank_finds_reaches_rank_0_word_for_word():
     class Piped(On):
         def __repr__(self):

@@ -14,20 +14,21 @@ from fastai_distmetrics.all import GatherMetrics
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", LEARNERS)
-def test_fit_and_validate(name):
-    def run(rank):
+def test_fit_and_validate():
+    def fitted(name):
         with distributed(seeded(name).add_cb(GatherMetrics())) as learn:
             learn.fit(1, 1e-2)
             return list(learn.final_record[1:]), list(learn.validate()), learn.model.state_dict()
 
-    ranks = run_ranks(2, run)
-    plain = seeded(name)
-    plain.model.load_state_dict(ranks[0][2])
-    want = plain.validate()
-    for in_fit, in_validate, _ in ranks:
-        assert_same(in_fit, want)
-        assert_same(in_validate, want)
+    by_rank = run_ranks(2, lambda rank: [fitted(name) for name in LEARNERS], timeout=180)
+    for name, *ranks in zip(LEARNERS, *by_rank, strict=True):
+        print(name)  # shown if it fails
+        plain = seeded(name)
+        plain.model.load_state_dict(ranks[0][2])
+        want = plain.validate()
+        for in_fit, in_validate, _ in ranks:
+            assert_same(in_fit, want)
+            assert_same(in_validate, want)
 
 
 def flat(nest):
@@ -59,6 +60,7 @@ def test_get_preds_gives_all_rows_in_dataset_order(name):
         assert_same(got, want, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_each_rank_loads_only_its_own_batches():
     def run(rank):
         loaded, learn = [], classifier(10, bs=3, cbs=GatherMetrics())
@@ -71,6 +73,7 @@ def test_each_rank_loads_only_its_own_batches():
     assert run_ranks(3, run) == [[0, 1, 2, 9], [3, 4, 5], [6, 7, 8]]
 
 
+@pytest.mark.slow
 def test_a_distributed_sampler_hides_nothing():
     def run(rank):
         with distributed(classifier(metrics=Trail(), cbs=GatherMetrics())) as learn:
@@ -86,6 +89,7 @@ def test_a_distributed_sampler_hides_nothing():
         assert_same(got, [classifier(metrics=Trail()).validate()] * 2)
 
 
+@pytest.mark.slow
 def test_saved_predictions_are_numbered_as_in_one_process(tmp_path):
     def run(rank):
         with distributed(classifier(cbs=GatherMetrics())) as learn:
@@ -97,6 +101,7 @@ def test_saved_predictions_are_numbered_as_in_one_process(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_one_rank_can_go_on_alone_after_the_context():
     def run(rank):
         with distributed(classifier(metrics=[accuracy, Trail()], cbs=GatherMetrics())) as learn:

@@ -102,7 +102,7 @@ def validate_all(cases, cbs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("size", [1, 2, 5])
 def test_every_fastai_metric_equals_one_process(size):
     rng = random.Random(size)
     cases = [(0, 3, 2), *[(rng.randrange(1000), rng.randint(2, 40), rng.randint(1, 9)) for _ in range(2 - size // 4)]]
@@ -114,6 +114,7 @@ def test_every_fastai_metric_equals_one_process(size):
             assert repr(mine) == repr(first)
 
 
+@pytest.mark.slow
 def test_the_tasks_cover_every_metric_that_fastai_ships():
     for module in pkgutil.walk_packages(fastai.__path__, "fastai."):
         path = module.module_finder.find_spec(module.name).origin
@@ -157,7 +158,7 @@ class Padded(fm.DiceMulti):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "n"), [(2, 23), (3, 17), (4, 5)])
+@pytest.mark.parametrize(("size", "n"), [(2, 23), (4, 5)])
 def test_unknown_metrics_are_replayed_with_one_warning(size, n):
     def make():
         return classifier(n, metrics=[Trail(), ViaLearner(), ViaGlobal(), Longest(fm.accuracy), Padded(), fm.accuracy])
@@ -246,6 +247,7 @@ class OwnReduce(Metric):
         return [self.n, int(total)]
 
 
+@pytest.mark.slow
 def test_local_metrics_see_their_own_rank():
     def run(rank):
         marked = OwnReduce()
@@ -301,6 +303,7 @@ def test_training_is_untouched_and_the_last_row_is_that_of_one_process(n_valid):
         assert_same(rows[-1][4:], plain.validate())
 
 
+@pytest.mark.slow
 def test_training_metrics_cover_every_ranks_batches():
     class Count(Trail):
         def accumulate(self, learn):

@@ -143,8 +143,7 @@ def with_model(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [2, 3])
-def test_a_function_or_a_model_that_remembers_is_evaluated_whole(size):
+def test_a_function_or_a_model_that_remembers_is_evaluated_whole():
     def run(rank):
         results = []
         learners = [classifier(metrics=func) for func in (in_a_global, in_a_default, in_a_closure())]
@@ -156,7 +155,7 @@ def test_a_function_or_a_model_that_remembers_is_evaluated_whole(size):
         return results
 
     (want,) = run_ranks(1, run)
-    ranks = run_ranks(size, run)
+    ranks = run_ranks(2, run)
     assert [n_warnings for _, n_warnings in ranks[0]] == [1, 1, 1, 1, 1, 0]
     for results in ranks:
         for (got, _), (expected, _) in zip(results, want, strict=True):

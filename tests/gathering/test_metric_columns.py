@@ -82,6 +82,7 @@ def test_every_kind_of_metric_gives_the_numbers_of_one_process(size):
         assert len(ranks[0][2]) == 1 and "batches for trails_0, trails_1," in ranks[0][2][0]
 
 
+@pytest.mark.slow
 def test_the_metric_is_accumulated_merged_and_computed_once():
     def run(rank):
         learn = classifier(24, metrics=metric_columns(Tallies(), ["hits", "n", ("ends", 0)]), cbs=GatherMetrics())
@@ -94,8 +95,7 @@ def test_the_metric_is_accumulated_merged_and_computed_once():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2])
-def test_columns_can_be_left_out_moved_repeated_and_read_early(size):
+def test_columns_can_be_left_out_moved_repeated_and_read_early():
     def run(rank):
         def n_items(arrange, cbs=()):
             whole = Tallies()
@@ -115,9 +115,10 @@ def test_columns_can_be_left_out_moved_repeated_and_read_early(size):
             n_items(lambda whole, hits, n: [hits, n], [early]),
         ]
 
-    assert run_ranks(size, run) == [[(23, 23)] * 6] * size
+    assert [run(0), *run_ranks(2, run)] == [[(23, 23)] * 6] * 3
 
 
+@pytest.mark.slow
 def test_mistakes_are_named_on_every_rank():
     def run(rank):
         for metric, keys, error, cause in (

@@ -68,6 +68,7 @@ def test_ranks_with_another_order_report_rank_0s_set():
     assert run_ranks(2, run) == [[(19.5, 19.5, 1)] * 3, [(19.5, 19.5, 0)] * 3]
 
 
+@pytest.mark.slow
 def test_an_unseeded_split():
     def make():
         block = vision.DataBlock(
@@ -122,6 +123,7 @@ def test_what_upsets_a_digest_and_what_does_not():
     assert digest(loader) is digest(loader) and random.getstate() == state
 
 
+@pytest.mark.slow
 def test_each_rank_predicts_for_inputs_of_its_own():
     def run(rank):
         learn = seeded("vision").add_cb(GatherMetrics())
@@ -216,8 +218,8 @@ SCRIPTS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "n_batches"), [(2, 6), (3, 2)])
-def test_what_cannot_be_sharded_is_evaluated_whole_with_one_warning(size, n_batches):
+@pytest.mark.parametrize(("size", "n_batches", "scripts"), [(2, 6, list(SCRIPTS)), (3, 2, ["hook", "cancelled batch"])])
+def test_what_cannot_be_sharded_is_evaluated_whole_with_one_warning(size, n_batches, scripts):
     def make(script):
         learn = passing_on(([1] * 4 + [9] * 4) * (n_batches // 2), lr=0.0)
         SCRIPTS[script][0](learn)
@@ -225,7 +227,7 @@ def test_what_cannot_be_sharded_is_evaluated_whole_with_one_warning(size, n_batc
 
     def run(rank):
         results = {}
-        for script in SCRIPTS:
+        for script in scripts:
             learn, passes = make(script).add_cb(GatherMetrics()), []
             with distributed(learn.add_cb(On(before_validate=passes.append))), caught_warnings() as said:
                 learn.validate()
@@ -244,6 +246,7 @@ def test_what_cannot_be_sharded_is_evaluated_whole_with_one_warning(size, n_batc
             assert [cause in text for text in said] == [True] * (rank == 0), said
 
 
+@pytest.mark.slow
 def test_the_speed_comes_back_with_the_cause_gone():
     def run(rank):
         learn, steps = passing_on(range(16), cbs=GatherMetrics()), []
@@ -257,6 +260,7 @@ def test_the_speed_comes_back_with_the_cause_gone():
     assert run_ranks(2, run) == [2, 2]
 
 
+@pytest.mark.slow
 def test_an_evaluation_inside_a_validation_step():
     def make(cbs):
         inner = []
@@ -272,6 +276,7 @@ def test_an_evaluation_inside_a_validation_step():
     assert run_ranks(2, lambda rank: make([GatherMetrics()])) == [(want, [1])] * 2
 
 
+@pytest.mark.slow
 def test_a_training_metric_that_reads_a_hook_is_left_empty():
     def run(rank):
         learn = classifier(cbs=GatherMetrics())
@@ -285,6 +290,7 @@ def test_a_training_metric_that_reads_a_hook_is_left_empty():
     assert first == second == "" and "'reading'" in said and "hook" in said
 
 
+@pytest.mark.slow
 def test_predictions_that_are_cut_short():
     def predictions(cbs):
         with distributed(passing_on(range(40), cbs=[ShortEpochCallback(0.3), *cbs])) as learn:

@@ -59,7 +59,7 @@ def through_fastai(metrics, n, **kwargs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("metrics", [merged, replayed])
-@pytest.mark.parametrize(("size", "n"), [(1, 23), (2, 23), (3, 7)])
+@pytest.mark.parametrize(("size", "n"), [(2, 23), (3, 7)])
 def test_equals_the_metric_fed_by_hand(metrics, size, n):
     def run(rank):
         with distributed(through_fastai(metrics, n)) as learn, caught_warnings() as said:

@@ -41,6 +41,7 @@ def test_each_difference_is_named_on_all_ranks_and_nothing_is_trained():
     run_ranks(2, run)
 
 
+@pytest.mark.slow
 def test_a_torch_optimisers_settings_and_a_difference_in_the_last_digit():
     def run(rank):
         adam = partial(OptimWrapper, opt=torch.optim.Adam, betas=(0.9, [0.99, 0.999][rank]))

@@ -1,5 +1,8 @@
 """What users' callbacks and models meet in a validation in the middle of an epoch."""
 
+from functools import partial
+from itertools import product
+
 import pytest
 from fastai.callback.core import Callback
 from fastai.learner import Learner
@@ -43,6 +46,7 @@ def trained(*cbs):
     return weights(learn).tolist(), said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
 def test_a_switch_that_waits_for_before_train_is_put_back(holder):
     class Cured(Doubling):
@@ -54,9 +58,10 @@ def test_a_switch_that_waits_for_before_train_is_put_back(holder):
 
     plain = trained(Doubling(holder))
     assert plain != trained()
-    for kind in (Doubling, Cured, ByEpoch):
-        for evaluating in (ValidateEvery(2), On(after_step=dist_evaluate), On(after_step=Learner.get_preds)):
-            assert trained(kind(holder), evaluating) == plain, (kind, evaluating)
+    kinds = Doubling, Cured, ByEpoch
+    ways = partial(ValidateEvery, 2), partial(On, after_step=dist_evaluate), partial(On, after_step=Learner.get_preds)
+    for kind, way in product(kinds, ways) if holder is vars else zip(kinds, ways, strict=True):
+        assert trained(kind(holder), way()) == plain, (kind, way)
 
 
 class Averaging(Callback):
@@ -90,8 +95,8 @@ def by_data(p, other):
     return other
 
 
-@pytest.mark.parametrize("swap", [by_copy, by_data])
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.slow
+@pytest.mark.parametrize(("swap", "size"), [(by_copy, 1), (by_data, 2)])
 def test_weights_that_are_swapped_in_until_after_epoch_are_swapped_out(swap, size):
     def run(rank):
         fitted = []
@@ -130,6 +135,7 @@ def test_what_a_callback_counts_or_collects_is_no_switch():
     assert cb.passes == len(cb.started) == 10 and seen == [23] * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_bare_assert_in_the_model_arrives_as_itself(size):
     def check(model, inputs):

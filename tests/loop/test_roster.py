@@ -11,6 +11,7 @@ from fastai_distmetrics.ranks.one_process import on_its_own
 from fastai_distmetrics.ranks.ranks import ranks_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beside", [[], ["GatherMetrics", "DistEarlyStopping"]])
 def test_one_that_all_must_have_is_named_on_every_rank_before_the_first_step(beside):
     def run(rank):
@@ -25,6 +26,7 @@ def test_one_that_all_must_have_is_named_on_every_rank_before_the_first_step(bes
     run_ranks(2, run, timeout=40)
 
 
+@pytest.mark.slow
 def test_any_other_works_and_evaluates_on_its_own():
     def run(rank):
         fitted = []
@@ -42,6 +44,7 @@ def test_any_other_works_and_evaluates_on_its_own():
     assert fetched == alone
 
 
+@pytest.mark.slow
 def test_on_its_own_a_rank_sees_one_process():
     def run(rank):
         def look(learn):
@@ -58,6 +61,7 @@ def test_on_its_own_a_rank_sees_one_process():
     assert run_ranks(2, run) == [[(1, "Sequential", 4, 4)]] * 2
 
 
+@pytest.mark.slow
 def test_a_second_callback_of_one_class_on_one_rank_evaluates_on_its_own():
     def run(rank):
         seen = []

@@ -66,6 +66,7 @@ def test_a_wrapped_loader_keeps_its_batches_positions():
     assert steps == [(1, 6), (3, 6), (5, 6)] and learn.dl is learn.dls.valid
 
 
+@pytest.mark.slow
 def test_a_metric_runs_few_frames_deep_under_few_patches():
     def run(rank):
         seen = []
@@ -87,8 +88,7 @@ def test_a_metric_runs_few_frames_deep_under_few_patches():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2])
-def test_an_exception_in_before_fit_leaves_nothing_behind(size):
+def test_an_exception_in_before_fit_leaves_nothing_behind():
     class Bad(LoopCallback):
         order = 55
 
@@ -113,7 +113,7 @@ def test_an_exception_in_before_fit_leaves_nothing_behind(size):
                 learn.fit(1)
             assert len(learn.history_logger.df) == 1
 
-    run_ranks(size, run)
+    run_ranks(2, run)
 
 
 def test_memory_and_seconds_are_short_on_screen_and_whole_in_the_file(capsys):

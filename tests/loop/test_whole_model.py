@@ -15,6 +15,7 @@ def readers():
     return [dm.DistSaveModel(), dm.DistCheckpoint(), dm.DistEarlyStopping(restore_best=True), dm.RankZero(Callback())]
 
 
+@pytest.mark.slow
 def test_a_model_that_torch_has_sharded():
     def run(rank):
         from torch.distributed.device_mesh import init_device_mesh
@@ -30,6 +31,7 @@ def test_a_model_that_torch_has_sharded():
     run_ranks(2, run)
 
 
+@pytest.mark.slow
 def test_accelerates_deepspeed_refuses_only_those_that_read_the_weights():
     def run(rank):
         deepspeed = mock.patch.object(Accelerator, "distributed_type", DistributedType.DEEPSPEED)
