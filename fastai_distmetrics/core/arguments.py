@@ -77,7 +77,6 @@ def flag(name: str, value: object) -> bool:
 
 
 def one_of(name: str, value: _T, choices: Sequence[object]) -> _T:
-    "One of a few words, or `None` if that is among them."
     if (value is None or isinstance(value, str)) and value in choices:
         return value
     raise ArgumentError.about(name, f"one of {', '.join(map(repr, choices))}", value)
@@ -90,7 +89,6 @@ def text(name: str, value: object) -> str:
 
 
 def file_name(name: str, value: object) -> str:
-    "A string or a path that is not empty, as a string."
     if isinstance(value, str | os.PathLike) and os.fspath(value):
         return str(os.fspath(value))
     raise ArgumentError.about(name, "a file name or a path", value)

@@ -88,7 +88,6 @@ def seed_generators(key: SeedKey, device: torch.device | None = None) -> None:
 # %% ../../nbs/api/core/generators.ipynb #24426726
 @contextmanager
 def keeping_rng(device: torch.device) -> Iterator[None]:
-    "Restore the global generators after this block."
     before = generator_state(device)
     try:
         yield
@@ -135,7 +134,6 @@ def set_state(generator: Any, state: Any) -> None:
 
 @contextmanager
 def keeping_loader_rng(dl: object) -> Iterator[None]:
-    "After this block, restore the generators that `dl` holds now."
     with ExitStack() as stack:
         for _, generator in loader_generators(dl):
             stack.callback(set_state, generator, state_of(generator))

@@ -57,7 +57,6 @@ def map_leaves(func: Callable[[Any], Any], nest: Any) -> Any:
 
 # %% ../../nbs/api/core/nested.ipynb #055c3946
 def leaves(nest: Any) -> list[Any]:
-    "All that is not a container, in order."
     parts = parts_of(nest)
     return [nest] if parts is None else [leaf for part in parts for leaf in leaves(part)]
 

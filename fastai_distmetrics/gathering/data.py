@@ -99,7 +99,6 @@ Verdict = tuple[Literal["same", "similar", "other"], Column | None]
 
 
 def are_alike(digests: Sequence[Digest]) -> bool:
-    "Whether nothing tells them apart."
     parts = zip(*[found.loaded for found in digests if found.loaded], strict=False)
     are_loaded_alike = all(None in by_rank or by_rank.count(by_rank[0]) == len(by_rank) for by_rank in parts)
     return are_loaded_alike and len({(found.n, found.listed) for found in digests}) == 1

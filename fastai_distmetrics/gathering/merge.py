@@ -247,7 +247,6 @@ def _torchmetrics_rules(metric: Any) -> dict[str, Rule] | None:
 
 
 def _parts(metric: Any) -> list[Any]:
-    "The metrics of a `MetricCollection`, or the metric itself."
     return list(metric._modules.values()) if isinstance(metric, nn.ModuleDict) else [metric]
 
 

@@ -295,7 +295,6 @@ class Pool:
         return [m.name for m, first, *others in by_member if not all(nearly_equal(first, other) for other in others)]
 
     def explain(self) -> None:
-        "Say once why a cell is empty, and which metrics are slow."
         for name, why in self.unknown.items():
             warn_once(self.learn, f"empty {name}", f"The training value of {name!r} is left empty, because {why}.")
         if names := ", ".join(member.name for member in self.replayed if member.name not in self.unknown):

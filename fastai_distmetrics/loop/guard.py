@@ -91,10 +91,9 @@ def _keep_recorder(stack: ExitStack, recorder: Recorder, records: bool) -> None:
 
 
 def _keep_loaders(stack: ExitStack, learn: Learner) -> None:
-    "Keep each loader's next shuffle as it is."
     loaders = [dl for dl in learn.dls.loaders if hasattr(dl, "__dict__")]
     loaders += [dl.dl for dl in loaders if isinstance(dl, DistributedDL)]
-    for dl in loaders:
+    for dl in loaders:  # their next shuffles stay as they are
         _keep_attributes(stack, dl)  # even what it has cached, since finding that out uses random numbers
         stack.enter_context(keeping_loader_rng(dl))
     # `get_preds` calls a loader's `new`, which fails on a `DistributedDL`. The trainer wraps each pass's loader anyway.

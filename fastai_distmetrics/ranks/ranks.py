@@ -158,7 +158,6 @@ class Ranks:
             raise
 
     def gather(self, what: str, value: _T) -> list[_T]:
-        "Every rank's `value`, in rank order."
         return self.together(what, lambda: value)
 
     def from_first(self, what: str, func: Callable[[], _T]) -> _T:
