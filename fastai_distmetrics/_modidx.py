@@ -1950,6 +1950,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                                 'fastai_distmetrics/gathering/metric_columns.py'),
                                                              'fastai_distmetrics.gathering.metric_columns._Source.number': ( 'api/gathering/metric_columns.html#_source.number',
                                                                                                                              'fastai_distmetrics/gathering/metric_columns.py'),
+                                                             'fastai_distmetrics.gathering.metric_columns._Source.reset': ( 'api/gathering/metric_columns.html#_source.reset',
+                                                                                                                            'fastai_distmetrics/gathering/metric_columns.py'),
                                                              'fastai_distmetrics.gathering.metric_columns._as_metric': ( 'api/gathering/metric_columns.html#_as_metric',
                                                                                                                          'fastai_distmetrics/gathering/metric_columns.py'),
                                                              'fastai_distmetrics.gathering.metric_columns._as_number': ( 'api/gathering/metric_columns.html#_as_number',

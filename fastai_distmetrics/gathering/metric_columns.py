@@ -113,6 +113,11 @@ class _Source:
         self.merger: _Column | None = None
         self.computed: list[Any] = []  # holds the metric's value, which may be `None`, until its state changes
 
+    def reset(self) -> None:
+        "It is also by this method that snapshots and checkpoints know to look for a state in here."
+        self.feeder, self.merger, self.computed = None, None, []
+        self.metric.reset()
+
     def number(self, key: Any) -> int | float | None:
         self.merger = None  # this phase's merge is over
         if not self.computed:
@@ -194,8 +199,7 @@ class _Column(MergeableMetric):
         return isinstance(self.metric, ValueMetric) or getattr(self.metric, "stay_local", False)
 
     def reset(self) -> None:
-        set_own(self.source, feeder=None, merger=None, computed=[])
-        self.metric.reset()
+        self.source.reset()
 
     def accumulate(self, learn: Learner) -> None:
         source, metrics = self.source, getattr(learn, "metrics", ())
