@@ -22,11 +22,9 @@ from .control.rank_zero import RankZero, dist_lr_find
 from .control.stop import DistStop, DistTerminateOnNaN
 from .control.tracker import DistEarlyStopping, DistReduceLROnPlateau, DistSaveModel, Tracker
 from .gathering.cache import CacheValidation
-from .gathering.evaluate import dist_evaluate
-from .gathering.gather import GatherMetrics
-from .gathering.merge import MergeableMetric
+from .gathering.gather import GatherMetrics, dist_evaluate
+from .gathering.merge import MergeableMetric, TorchMetric
 from .gathering.metric_columns import metric_columns
-from .gathering.torch_metric import TorchMetric
 from .launch.launch import dist_launch
 from .loop.callback import LoopCallback
 from fastai_distmetrics.metrics.counts import (

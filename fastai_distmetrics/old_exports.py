@@ -33,6 +33,8 @@ _GONE = (
     "loop.activity metrics.goal metrics.per_item "
     "reports.assemble reports.definition reports.means reports.ranked reports.replayed reports.sums "
     "loop.activity metrics.goal metrics.per_item "
+    "gathering.evaluate gathering.torch_metric "
+    "loop.activity metrics.goal metrics.per_item "
 )
 _RENAMED = {
     "_same_task": "same_task",
