@@ -221,6 +221,7 @@ class NamedRun(LoopCallback):
         def end() -> None:
             "A run cleans up while its exception is handled. But a fit may itself be called in an `except`, as a retry."
             fit.end(outcome.state, None if sys.exception() is handled else sys.exception())
+            current_run(self.learn).unwritten += fit.unwritten
 
     def around_phases(self, work: Step) -> None:
         fit = self._fit

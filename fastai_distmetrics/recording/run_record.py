@@ -45,7 +45,7 @@ from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.loop.outcome import FitState, total_steps
 from fastai_distmetrics.loop.roster import loads_at_the_end, settings_of_fit
-from fastai_distmetrics.ranks.ranks import ranks_of, warn_once
+from fastai_distmetrics.ranks.ranks import ranks_of
 from fastai_distmetrics.recording.logger import HistoryLogger
 from fastai_distmetrics.recording.rows import RowCallback
 from fastai_distmetrics.recording.store import rows_by_mark
@@ -384,6 +384,7 @@ class RecordedFit:
         self.learn, self.record, self.folder = learn, record, Path(learn.path).absolute()
         self.entry = FitEntry(_settings(learn), Status.RUNNING, is_followed=bool(get_own(learn, "_n_fits_to_come")))
         self.is_training = False
+        self.unwritten: list[str] = []  # why the latest write has failed
         self._keeper = _keeper(learn)
         self._best_seen: tuple[Any, ...] = ()
         self._since: int | None = None  # for `Kept`
@@ -518,9 +519,9 @@ class RecordedFit:
         "A full disk must not end the training, nor hide the exception that has ended it."
         try:
             self.record.write(self.folder)
+            self.unwritten = []
         except OSError as error:
-            problem = f"NamedRun could not update {self.folder / RECORD_NAME} ({error})"
-            warn_once(self.learn, "run record", f"{problem}, so read_runs may show an old status for this run.")
+            self.unwritten = [f"NamedRun could not update {self.folder / RECORD_NAME} ({error}), so it is out of date."]
 
 
 def _keeper(learn: Learner) -> Any:

@@ -21,7 +21,7 @@ from fastai_distmetrics.core.names import declared_by, higher_by_name, unique
 from fastai_distmetrics.core.patching import patched, set_own
 from fastai_distmetrics.core.snapshot import Snapshot
 from fastai_distmetrics.gathering.data import digest
-from fastai_distmetrics.gathering.evaluate import dist_evaluate
+from fastai_distmetrics.gathering.gather import dist_evaluate
 from fastai_distmetrics.loop.guard import undoing_switches
 from fastai_distmetrics.loop.hooks import Kind, Step, callbacks_of, outermost
 from fastai_distmetrics.ranks.ranks import require_same, warn_once

@@ -33,8 +33,7 @@ from fastai_distmetrics.core.names import declared_by, higher_by_name, unique
 from fastai_distmetrics.core.nested import as_plain_tensor, leaves, map_leaves
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.core.source_lines import is_users_class
-from fastai_distmetrics.gathering.evaluate import dist_evaluate
-from fastai_distmetrics.gathering.gather import options_of
+from fastai_distmetrics.gathering.gather import dist_evaluate, options_of
 from fastai_distmetrics.gathering.merge import merge_plan
 from fastai_distmetrics.gathering.pool import is_local
 from fastai_distmetrics.loop.callback import LoopCallback

@@ -398,9 +398,10 @@ def test_a_record_that_cannot_be_written_or_read():
 
     learn = small(cbs=NamedRun("a"))
     learn.fit(1)
-    with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space")), caught_warnings() as said:
-        learn.fit(2)
-    assert len(said) == 1 and "could not update" in said[0] and statuses() == ["finished"]
+    with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space")):
+        with pytest.raises(OSError, match=r"has ended, and its model is safe\. But NamedRun could not update"):
+            learn.fit(2)
+    assert len(learn.recorder.values) == 2 and statuses() == ["finished"]
 
     for content, message in [("{", "is damaged"), ('{"format": 2}', "has format 2")]:
         Path("runs/a/run.json").write_text(content)
