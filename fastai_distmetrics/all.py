@@ -15,9 +15,8 @@ __all__ = ['GatherMetrics', 'MergeableMetric', 'TorchMetric', 'dist_evaluate', '
            'StreamMetric', 'Tracker']
 
 # %% ../nbs/api/all.ipynb #5fe29341
-from .checkpoint.checkpoint import DistCheckpoint
+from .checkpoint.checkpoint import DistCheckpoint, export_plain, load_checkpoint
 from .checkpoint.checkpoint_file import CheckpointError
-from .checkpoint.using import export_plain, load_checkpoint
 from .control.early_stopping import DistEarlyStopping
 from .control.lr_find import dist_lr_find
 from .control.rank_zero import RankZero

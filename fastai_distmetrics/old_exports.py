@@ -22,6 +22,7 @@ _GONE = (
     "core.callback core.ranks core.run control.checkpoint control.checkpoint_file control.decisions control.launch "
     "diagnostics diagnostics.holders diagnostics.memory diagnostics.timer diagnostics.trace diagnostics.watchdog "
     # Release 0.3
+    "checkpoint.using "
     "loop.activity metrics.goal metrics.per_item"
 )
 _RENAMED = {

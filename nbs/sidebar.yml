@@ -59,7 +59,6 @@ website:
               - api/control/stop.ipynb
               - api/control/terminate_on_nan.ipynb
               - api/checkpoint/checkpoint.ipynb
-              - api/checkpoint/using.ipynb
               - api/control/rank_zero.ipynb
               - api/launch/launch.ipynb
               - api/control/lr_find.ipynb

@@ -15,7 +15,6 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import redirect_stdout, suppress
 from enum import Enum
-from functools import partial
 from itertools import chain, zip_longest
 from typing import Any, TypeGuard, cast
 
@@ -30,27 +29,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils import data
 
+from fastai_distmetrics.checkpoint import owners
 from fastai_distmetrics.checkpoint.format1 import metric_from_0_2
-from fastai_distmetrics.checkpoint.model_parts import innermost_optimiser, trainable_in
-from fastai_distmetrics.checkpoint.owners import (
-    CHANGE_TRAINING,
-    argument_names,
-    bare_model,
-    batch_size_of,
-    changes_training,
-    dataset_of,
-    is_plain,
-    is_users,
-    kept_on_learner,
-    layers_of,
-    loaders_of,
-    loss_func_of,
-    name_of,
-    names_used_by,
-    numbered,
-    transforms_of,
-    users_callbacks,
-)
+from fastai_distmetrics.checkpoint.owners import is_plain, loaders_of, loss_func_of, name_of
 from fastai_distmetrics.checkpoint.packing import can_pack, checksum, packed
 from fastai_distmetrics.control.rank_zero import with_members
 from fastai_distmetrics.control.stateful import Stateful, has_state_dict, own_attributes
@@ -63,13 +44,12 @@ from fastai_distmetrics.gathering.merge import MergeableMetric
 from fastai_distmetrics.loop.proxies import MetricProxy
 from fastai_distmetrics.metrics.stream import StreamMetric
 
-# %% ../../nbs/api/checkpoint/attributes.ipynb #9ba88831
 _INTERNALS = frozenset({*vars(nn.Module()), "learn", "split_idx", "__getstate__", "__stored_args__"})
 _MAX_IN_A_LAYER = 2**16  # elements; a larger tensor is taken for an activation that it has kept
 
 
 def _attributes(obj: object) -> dict[str, Any]:
-    return {name: value for name, value in getattr(obj, "__dict__", {}).items() if name not in _INTERNALS}
+    return {name: value for name, value in owners.held_by(obj).items() if name not in _INTERNALS}
 
 
 def _plain(value: object) -> object:
@@ -81,7 +61,7 @@ def _mark(value: object) -> object:
     if is_plain(value):
         return repr(value)  # in which a NaN equals itself
     try:
-        return checksum(packed(value, copy=False))
+        return checksum(packed(value))
     except (TypeError, RecursionError):
         return (id(value),)
 
@@ -127,7 +107,7 @@ class _Settings:
     def _is_setting(self, name: str, value: object) -> bool:
         is_callback = isinstance(self.obj, Callback)  # a tracker's best score is a state, and has its own part
         is_float = isinstance(value, float | np.floating) and not is_callback
-        is_argument = name in argument_names(cast(type, type(self.obj))) or (is_callback and name == "run")
+        is_argument = name in owners.argument_names(cast(type, type(self.obj))) or (is_callback and name == "run")
         return is_float or is_argument or is_generator(get_own(self.obj, name))
 
     def state_dict(self) -> StateDict:
@@ -158,20 +138,15 @@ def _if_small(value: object) -> object:
     size = sum(math.prod(part.shape) if isinstance(part, Tensor | np.ndarray) else 1 for part in parts)
     return value if size <= _MAX_IN_A_LAYER and not any(isinstance(part, nn.Parameter) for part in parts) else Ellipsis
 
-# %% ../../nbs/api/checkpoint/attributes.ipynb #da353e6b
+
 class _UsersCallback(_Settings):
     """All that has changed, also inside a module or a helper that it holds, but for references to the learner's own.
 
-    A tensor that `before_fit` has made counts as changed, since it may be a copy of the first weights. A number does
-    not, since it may be the time at which this job began.
+    What was not `given` before `before_fit` counts as changed, since it may be a copy of the first weights. A number
+    does not, since it may be the time at which this job began.
     """
 
-    def __init__(
-        self,
-        obj: object,
-        learn: Learner,
-        given: Collection[str],  # The attributes that had a value before `before_fit`
-    ) -> None:
+    def __init__(self, obj: object, learn: Learner, given: Collection[str] = ()) -> None:
         self._learn = learn
         super().__init__(obj)
         self._start = {k: mark for k, mark in self._start.items() if isinstance(mark, str) or k.split(".")[0] in given}
@@ -182,7 +157,7 @@ class _UsersCallback(_Settings):
         own = {id(part) for part in (learn, *vars(learn).values(), *learn.cbs, *learn.metrics, *learn.model.modules())}
         attributes = _attributes(self.obj)
         if any(not is_users_class(base) and base not in Callback.__mro__ for base in type(self.obj).__mro__):
-            named = names_used_by(cast(Callback, self.obj))  # the rest is its base's
+            named = owners.names_used_by(cast(Callback, self.obj))  # the rest is its base's
             attributes = {name: value for name, value in attributes.items() if name in named}
         found = {name: (self.obj, name) for name in attributes}
         for path, helper in attributes.items():
@@ -224,7 +199,7 @@ class _OnTheLearner(_UsersCallback):
     "What the user's callbacks keep in attributes of the learner."
 
     def places(self) -> dict[str, tuple[object, str]]:
-        return {name: (self.obj, name) for name in kept_on_learner(self._learn) if name in vars(self.obj)}
+        return {name: (self.obj, name) for name in owners.kept_on_learner(self._learn) if name in vars(self.obj)}
 
 
 def _has_state(value: object) -> bool:
@@ -239,36 +214,29 @@ def _address(tensor: Tensor) -> int:
     return 0 if is_lazy(tensor) or tensor.layout != torch.strided else as_plain_tensor(tensor).data_ptr()
 
 # %% ../../nbs/api/checkpoint/attributes.ipynb #50d974ea
-def _losses(learn: Learner) -> dict[str, object]:
-    func = loss_func_of(learn)
-    found = {"loss_func": func}
-    for path, held in trainable_in(func, "loss_func"):
-        if isinstance(held, nn.Module):
-            found |= held.named_modules(prefix=path)
-    return found
+Given = Mapping[int, set[str]]  # the attributes that each callback had before `before_fit`, by its `id`
+_ABSENT = "absent"
 
 
 def _layers(learn: Learner) -> dict[str, object]:
-    return {f"layer {path}" if path else "the model": layer for path, layer in layers_of(bare_model(learn)).items()}
+    return {f"layer {path}" if path else "the model": layer for path, layer in owners.layers_of(learn).items()}
 
 
 def _data(learn: Learner) -> dict[str, object]:
-    "Each loader's dataset and transforms."
     found = {}
     for index, loader in enumerate(loaders_of(learn)):
-        found[f"the dataset of loader {index}"] = dataset_of(loader)
-        found |= {f"{place} of loader {index}": transform for place, transform in transforms_of(loader).items()}
+        found[f"the dataset of loader {index}"] = owners.dataset_of(loader)
+        found |= {f"{place} of loader {index}": transform for place, transform in owners.transforms_of(loader).items()}
     return found
 
 
 def _stateless_callbacks(learn: Learner) -> dict[str, Callback]:
-    "The user's that have no `state_dict`."
-    cbs = [cb for cb in with_members(learn.cbs) if is_users(cb)]
-    return {f"your callback {name}": cb for name, cb in numbered(cbs) if not has_state_dict(cb)}
+    cbs = [cb for cb in with_members(learn.cbs) if owners.is_users(cb)]
+    return {f"your callback {name}": cb for name, cb in owners.numbered(cbs) if not has_state_dict(cb)}
 
 
-def given_attributes(learn: Learner) -> dict[int, set[str]]:
-    "Call it before `before_fit`: the attributes that each callback has by then, by its `id`."
+def given_attributes(learn: Learner) -> Given:
+    "Call it before `before_fit`."
     return {id(cb): {name for name, v in vars(cb).items() if v is not None} for cb in with_members(learn.cbs)}
 
 
@@ -283,16 +251,13 @@ def _make_up(learn: Learner, first: Mapping[str, object]) -> dict[str, str]:
         was = first.get(place, part)
         is_replaced = was is not part and name_of(was) == name_of(part)
         texts[place] = f"another {name_of(part)}" if is_replaced else name_of(part)
-    texts |= {f"the callback {name_of(cb)}": "active" for cb in learn.cbs if changes_training(cb)}
+    texts |= {f"the callback {name_of(cb)}": "active" for cb in learn.cbs if owners.changes_training(cb)}
     for place, cb in _stateless_callbacks(learn).items():
         texts |= {f"{name} of {place}": name_of(_bare(v)) for name, v in vars(cb).items() if isinstance(v, nn.Module)}
-    opt = innermost_optimiser(learn.opt)
+    opt = owners.innermost_optimiser(learn.opt)
     texts["the optimiser"] = ", ".join(map(name_of, get_own(opt, "cbs") or [get_own(opt, "opt", opt)]))
-    texts["the batch size"] = batch_size_of(loaders_of(learn)[0])
+    texts["the batch size"] = owners.batch_size_of(loaders_of(learn)[0])
     return texts
-
-# %% ../../nbs/api/checkpoint/attributes.ipynb #d12e4f68
-_ABSENT = "absent"
 
 
 class Switches:
@@ -302,11 +267,7 @@ class Switches:
     were added, removed or replaced. Those cannot be saved, but the callback that made the change can make it again.
     """
 
-    def __init__(
-        self,
-        learn: Learner,
-        given: Mapping[int, set[str]],  # From `given_attributes`
-    ) -> None:
+    def __init__(self, learn: Learner, given: Given) -> None:
         self.learn, self._given = learn, given
         self._first = _parts(learn)
         self._make_up = _make_up(learn, self._first)
@@ -316,20 +277,24 @@ class Switches:
         self._at_start.append((learn, own_attributes(learn, ["loss_func", "dls"])))
 
     def _owners(self) -> dict[str, _Settings]:
-        learn = self.learn
-        makers: dict[str, tuple[object, Callable[[Any], _Settings]]] = {}
-        for place, part in (_losses(learn) | _layers(learn)).items():
-            makers[place] = part, _UsersLayer if is_users_class(type(part)) else _Settings
-        fastais = numbered(cb for cb in learn.cbs if isinstance(cb, CHANGE_TRAINING))
-        makers |= {place: (part, _Settings) for place, part in chain(_data(learn).items(), fastais)}
-        makers |= {f"loader {index}": (loader, _Settings) for index, loader in enumerate(loaders_of(learn))}
+        learn, found = self.learn, {}
+
+        def follow(place: str, obj: object, kind: type[_Settings] = _Settings, *args: Any) -> None:
+            found[place] = self._followed[id(obj)] = self._followed.get(id(obj)) or kind(obj, *args)
+
+        layers = {"loss_func": loss_func_of(learn)}
+        for path, held in owners.trainable_in(loss_func_of(learn), "loss_func"):
+            layers |= held.named_modules(prefix=path) if isinstance(held, nn.Module) else ()
+        for place, layer in (layers | _layers(learn)).items():
+            follow(place, layer, _UsersLayer if is_users_class(type(layer)) else _Settings)
+        fastais = owners.numbered(cb for cb in learn.cbs if isinstance(cb, owners.CHANGE_TRAINING))
+        loaders = {f"loader {index}": loader for index, loader in enumerate(loaders_of(learn))}
+        for place, part in chain(_data(learn).items(), fastais, loaders.items()):
+            follow(place, part)
         for place, cb in _stateless_callbacks(learn).items():
-            makers[place] = cb, partial(_UsersCallback, learn=learn, given=self._given.get(id(cb), ()))
-        makers["the learner"] = learn, partial(_OnTheLearner, learn=learn, given=())
-        for part, make in makers.values():
-            if id(part) not in self._followed:
-                self._followed[id(part)] = make(part)
-        return {place: self._followed[id(part)] for place, (part, _) in makers.items()}
+            follow(place, cb, _UsersCallback, learn, self._given.get(id(cb), ()))
+        follow("the learner", learn, _OnTheLearner, learn)
+        return found
 
     def state_dict(self) -> StateDict:
         now = _make_up(self.learn, self._first)
@@ -343,26 +308,19 @@ class Switches:
             if saved is not None and saved["kind"] == name_of(each.obj):
                 each.load_state_dict(saved["values"])
 
-    def lost(
-        self,
-        others: Mapping[str, str],  # The checkpoint's
-    ) -> list[str]:
-        "In words, those that the learner does not have now."
+    def lost(self, others: Mapping[str, str]) -> list[str]:
+        "In words, those of a checkpoint's `others` that the learner does not have now."
         now = _make_up(self.learn, self._first)
         pairs = {place: (was, now.get(place, _ABSENT)) for place, was in others.items()}
         return [f"{place} was {was}, and is {text}" for place, (was, text) in pairs.items() if was != text]
 
-    def make_again(
-        self,
-        n_epochs: int,  # How many had begun at the checkpoint
-        n_ended: int,  # And how many had ended
-    ) -> None:
-        "Repeat the events in which the user's callbacks may have changed what cannot be saved."
+    def make_again(self, n_begun: int, n_ended: int) -> None:
+        "Repeat those epochs' events in which the user's callbacks may have changed what cannot be saved."
         learn = self.learn
-        for epoch, event in itertools.product(range(n_epochs), ("before_epoch", "before_train", "after_epoch")):
+        for epoch, event in itertools.product(range(n_begun), ("before_epoch", "before_train", "after_epoch")):
             if event == "after_epoch" and epoch == n_ended:
                 return
-            cbs = [cb for cb in users_callbacks(learn) if event != "after_epoch" or changes_training(cb)]
+            cbs = [cb for cb in owners.users_callbacks(learn) if event != "after_epoch" or owners.changes_training(cb)]
             with patched(learn, epoch=epoch, pct_train=epoch / learn.n_epoch), redirect_stdout(io.StringIO()):
                 for cb in cbs:
                     with suppress(Exception):  # it may miss that epoch's batches or row
@@ -420,12 +378,6 @@ def _may_keep_more(metric: object) -> bool:
     return base.__module__.partition(".")[0] != kind.__module__.partition(".")[0]
 
 
-def _without_covered(objects: dict[str, object]) -> dict[str, object]:
-    "Leave out the objects that lie inside a metric whose own `state_dict` answers for them."
-    covering = tuple(f"{path}." for path, obj in objects.items() if _gives_own_state(obj) and not _may_keep_more(obj))
-    return {path: obj for path, obj in objects.items() if not path.startswith(covering)}
-
-
 def _object_state(obj: object) -> StateDict:
     """Its own `state`, if it gives one, and the `attributes` that this may leave out.
 
@@ -449,21 +401,20 @@ def _object_state(obj: object) -> StateDict:
             entry["lost"].append(name)
     return entry
 
-# %% ../../nbs/api/checkpoint/attributes.ipynb #4a3c4ddf
+
 class MetricState:
     """One of the Recorder's metrics as a `Stateful`, with an entry in `objects` for each object behind it.
 
-    Columns share the metric that they wrap, so an object is saved only with the first metric that leads to it.
+    Columns share the metric that they wrap, so an object is saved only with the first metric that leads to it: its id
+    is added to `seen`. If a load leaves it without some of its state, its id is added to `incomplete`.
     """
 
-    def __init__(
-        self,
-        metric: Metric,  # As the Recorder sees it
-        seen: set[int],  # The ids of the objects that earlier metrics save; it is added to
-        incomplete: set[int],  # The ids of the objects that a load has left without some of their state; added to too
-    ) -> None:
+    def __init__(self, metric: Metric, seen: set[int], incomplete: set[int]) -> None:
         self.metric, self._incomplete = metric, incomplete
-        self._to_save = _without_covered(_objects_behind(metric, seen))
+        objects = _objects_behind(metric, seen)
+        # A metric's own `state_dict` answers for the objects inside it.
+        whole = tuple(f"{path}." for path, obj in objects.items() if _gives_own_state(obj) and not _may_keep_more(obj))
+        self._to_save = {path: obj for path, obj in objects.items() if not path.startswith(whole)}
 
     @property
     def is_complete(self) -> bool:

@@ -26,7 +26,6 @@ import torch
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixHandler
 from fastai.callback.schedule import ParamScheduler
-from fastai.callback.tracker import TrackerCallback
 from fastai.data.core import Datasets
 from fastai.data.transforms import Categorize, CategoryMap, Normalize, RegressionSetup
 from fastai.learner import Learner, SkipToEpoch
@@ -36,27 +35,10 @@ from torch import Tensor, nn
 from torch.distributions import Beta
 from torch.nn.parameter import is_lazy
 
-from fastai_distmetrics.checkpoint.owners import (
-    CHANGE_TRAINING,
-    argument_names,
-    bare_model,
-    batch_size_of,
-    changes_training,
-    dataset_of,
-    is_list,
-    is_plain,
-    layer_type,
-    layers_of,
-    loaders_of,
-    name_of,
-    names_used_by,
-    numbered,
-    transforms_of,
-    without_compile,
-)
+from fastai_distmetrics.checkpoint import owners
+from fastai_distmetrics.checkpoint.owners import TRACKERS, held_by, is_list, is_plain, name_of, without_compile
 from fastai_distmetrics.control.rank_zero import with_members
 from fastai_distmetrics.control.save_model import DistSaveModel
-from fastai_distmetrics.control.tracker import Tracker
 from fastai_distmetrics.core.generators import seeded
 from fastai_distmetrics.core.items import Column, columns_of, digest_of, lists_of_length, spread
 from fastai_distmetrics.core.nested import StateDict, as_wide_array
@@ -67,7 +49,6 @@ from fastai_distmetrics.loop.roster import loads_at_the_end
 from fastai_distmetrics.recording.rows import headings
 from fastai_distmetrics.recording.validate_every import ValidateEvery
 
-# %% ../../nbs/api/checkpoint/fingerprint.ipynb #419b5c34
 Facts = dict[str, str]
 Differences = dict[str, str]  # a phrase for messages, by the fact's key
 EPOCHS, FROZEN, OPTIMISER = "the number of epochs", "the list of frozen layers", "the optimiser"
@@ -78,15 +59,17 @@ SHAPE, LAYER, SEED = "the shape of ", "the type of layer ", "the seed of "
 HYPERS = {"lr": "the learning rate", "wd": "the weight decay"}
 _LAZY = "lazy"  # the shape of a parameter that has not met its first batch; it matches any
 SPLITS = ("training", "validation")
-
-# %% ../../nbs/api/checkpoint/fingerprint.ipynb #8eccdff3
+ITEMS = {split: f"the {split} data" for split in SPLITS}
+SIZE = {split: f"the size of the {split} data" for split in SPLITS}
+PROBED = "the probe of "  # starts the key of a difference that `probe` has found
+_SCHEDULE, _COURSE = "the schedule of ", "the course of the schedule of "
+_CHECKSUM = "values with the checksum "
 # They do not change the result, or the shapes say them already.
 _LEFT_OUT = {"fname", "split_idx", "inplace", "fused", "foreach", "capturable", "differentiable", "device"}
 _LEFT_OUT |= {"in_features", "out_features", "in_channels", "out_channels", "num_features"}
 
 
 def _as_text(value: Any) -> str | None:
-    "`None` for a value that is not plain."
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, Tensor):
@@ -99,7 +82,7 @@ def _as_text(value: Any) -> str | None:
     return (repr(value) if isinstance(value, str) else str(value)) if is_plain(value) else None
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     return f"[{', '.join(names)}]"
 
 
@@ -107,11 +90,11 @@ def _arguments(obj: object) -> dict[str, Any]:
     "What it was built with, as far as it holds that under the same names."
     if isinstance(obj, partial):
         return dict(obj.keywords)
-    held = getattr(obj, "__dict__", {})
+    held = held_by(obj)
     if isinstance(obj, nn.Module):
         held = held | dict(obj._buffers.items())  # a loss's `weight`; a scripted layer's `_buffers` is no dict
     kind: type = type(obj)
-    return {name: held[name] for name in argument_names(kind) if name in held}
+    return {name: held[name] for name in owners.argument_names(kind) if name in held}
 
 
 def _facts_of(owner: str, values: Mapping[str, object]) -> Facts:
@@ -121,22 +104,21 @@ def _facts_of(owner: str, values: Mapping[str, object]) -> Facts:
 
 def _with_inner(owner: str, func: object, depth: int = 3) -> dict[str, object]:
     "A loss or a transform, and all those that it is made of, by a phrase for each."
-    held: list[Any] = [*_arguments(func).values(), getattr(func, "__dict__", {}).get("func")]  # as in fastai's losses
+    held: list[Any] = [*_arguments(func).values(), held_by(func).get("func")]  # as in fastai's losses
     held += func.children() if isinstance(func, nn.Module) else []
     flat = [each for value in held for each in (value if is_list(value) else [value])]
     inner = [each for each in flat if callable(each) and not isinstance(each, type | Learner | Callback)]
     found = {owner: func}
-    for name, each in numbered(inner if depth else []):
+    for name, each in owners.numbered(inner if depth else []):
         found |= _with_inner(f"{name} in {owner}", each, depth - 1)
     return found
 
 
 def _of_parts(learn: Learner, with_users: bool) -> Facts:
-    "The arguments of the layers, the loss and the transforms."
-    layers = layers_of(bare_model(learn))
-    parts: dict[str, Any] = {f"{layer_type(m)} {path!r}" if path else "the model": m for path, m in layers.items()}
+    layers = owners.layers_of(learn)
+    parts: dict[str, Any] = {f"{name_of(m)} {path!r}" if path else "the model": m for path, m in layers.items()}
     parts |= _with_inner("the loss function", learn.loss_func)
-    for name, transform in numbered(transforms_of(loaders_of(learn)[0]).values()):
+    for name, transform in owners.numbered(owners.transforms_of(owners.loaders_of(learn)[0]).values()):
         parts |= _with_inner(f"the transform {name}", transform)
     facts: Facts = {}
     for owner, part in parts.items():
@@ -158,39 +140,36 @@ _OF_THE_JOB = re.compile("job|pid|(^|_)id$|time|second|deadline")  # such an arg
 
 
 def _may_act(cb: Callback) -> bool:
-    return changes_training(cb) or any(name in _ACTS or name.startswith("Cancel") for name in names_used_by(cb))
-
-
-def _direction(tracker: Any) -> str:
-    return "down" if tracker.comp(0.0, 1.0) else "up"
+    names = owners.names_used_by(cb)
+    return owners.changes_training(cb) or any(name in _ACTS or name.startswith("Cancel") for name in names)
 
 
 def _of_callbacks(learn: Learner) -> Facts:
     "A user's own may come and go, but one that may act on the training must keep its numbers."
     cbs = with_members(callbacks_of(learn, Callback))
-    training = [cb for cb in cbs if isinstance(cb, CHANGE_TRAINING)]
+    training = [cb for cb in cbs if isinstance(cb, owners.CHANGE_TRAINING)]
     keeping = [cb for cb in cbs if loads_at_the_end(cb) or (isinstance(cb, DistSaveModel) and cb.keeps_best_model)]
     facts = {
-        CALLBACKS: _listed(sorted({type(cb).__name__ for cb in training})),
-        "the list of callbacks that keep the best model": _listed(sorted({type(cb).__name__ for cb in keeping})),
+        CALLBACKS: listed(sorted({type(cb).__name__ for cb in training})),
+        "the list of callbacks that keep the best model": listed(sorted({type(cb).__name__ for cb in keeping})),
     }
     facts["start_epoch"] = str(max((cb._skip_to for cb in callbacks_of(learn, SkipToEpoch)), default=0))
-    if any(isinstance(cb, Tracker | TrackerCallback) for cb in training + keeping):
-        facts["the steps of ValidateEvery"] = _listed(cb.how_often for cb in callbacks_of(learn, ValidateEvery))
-    for name, cb in numbered(cb for cb in cbs if isinstance(cb, Callback) and (cb in keeping or _may_act(cb))):
+    if any(isinstance(cb, TRACKERS) for cb in training + keeping):
+        facts["the steps of ValidateEvery"] = listed(cb.how_often for cb in callbacks_of(learn, ValidateEvery))
+    for name, cb in owners.numbered(cb for cb in cbs if isinstance(cb, Callback) and (cb in keeping or _may_act(cb))):
         values = _arguments(cb)
         if isinstance(cb, MixHandler) and isinstance(get_own(cb, "distrib"), Beta):
             values["alpha"] = cb.distrib.concentration1.tolist()
-        if isinstance(cb, Tracker | TrackerCallback):
-            values["the direction"] = _direction(cb)
+        if isinstance(cb, TRACKERS):
+            values["the direction"] = "down" if cast(Any, cb).comp(0.0, 1.0) else "up"
         elif is_users_class(type(cb)):
             values = {k: v for k, v in values.items() if not (isinstance(v, str | None) or _OF_THE_JOB.search(k))}
-        if names_used_by(cb) & {"pct_train", "n_epoch"} and names_used_by(cb) & _ACTS:
-            facts[f"the schedule of {name}"] = "its own"
+        if (used := owners.names_used_by(cb)) & {"pct_train", "n_epoch"} and used & _ACTS:
+            facts[_SCHEDULE + name] = "its own"
         facts |= _facts_of(name, values)
     return facts
 
-# %% ../../nbs/api/checkpoint/fingerprint.ipynb #e4f9558a
+
 _POINTS = (0.0, 0.25, 0.55, 0.85)  # at which a schedule is read, as fractions of the fit
 _FURTHER_POINTS = (0.05, 0.4, 0.7, 0.93, 0.99)  # format 1 has only those above
 
@@ -206,24 +185,20 @@ def _by_group(value: object) -> str:
 
 def _optimiser_name(opt: Any) -> str:
     "Its class, and in brackets the optimiser that it wraps or the steps that it takes."
-    own = vars(opt)  # a wrapper would pass `getattr` on to what it wraps
-    if own.get("opt") is not None:
-        inside = [_optimiser_name(own["opt"])]
-    else:
-        inside = [getattr(step, "__name__", type(step).__name__) for step in own.get("cbs", ())]
-    name = type(opt).__name__
-    return f"{name}({', '.join(inside)})" if inside else name
+    wrapped, steps = vars(opt).get("opt"), vars(opt).get("cbs", ())
+    inside = [getattr(step, "__name__", type(step).__name__) for step in steps]
+    inside = inside if wrapped is None else [_optimiser_name(wrapped)]
+    return type(opt).__name__ + (f"({', '.join(inside)})" if inside else "")
 
 
 def hyper_fact(name: str) -> str:
-    "The key of a hyperparameter, such as `mom`."
     return HYPERS.get(name, f"{name} of the optimiser")
 
 
 def _of_optimiser(learn: Learner) -> Facts:
     groups = learn.opt.hypers
     facts = {OPTIMISER: _optimiser_name(learn.opt), GROUPS: str([len(group) for group in learn.opt.param_lists])}
-    names = {id(parameter): without_compile(name) for name, parameter in bare_model(learn).named_parameters()}
+    names = {id(parameter): without_compile(name) for name, parameter in owners.bare_model(learn).named_parameters()}
     facts[GROUPING] = _checksum([[names.get(id(p), "") for p in group] for group in learn.opt.param_lists])
     facts |= _facts_of(OPTIMISER, _arguments(learn.opt))
     facts |= _facts_of("the learner", {"wd_bn_bias": learn.wd_bn_bias, "train_bn": learn.train_bn})
@@ -234,18 +209,15 @@ def _of_optimiser(learn: Learner) -> Facts:
     for scheduler in callbacks_of(learn, ParamScheduler):
         for name, schedule in scheduler.scheds.items():
             facts.pop(hyper_fact(name), None)
-            facts[HYPERS.get(name, f"the schedule of {name}")] = " to ".join(_by_group(schedule(at)) for at in _POINTS)
-            further = [_by_group(schedule(at)) for at in _FURTHER_POINTS]
-            facts[f"the course of the schedule of {name}"] = _checksum(further)
+            facts[HYPERS.get(name, _SCHEDULE + name)] = " to ".join(_by_group(schedule(at)) for at in _POINTS)
+            facts[_COURSE + name] = _checksum([_by_group(schedule(at)) for at in _FURTHER_POINTS])
     return facts
 
 
-def has_schedule(facts: Facts) -> bool:
-    "Whether a hyperparameter follows one, and so depends on the number of epochs."
-    return any("schedule of" in name for name in facts)
+def is_schedule(key: str) -> bool:
+    return key.startswith((_SCHEDULE, _COURSE))
 
 # %% ../../nbs/api/checkpoint/fingerprint.ipynb #7a2bfbea
-_CHECKSUM = "values with the checksum "
 _ENCODINGS = {  # by the attribute, which fastai's datasets find in their transforms
     "vocab": "the vocab",
     "classes": "the list of categories",
@@ -273,14 +245,13 @@ def _checksum(value: object) -> str:
 
 
 def encoding_of(loader: object) -> Facts:
-    "A digest of each that an unwrapped training loader has."
     found = {}
     for name, phrase in _ENCODINGS.items():
         with suppress(Exception):  # it has none; and a user's `__getattr__` may say so with any error
-            found[phrase] = _checksum(getattr(dataset_of(loader), name))
+            found[phrase] = _checksum(getattr(owners.dataset_of(loader), name))
     return found
 
-# %% ../../nbs/api/checkpoint/fingerprint.ipynb #b1aa810e
+
 Digest = int | list[float]  # of one column: a checksum, or aggregates that rounding barely moves
 _MAX_SLOW = 2**15  # items that are read one by one, as records and the labels from a function are
 
@@ -299,16 +270,14 @@ def _weights(n: int) -> NDArray[Any]:
     return np.random.RandomState(0).uniform(-(3**0.5), 3**0.5, (n, 3)).T  # NumPy keeps this stream as it is
 
 
-def are_close(saved: Sequence[float], here: Sequence[float], tolerance: float) -> bool:
-    "Whether two lists of `aggregates` may be of the same values, each moved by about `tolerance` of their size."
-    if len(saved) != len(here):
-        return False
-    moved = np.sqrt(np.mean(np.square(np.subtract(saved, here))))
-    return bool(moved <= tolerance * max(saved[0], here[0]) + tolerance / 100)
+def distance(one: Sequence[float], other: Sequence[float]) -> float:
+    "By about what part of their size the values behind two lists of `aggregates` differ."
+    if len(one) != len(other):
+        return math.inf
+    return float(np.sqrt(np.mean(np.square(np.subtract(one, other)))) / (max(one[0], other[0]) + 0.01))
 
 
 def size_of(dataset: Any) -> int | None:
-    "`None` for one that has no length."
     try:
         return len(dataset)
     except TypeError:
@@ -339,7 +308,7 @@ def digests_of(dataset: Any) -> list[Digest]:
 
 
 def _is_same_column(saved: Digest, here: Digest) -> bool:
-    return are_close(saved, here, 1e-5) if isinstance(saved, list) and isinstance(here, list) else saved == here
+    return distance(saved, here) <= 1e-5 if isinstance(saved, list) and isinstance(here, list) else saved == here
 
 
 def _items_differ(saved: list[Digest], here: list[Digest]) -> bool:
@@ -349,13 +318,12 @@ def _items_differ(saved: list[Digest], here: list[Digest]) -> bool:
 
 
 def datasets_of(learn: Learner) -> dict[str, Any]:
-    "By split."
-    return {split: getattr(dl, "dataset", dl) for split, dl in zip(SPLITS, loaders_of(learn), strict=False)}
+    return {split: getattr(dl, "dataset", dl) for split, dl in zip(SPLITS, owners.loaders_of(learn), strict=False)}
 
 
 def _of_sampling(owner: str, sampler: object) -> Facts:
     "Which items an epoch draws. A sampler that shards by itself draws fewer on more ranks."
-    own = getattr(sampler, "__dict__", {})
+    own = held_by(sampler)
     names = ("shuffle", "drop_last", "replacement", "partial_n", "seq_len", *["num_samples"] * ("rank" not in own))
     values = {name: own[name] for name in names if name in own}
     for name in own.keys() & {"wgts", "weights"}:
@@ -365,21 +333,19 @@ def _of_sampling(owner: str, sampler: object) -> Facts:
 
 
 def _of_data(learn: Learner) -> Facts:
-    loader = loaders_of(learn)[0]
-    names = [getattr(tfm, "__dict__", {}).get("_name") or name_of(tfm) for tfm in transforms_of(loader).values()]
+    loader = owners.loaders_of(learn)[0]
+    names = [held_by(tfm).get("_name") or name_of(tfm) for tfm in owners.transforms_of(loader).values()]
     return {
-        BATCH_SIZE: batch_size_of(loader),
-        **{f"the size of the {split} data": str(size_of(items)) for split, items in datasets_of(learn).items()},
-        "the list of transforms": _listed(str(name).rpartition(".")[-1] for name in names),
+        BATCH_SIZE: owners.batch_size_of(loader),
+        **{SIZE[split]: str(size_of(items)) for split, items in datasets_of(learn).items()},
+        "the list of transforms": listed(str(name).rpartition(".")[-1] for name in names),
         **_of_sampling("the training loader", loader),
-        **_of_sampling("the training sampler", getattr(loader, "__dict__", {}).get("sampler")),
+        **_of_sampling("the training sampler", held_by(loader).get("sampler")),
         **encoding_of(loader),
     }
 
 # %% ../../nbs/api/checkpoint/fingerprint.ipynb #bc39f5fe
 _our_seeds: Facts = {}  # what the last checkpointed fit has left in the generators
-
-
 _MOST_TWISTS = 2000  # of NumPy's generator, each of which gives 624 words
 
 
@@ -425,11 +391,6 @@ def note_our_seeds() -> None:
     _our_seeds.clear()
     _our_seeds.update(_shown_seeds())
 
-
-def users_seeds() -> Facts:
-    "Those that the script has set since the last checkpointed fit."
-    return {name: seed for name, seed in _shown_seeds().items() if _our_seeds.get(name) != seed}
-
 # %% ../../nbs/api/checkpoint/fingerprint.ipynb #5a53ac2f
 @dataclass
 class Fingerprint:
@@ -447,12 +408,9 @@ class Fingerprint:
     takes_seeds: bool = True  # whether the user's seed counts after the first fit; in format 1 it did not
 
 
-def facts_of(
-    learn: Learner,  # It has an optimiser
-    with_users: bool = False,  # Whether to read the arguments of the user's own layers, losses and transforms too
-) -> Facts:
-    "As they are now."
-    model, loss = bare_model(learn), learn.loss_func
+def facts_of(learn: Learner, with_users: bool = False) -> Facts:
+    "As they are now. `with_users` reads the arguments of the user's own layers, losses and transforms too."
+    model, loss = owners.bare_model(learn), learn.loss_func
     while isinstance(loss, partial) or type(loss) is BaseLoss:
         loss = loss.func
     layers = {without_compile(path): layer for path, layer in model.named_modules(remove_duplicate=False)}
@@ -461,25 +419,18 @@ def facts_of(
         **_of_optimiser(learn),
         "the loss function": str(getattr(loss, "__name__", type(loss).__name__)),
         **_of_data(learn),
-        FROZEN: frozen_fact(name for name, p in model.named_parameters() if not p.requires_grad),
+        FROZEN: listed(without_compile(name) for name, p in model.named_parameters() if not p.requires_grad),
         **_of_callbacks(learn),
         **{f"{SHAPE}{name}": _LAZY if is_lazy(p) else str(tuple(p.shape)) for name, p in model.named_parameters()},
-        **{f"{LAYER}{path}": layer_type(layer) for path, layer in layers.items() if path},
+        **{f"{LAYER}{path}": name_of(layer) for path, layer in layers.items() if path},
         **_of_parts(learn, with_users),
     }
 
 
-def frozen_fact(parameters: Iterable[str]) -> str:
-    "From the names of those that are frozen."
-    return _listed(map(without_compile, parameters))
-
-
-def fingerprint_of(
-    learn: Learner,  # At the start of a fit
-    known: dict[int, tuple[object, list[Digest]]],  # The user's own datasets by `id`, since training may change them
-) -> Fingerprint:
-    "That of the fit which is starting. Its datasets take the place of those in `known`."
-    seeds, datasets = users_seeds(), datasets_of(learn)
+def fingerprint_of(learn: Learner, known: dict[int, tuple[object, list[Digest]]]) -> Fingerprint:
+    "At the start of a fit. `known` keeps the digests of the user's own datasets, since training may change those."
+    seeds = {name: seed for name, seed in _shown_seeds().items() if _our_seeds.get(name) != seed}
+    datasets = datasets_of(learn)
     digests = {id(items): known.get(id(items)) or (items, digests_of(items)) for items in datasets.values()}
     known.clear()
     known.update({key: entry for key, entry in digests.items() if is_users_class(type(entry[0]))})
@@ -487,8 +438,8 @@ def fingerprint_of(
     columns = [] if recorder is None or get_own(recorder, "metric_names") is None else headings(recorder)
     return Fingerprint(facts_of(learn) | seeds, {split: digests[id(d)][1] for split, d in datasets.items()}, columns)
 
-# %% ../../nbs/api/checkpoint/fingerprint.ipynb #b91681aa
-OTHER_ITEMS = "has other items, labels or order (another fold, a split without a seed, or files that are not sorted?)"
+
+_OTHER_ITEMS = "has other items, labels or order (another fold, a split without a seed, or files that are not sorted?)"
 
 
 def _phrase(name: str, saved: str, here: str) -> str:
@@ -503,24 +454,23 @@ def _phrase(name: str, saved: str, here: str) -> str:
     return f"{name} was {saved}, and is now {here}"
 
 
-def differing_facts(saved: Facts, here: Facts) -> Differences:
-    "But for shapes and layers, only those that both have: another version of a library has other arguments."
+def differing(saved: Facts, here: Facts, other_splits: Iterable[str]) -> Differences:
+    "But for shapes and layers, only facts that both have count: another version of a library has other arguments."
     found = {}
     for name in saved | here:
         was, now = saved.get(name, "absent"), here.get(name, "absent")
         is_compared = (name in saved and name in here) or name.startswith((SHAPE, LAYER))
         if is_compared and was != now and _LAZY not in (was, now):
             found[name] = _phrase(name, was, now)
+    for split in other_splits:
+        if SIZE[split] not in found:
+            found[ITEMS[split]] = f"{ITEMS[split]} {_OTHER_ITEMS}"
     return found
 
 
 def differences(saved: Fingerprint, here: Fingerprint) -> Differences:
-    "All that two fits do not share."
-    found = differing_facts(saved.facts, here.facts)
-    for split, digests in here.items.items():
-        if f"the size of the {split} data" not in found and _items_differ(saved.items.get(split, []), digests):
-            found[f"the {split} data"] = f"the {split} data {OTHER_ITEMS}"
-    return found
+    splits = [split for split, digests in here.items.items() if _items_differ(saved.items.get(split, []), digests)]
+    return differing(saved.facts, here.facts, splits)
 
 
 def in_words(found: Iterable[str], most: int = 4) -> str:

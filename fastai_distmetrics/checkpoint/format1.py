@@ -12,7 +12,7 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from itertools import chain, islice
 from pathlib import PurePath
@@ -20,42 +20,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from fastai.callback.mixup import CutMix, MixUp
 from fastai.learner import Learner
-from fastcore.foundation import L
 from torch import Tensor
 
-from fastai_distmetrics.checkpoint.fingerprint import (
-    CALLBACKS,
-    EPOCHS,
-    FROZEN,
-    LAYER,
-    OTHER_ITEMS,
-    SHAPE,
-    Differences,
-    Fingerprint,
-    datasets_of,
-    differing_facts,
-    facts_of,
-    frozen_fact,
-    size_of,
-)
-from fastai_distmetrics.checkpoint.owners import CHANGE_TRAINING
-from fastai_distmetrics.checkpoint.packing import checksum, packed, unpacked
+from fastai_distmetrics.checkpoint import fingerprint
+from fastai_distmetrics.checkpoint.fingerprint import CALLBACKS, EPOCHS, FROZEN, LAYER, SHAPE, Fingerprint, listed
+from fastai_distmetrics.checkpoint.owners import CHANGE_TRAINING, is_list, without_compile
+from fastai_distmetrics.checkpoint.packing import packed, unpacked
 from fastai_distmetrics.core.items import lists_of_length, spread
 from fastai_distmetrics.core.nested import StateDict, as_plain_tensor
 from fastai_distmetrics.metrics.bins import Binning
 from fastai_distmetrics.metrics.inputs import Task
 from fastai_distmetrics.metrics.kept import KeptRows
-
-# %% ../../nbs/api/checkpoint/format1.ipynb #a64d46ea
-_CPU = torch.device("cpu")
-
-
-def is_whole_in_format_1(state: StateDict) -> bool:
-    "It takes the checksum out of `state`."
-    return bool(state.pop("checksum") == checksum(state))
 
 
 def _fingerprint(fit: StateDict, seed: int) -> Fingerprint:
@@ -68,40 +45,33 @@ def _fingerprint(fit: StateDict, seed: int) -> Fingerprint:
 
 
 def from_format_1(state: StateDict) -> StateDict:
-    "The same checkpoint in today's form."
-    fits = [_fingerprint(unpacked(fit, _CPU), state["seed"]) for fit in state["fits"]]
-    at, last, ranks = unpacked(state["position"], _CPU), fits[-1], state["ranks"]
+    fits = [_fingerprint(unpacked(fit), state["seed"]) for fit in state["fits"]]
+    at, last, ranks = unpacked(state["position"]), fits[-1], state["ranks"]
+    ended_early = at.pop("ended_early", False)
     if at["stage"] == "finished":
-        last.ended_early = at.get("ended_early", False) or at["epoch"] < int(last.facts[EPOCHS])
+        last.ended_early = ended_early or at["epoch"] < int(last.facts[EPOCHS])
     elif FROZEN not in last.facts and len(ranks) > 1:  # under DDP, what 0.2 saved as frozen is what the fit began with
-        last.facts[FROZEN] = frozen_fact(unpacked(ranks[0]["loop"], _CPU)["frozen"])
-    at.pop("ended_early", None)
+        last.facts[FROZEN] = listed(map(without_compile, unpacked(ranks[0]["loop"])["frozen"]))
     for parts in ranks:
         if "losses" in parts and "losses" not in parts["losses"]:  # 0.2 stored the bare array
             parts["losses"] = {"losses": parts["losses"]}
     return state | {"fits": [json.dumps(asdict(fit)) for fit in fits], "position": packed(at), "probe": None}
 
-# %% ../../nbs/api/checkpoint/format1.ipynb #8c1f6475
-_CLASSES_0_2 = {"Task": Task, "Binning": Binning, "KeptRows": KeptRows}
-
 
 def _value_of_0_2(class_name: str | None, value: Any) -> Any:
     if class_name is None:
         return value
-    return _CLASSES_0_2[class_name](**{field: _value_of_0_2(*pair) for field, pair in value.items()})
+    kind = {"Task": Task, "Binning": Binning, "KeptRows": KeptRows}[class_name]
+    return kind(**{field: _value_of_0_2(*pair) for field, pair in value.items()})
 
 
 def metric_from_0_2(state: StateDict) -> StateDict:
-    "As `MetricState` has it today."
+    "It holds objects, which a packed state cannot, so it is converted only once it is unpacked."
     objects: dict[str, StateDict] = {"": {"attributes": {}, "lost": state["lost"]}}
     for (path, name), pair in state["data"].items():
-        entry = objects.setdefault(path, {"attributes": {}, "lost": []})
-        entry["attributes"][name] = _value_of_0_2(*pair)
-    proxy = {}
-    if "share" in objects:
-        share = objects.pop("share")["attributes"]
-        proxy = {"n_batches": share["n_batches"], "ends": share["_ends"]}
-    return {"objects": objects, "proxy": proxy}
+        objects.setdefault(path, {"attributes": {}, "lost": []})["attributes"][name] = _value_of_0_2(*pair)
+    share = objects.pop("share", {}).get("attributes")
+    return {"objects": objects, "proxy": {"n_batches": share["n_batches"], "ends": share["_ends"]} if share else {}}
 
 # %% ../../nbs/api/checkpoint/format1.ipynb #2fefe492
 _MAX_ITEMS = 512  # of one list
@@ -111,7 +81,6 @@ _ROUNDING = 1e-3  # how far a mark may move
 
 
 def _sample_of(values: Any, most: int) -> list[Any]:
-    "Evenly spaced entries of a list, an array or a tensor. A table's are pairs of an index and a row."
     positions = spread(len(values), most)
     if isinstance(values, pd.DataFrame | pd.Series):
         rows = values.iloc[list(positions)]
@@ -119,87 +88,56 @@ def _sample_of(values: Any, most: int) -> list[Any]:
     return [values[i] for i in positions]
 
 
-def _values_in(item: object) -> list[Any] | None:
-    "A sample of the values of a row or a record; `None` for any other item."
-    if isinstance(item, Mapping):
-        item = list(item.values())
-    if isinstance(item, list | tuple) or type(item) is L:
-        return _sample_of(item, _MAX_VALUES)
-    return None
-
-
-def _as_path(item: object) -> PurePath | None:
-    if isinstance(item, PurePath) or (isinstance(item, str) and os.path.isabs(item)):
-        return PurePath(item)
-    return None
-
-
-def _mark(item: object, root: PurePath | None = None) -> float:
-    "A number that other items are unlikely to have, and that rounding barely moves."
+def _weighted_values(item: Any, weight: float = 1) -> list[tuple[float, Any]]:
+    "A sample of the values in a row, a record or an array. The weights make their order count."
     if isinstance(item, Tensor | np.ndarray):
         flat = (as_plain_tensor(item) if isinstance(item, Tensor) else np.asarray(item)).reshape(-1)
         item = flat[:: spread(len(flat), _MAX_VALUES).step].tolist()
-    values = _values_in(item)
-    if values is not None:  # weighted, so that the order counts
-        return sum(_mark(value, root) * (1 + i / _MAX_VALUES) for i, value in enumerate(values))
-    if isinstance(item, float | np.floating):
-        return math.asinh(item) if math.isfinite(item) else 0.0
-    path = _as_path(item)
-    if path is not None:
-        item = path.name if path.parent == root else "/".join(path.parts[-2:])
-    if isinstance(item, str | int | np.integer):
-        return zlib.crc32(ascii(str(item)).encode()) / 2**32
-    return 0.0
+    item = list(item.values()) if isinstance(item, Mapping) else item
+    if not is_list(item):
+        return [(weight, PurePath(item) if isinstance(item, str) and os.path.isabs(item) else item)]
+    values = enumerate(_sample_of(item, _MAX_VALUES))
+    return [pair for i, value in values for pair in _weighted_values(value, weight * (1 + i / _MAX_VALUES))]
 
 
-def _folders_in(item: object) -> Iterator[PurePath]:
-    path = _as_path(item)
-    if path is not None:
-        yield path.parent
-    for value in _values_in(item) or ():
-        yield from _folders_in(value)
+def _mark(value: object, root: PurePath | None) -> float:
+    "A number that other values are unlikely to have, and that rounding barely moves."
+    if isinstance(value, float | np.floating):
+        return math.asinh(value) if math.isfinite(value) else 0.0
+    if isinstance(value, PurePath):
+        value = value.name if value.parent == root else "/".join(value.parts[-2:])
+    return zlib.crc32(ascii(str(value)).encode()) / 2**32 if isinstance(value, str | int | np.integer) else 0.0
 
 
-def _root_with_files(samples: Sequence[list[Any]]) -> PurePath | None:
-    "The folder that holds all the files, if some lie directly in it."
-    folders = {folder for sample in samples for item in sample for folder in _folders_in(item)}
-    root = min(folders, key=lambda folder: len(folder.parts), default=None)
-    return root if root is not None and all(folder.is_relative_to(root) for folder in folders) else None
+def _other_splits(marks: StateDict, learn: Learner) -> list[str]:
+    samples = {}
+    for split, dataset in fingerprint.datasets_of(learn).items():
+        lists = islice(lists_of_length(dataset, size), _MAX_LISTS) if (size := fingerprint.size_of(dataset)) else ()
+        samples[split] = [list(map(_weighted_values, _sample_of(values, _MAX_ITEMS))) for values in lists]
+    items = chain(*chain(*samples.values()))
+    folders = {value.parent for item in items for _, value in item if isinstance(value, PurePath)}
+    top = min(folders, key=lambda folder: len(folder.parts), default=None)
+    roots = {"with_root": None, "without_root": top if top and all(f.is_relative_to(top) for f in folders) else None}
+
+    def differs(saved: list[float], sample: list[Any], root: PurePath | None) -> bool:
+        here = [sum(weight * _mark(value, root) for weight, value in item) for item in sample]
+        if len(set(saved)) == 1 or len(set(here)) == 1:  # a counter, or a store that is yet to be filled
+            return False
+        return len(saved) == len(here) and not np.allclose(saved, here, rtol=0, atol=_ROUNDING)
+
+    def is_other(split: str) -> bool:
+        pairs = {
+            kind: zip(marks[kind][split], samples[split], strict=False) for kind in roots if marks[kind].get(split)
+        }
+        return bool(pairs) and all(any(differs(*pair, roots[kind]) for pair in pairs[kind]) for kind in pairs)
+
+    return list(filter(is_other, samples))
 
 
-def _samples(dataset: object) -> list[list[Any]]:
-    size = size_of(dataset)
-    if not size:
-        return []
-    return [_sample_of(values, _MAX_ITEMS) for values in islice(lists_of_length(dataset, size), _MAX_LISTS)]
-
-
-def _lists_differ(saved: list[float], here: list[float]) -> bool:
-    if len(set(saved)) == 1 or len(set(here)) == 1:  # a counter, or a store that is yet to be filled
-        return False
-    return len(saved) == len(here) and not np.allclose(saved, here, rtol=0, atol=_ROUNDING)
-
-# %% ../../nbs/api/checkpoint/format1.ipynb #298bee78
-def differences_from_format_1(
-    saved: Fingerprint,  # With marks
-    learn: Learner,  # At the start of that fit
-    here: Fingerprint,  # Its own
-) -> Differences:
+def differences_from_format_1(saved: Fingerprint, learn: Learner, here: Fingerprint) -> fingerprint.Differences:
     "Such a file has the arguments of the user's own layers too, and lists the user's own callbacks with fastai's."
-    assert saved.marks is not None
-    facts, was = facts_of(learn, with_users=True) | here.facts, dict(saved.facts)
+    facts, was = fingerprint.facts_of(learn, with_users=True) | here.facts, dict(saved.facts)
     known = {kind.__name__ for kind in (*CHANGE_TRAINING, MixUp, CutMix)}
     for side in (facts, was) if CALLBACKS in was else ():
-        side[CALLBACKS] = f"[{', '.join(name for name in side[CALLBACKS].strip('[]').split(', ') if name in known)}]"
-    found = differing_facts(was, facts)
-    samples = {split: _samples(dataset) for split, dataset in datasets_of(learn).items()}
-    roots = {"with_root": None, "without_root": _root_with_files(list(chain(*samples.values())))}
-    for split, lists in samples.items():
-        verdicts = [
-            any(map(_lists_differ, marks, [[_mark(item, roots[kind]) for item in sample] for sample in lists]))
-            for kind, by_split in saved.marks.items()
-            if (marks := by_split.get(split))
-        ]
-        if verdicts and all(verdicts) and f"the size of the {split} data" not in found:
-            found[f"the {split} data"] = f"the {split} data {OTHER_ITEMS}"
-    return found
+        side[CALLBACKS] = listed(name for name in side[CALLBACKS].strip("[]").split(", ") if name in known)
+    return fingerprint.differing(was, facts, _other_splits(saved.marks or {}, learn))

@@ -12,7 +12,7 @@ import dis
 import inspect
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from itertools import pairwise
@@ -23,23 +23,30 @@ from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision
 from fastai.callback.mixup import MixHandler
 from fastai.callback.rnn import RNNRegularizer
-from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau
+from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, TrackerCallback
 from fastai.callback.training import BnFreeze, GradientAccumulation, GradientClip, ShortEpochCallback
 from fastai.distributed import DistributedDL
 from fastai.learner import Learner
+from fastai.optimizer import OptimWrapper
 from fastcore.foundation import L
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastai_distmetrics.control.early_stopping import DistEarlyStopping
 from fastai_distmetrics.control.reduce_lr import DistReduceLROnPlateau
+from fastai_distmetrics.control.tracker import Tracker
 from fastai_distmetrics.core.models import unwrapped
-from fastai_distmetrics.core.patching import get_own
 from fastai_distmetrics.core.snapshot import names_in
 from fastai_distmetrics.core.source_lines import is_users_class, users_methods
 
-# %% ../../nbs/api/checkpoint/owners.ipynb #bc34e84c
+STAGES = ("after_item", "before_batch", "after_batch")  # of a fastai loader's transforms
 _MAX_VALUES = 8  # in one setting
+_MAX_ITEMS = 256  # a longer list holds data, and is not searched
+
+
+def held_by(obj: object) -> dict[str, Any]:
+    "Its own attributes, if it has any. fastai's loaders, datasets and optimisers would pass `getattr` on."
+    return getattr(obj, "__dict__", {})
 
 
 def is_plain(value: object) -> bool:
@@ -50,7 +57,6 @@ def is_plain(value: object) -> bool:
 
 
 def is_list(value: object) -> bool:
-    "Python's or fastai's, or a tuple."
     return isinstance(value, list | tuple) or type(value) is L
 
 
@@ -63,23 +69,18 @@ def argument_names(kind: type) -> tuple[str, ...]:
             names += inspect.signature(vars(base)["__init__"]).parameters
     return tuple(dict.fromkeys(names))
 
-# %% ../../nbs/api/checkpoint/owners.ipynb #489a1025
-def layer_type(layer: nn.Module) -> str:
-    "A name that stays as it is when a lazy layer meets its first batch, or `sync_bn` replaces a batch norm."
-    kind: type = getattr(layer, "cls_to_become", None) or type(layer)
-    return "BatchNorm" if issubclass(kind, _BatchNorm) else kind.__name__
-
 
 def name_of(obj: object) -> str:
-    "A function's own, or that of any other object's class."
+    "It stays as it is when a lazy layer meets its first batch, or `sync_bn` replaces a batch norm."
     if isinstance(obj, partial):
         return name_of(obj.func)
     if inspect.isroutine(obj):
         return obj.__name__
-    return layer_type(obj) if isinstance(obj, nn.Module) else type(obj).__name__
+    kind: type = (isinstance(obj, nn.Module) and getattr(obj, "cls_to_become", None)) or type(obj)
+    return "BatchNorm" if issubclass(kind, _BatchNorm) else kind.__name__
 
 
-def numbered(objects: Iterable[object]) -> Iterator[tuple[str, object]]:
+def numbered(objects: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     "Each with its name. The second of a name gets a 2, and so on."
     seen: Counter[str] = Counter()
     for obj in objects:
@@ -87,63 +88,82 @@ def numbered(objects: Iterable[object]) -> Iterator[tuple[str, object]]:
         seen[name] += 1
         yield name if seen[name] == 1 else f"{name} {seen[name]}", obj
 
-# %% ../../nbs/api/checkpoint/owners.ipynb #faa4d67d
+
 def bare_model(learn: Learner) -> nn.Module:
-    "Its model, with neither DDP nor `torch.compile` around it."
+    "With neither DDP nor `torch.compile` around it."
     model = unwrapped(learn.model)
     return dict(model.named_children()).get("_orig_mod", model)
 
 
 def without_compile(path: str) -> str:
-    "A layer's or a parameter's name, as it is without `torch.compile`."
     return ".".join(part for part in path.split(".") if part != "_orig_mod")
 
 
-def layers_of(model: nn.Module) -> dict[str, nn.Module]:
+def layers_of(learn: Learner) -> dict[str, nn.Module]:
     "By their paths. A compiled layer comes after its wrapper, and replaces it."
-    return {without_compile(path): layer for path, layer in model.named_modules()}
+    return {without_compile(path): layer for path, layer in bare_model(learn).named_modules()}
 
 
-def loss_func_of(learn: Learner) -> object:
+def loss_func_of(learn: Learner) -> Any:
     "The user's, also while `MixUp` stands in front of it."
     owner = getattr(learn.loss_func, "__self__", None)
-    return get_own(owner, "old_lf") if isinstance(owner, MixHandler) else learn.loss_func
+    return vars(owner).get("old_lf") if isinstance(owner, MixHandler) else learn.loss_func
+
+
+def trainable_in(obj: Any, path: str, depth: int = 4) -> Iterator[tuple[str, nn.Module | Tensor]]:
+    "The modules and the loose parameters that `obj` is or holds, each named by the attributes that lead to it."
+    inside: Mapping[Any, object] = {}
+    if isinstance(obj, nn.Module | nn.Parameter) or (isinstance(obj, Tensor) and obj.requires_grad and obj.is_leaf):
+        yield path, obj
+    elif isinstance(obj, partial):
+        inside = {"func": obj.func, **dict(enumerate(obj.args)), **obj.keywords}
+    elif inspect.ismethod(obj):
+        inside = {"self": obj.__self__}
+    elif is_list(obj) or isinstance(obj, dict):
+        inside = {} if len(obj) > _MAX_ITEMS else obj if isinstance(obj, dict) else dict(enumerate(obj))
+    elif not (isinstance(obj, Tensor | Learner | type) or inspect.ismodule(obj)):
+        inside = held_by(obj)
+    for name, value in inside.items() if depth else ():
+        yield from trainable_in(value, f"{path}.{name}", depth - 1)
+
+
+def innermost_optimiser(opt: Any) -> Any:
+    "The one that holds the parameters, inside a `Lookahead`."
+    while not isinstance(opt, OptimWrapper) and vars(opt).get("opt") is not None:
+        opt = opt.opt
+    return opt
+
+
+def bare_loader(dl: Any) -> Any:
+    "The user's, also inside `distrib_ctx`."
+    return dl.dl if isinstance(dl, DistributedDL) else dl
 
 
 def loaders_of(learn: Learner) -> list[Any]:
-    "The user's, also inside `distrib_ctx`."
-    return [dl.dl if isinstance(dl, DistributedDL) else dl for dl in learn.dls.loaders]
+    return list(map(bare_loader, learn.dls.loaders))
 
 
-def _held(obj: object, name: str) -> Any:
-    "Not `getattr`, which fastai's loaders and datasets would forward. A list has no attributes of its own."
-    return getattr(obj, "__dict__", {}).get(name)
-
-
-def dataset_of(loader: object) -> object:
-    "`None` for a loader that holds none."
-    return _held(loader, "dataset")
+def dataset_of(loader: object) -> Any:
+    return held_by(loader).get("dataset")
 
 
 def batch_size_of(loader: object) -> str:
-    "As text."
     return str(getattr(loader, "bs" if hasattr(loader, "fake_l") else "batch_size", None))
 
 
 def transforms_of(loader: object) -> dict[str, object]:
     "By their places: those of fastai's loader, and those that a dataset holds as torchvision's do."
-    stages = {name: getattr(_held(loader, name), "fs", ()) for name in ("after_item", "before_batch", "after_batch")}
-    in_dataset = _held(dataset_of(loader), "transform")
-    if callable(in_dataset):
+    stages = {name: getattr(held_by(loader).get(name), "fs", ()) for name in STAGES}
+    if callable(in_dataset := held_by(dataset_of(loader)).get("transform")):
         stages["the dataset"] = getattr(in_dataset, "transforms", None) or [in_dataset]
     return {f"transform {i} in {stage}": each for stage, found in stages.items() for i, each in enumerate(found)}
 
 
 def all_transforms(learn: Learner) -> list[object]:
-    "Those of every loader."
     return [transform for loader in loaders_of(learn) for transform in transforms_of(loader).values()]
 
 # %% ../../nbs/api/checkpoint/owners.ipynb #3936ae59
+TRACKERS = (Tracker, TrackerCallback)
 CHANGE_TRAINING = (
     *(GradientAccumulation, GradientClip, MixedPrecision, NonNativeMixedPrecision, BnFreeze, ShortEpochCallback),
     *(MixHandler, RNNRegularizer, EarlyStoppingCallback, ReduceLROnPlateau, DistEarlyStopping, DistReduceLROnPlateau),
@@ -158,7 +178,6 @@ def is_users(cb: object) -> bool:
 
 
 def users_callbacks(learn: Learner) -> list[Callback]:
-    "In the order in which they are called."
     return [cb for cb in learn.cbs.sorted("order") if is_users(cb)]
 
 
@@ -183,7 +202,6 @@ def kept_on_learner(learn: Learner) -> list[str]:
 
 
 def names_used_by(cb: Callback) -> set[str]:
-    "The attributes and globals that a user's callback names."
     return {name for method in users_methods(cb) for name in names_in(method)} if is_users(cb) else set()
 
 

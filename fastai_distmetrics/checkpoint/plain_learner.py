@@ -23,66 +23,46 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from fastai_distmetrics.checkpoint.owners import changes_batches
-from fastai_distmetrics.core.generators import generator_state, set_generator_state
+from fastai_distmetrics.core.generators import keeping_rng
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.core.snapshot import Snapshot
 from fastai_distmetrics.ranks.one_process import on_its_own
 
-# %% ../../nbs/api/checkpoint/plain_learner.ipynb #299433cf
 _PACKAGE = "fastai_distmetrics"
 
 
-def _is_ours(obj: object) -> bool:
-    "Whether it is one of our modules or functions, or one of our classes, a subclass or an instance."
-    if inspect.ismodule(obj):
-        modules = [obj.__name__]
-    elif inspect.isfunction(obj):
-        modules = [obj.__module__]
-    else:
-        kind = obj if isinstance(obj, type) else type(obj)
-        modules = [base.__module__ for base in kind.__mro__]
-    return any(str(module).partition(".")[0] == _PACKAGE for module in modules)
-
-
-class _Trial(cloudpickle.Pickler):
-    "Notes the names of what is ours. It enters neither that, nor tensors, nor the learner."
-
-    def __init__(self, learn: Learner) -> None:
-        super().__init__(io.BytesIO(), protocol=2)
-        self._learn = learn
-        self.found: list[str] = []
-
-    def persistent_id(self, obj: object) -> str | None:
-        if _is_ours(obj):
-            has_name = isinstance(obj, type) or inspect.isfunction(obj) or inspect.ismodule(obj)
-            named: Any = obj if has_name else type(obj)
-            self.found.append(named.__name__)
-            return "left out"
-        return "left out" if obj is self._learn or isinstance(obj, Tensor) else None
-
-
 def _ours_in(part: object, learn: Learner) -> str | None:
-    "The name of something of ours that a pickle of `part` would need."
-    trial = _Trial(learn)
-    trial.dump(part)
-    return trial.found[0] if trial.found else None
+    "The name of something of ours that a pickle of `part` would need: a module, a function, a class or a subclass."
+    found = []
+
+    class Trial(cloudpickle.Pickler):
+        def persistent_id(self, obj: Any) -> str | None:
+            named = obj if inspect.ismodule(obj) or inspect.isfunction(obj) or isinstance(obj, type) else type(obj)
+            bases = named.__mro__ if isinstance(named, type) else [named]
+            modules = [obj.__name__] if inspect.ismodule(obj) else [base.__module__ for base in bases]
+            if is_ours := any(str(module).partition(".")[0] == _PACKAGE for module in modules):
+                found.append(named.__name__)
+            return "left out" if is_ours or obj is learn or isinstance(obj, Tensor) else None
+
+    Trial(io.BytesIO(), protocol=2).dump(part)
+    return found[0] if found else None
 
 
-def _plain_ones(parts: L, learn: Learner) -> L:
-    "Those callbacks or metrics that need nothing of ours."
-    kept = []
-    for part in parts:
-        needed = _ours_in(part, learn)
-        if needed is None:
-            kept.append(part)
-        elif isinstance(part, Callback) and part.run_valid and changes_batches(part, ("before_batch", "after_pred")):
-            raise ValueError(
-                f"export_plain cannot write this learner: {type(part).__name__} changes its predictions, and needs "
-                f"{needed} of {_PACKAGE}. Make it a plain Callback that refers to nothing of ours, or remove it."
-            )
-    return L(kept)
+def _is_kept(part: object, learn: Learner) -> bool:
+    needed = _ours_in(part, learn)
+    if (
+        needed
+        and isinstance(part, Callback)
+        and part.run_valid
+        and changes_batches(part, ("before_batch", "after_pred"))
+    ):
+        raise ValueError(
+            f"export_plain cannot write this learner: {type(part).__name__} changes its predictions, and needs "
+            f"{needed} of {_PACKAGE}. Make it a plain Callback that refers to nothing of ours, or remove it."
+        )
+    return needed is None
 
-# %% ../../nbs/api/checkpoint/plain_learner.ipynb #f2fe5f94
+
 def _without_items(dls: DataLoaders) -> DataLoaders:
     "fastai's own way needs datasets of its own. Any other is replaced by an empty list."
     if all(hasattr(getattr(dl, "dataset", None), "new_empty") for dl in dls.loaders):
@@ -92,42 +72,29 @@ def _without_items(dls: DataLoaders) -> DataLoaders:
 
 
 @contextmanager
-def _restoring(learn: Learner) -> Iterator[dict[str, Any]]:
-    "The learner's attributes, to change at will. Making empty loaders draws random numbers, which is undone too."
-    attributes, device = vars(learn), device_of(learn)
-    before, rng_state = dict(attributes), generator_state(device)
-    try:
-        yield attributes
-    finally:
-        attributes.clear()
-        attributes.update(before)
-        set_generator_state(rng_state, device)
-
-
-@contextmanager
-def as_plain_learner(
-    learn: Learner,  # In any state
-) -> Iterator[None]:
+def as_plain_learner(learn: Learner) -> Iterator[None]:
     """In this block, `learn` is as fastai exports it, and a pickle of it needs nothing of ours.
 
     It is the learner itself that changes, and not a copy, since its callbacks refer to it.
     """
-    with on_its_own(learn), _restoring(learn) as attributes, ExitStack() as stack:
+    with on_its_own(learn), keeping_rng(device_of(learn)), ExitStack() as stack:  # new loaders draw random numbers
+        attributes = vars(learn)
+        stack.callback(attributes.update, dict(attributes))
+        stack.callback(attributes.clear)
         stack.callback(Snapshot(learn.metrics).restore)
         for metric in learn.metrics:  # fastai's `AccumMetric` holds the last validation's targets
             metric.reset()
-        parts = [*learn.cbs, *learn.metrics]
         attributes.update(dls=_without_items(learn.dls), opt=None)
         attributes.update(dl=None, xb=(None,), yb=(None,), pred=None, loss=None, loss_grad=None)
-        attributes.update(cbs=_plain_ones(learn.cbs, learn), _metrics=_plain_ones(learn.metrics, learn))
-        left_out = set(map(id, parts)) - set(map(id, [*learn.cbs, *learn.metrics]))
+        left_out = {id(part) for part in (*learn.cbs, *learn.metrics) if not _is_kept(part, learn)}
+        for name in ("cbs", "_metrics"):
+            attributes[name] = L(part for part in attributes[name] if id(part) not in left_out)
         for name in [name for name, value in attributes.items() if id(value) in left_out]:  # `learn.dist_stop`
             del attributes[name]
         if "metrics" in attributes.get("__stored_args__", {}):  # fastcore's record of the constructor's arguments
             attributes["__stored_args__"] = attributes["__stored_args__"] | {"metrics": learn.metrics}
         for name, value in learn.__getstate__().items():
-            needed = _ours_in(value, learn)
-            if needed is not None:
+            if needed := _ours_in(value, learn):
                 raise ValueError(
                     f"export_plain cannot write this learner: learn.{name} refers to {needed}, which needs {_PACKAGE}. "
                     "Remove that, or use learn.export() and install the package where the file is loaded."

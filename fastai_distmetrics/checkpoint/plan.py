@@ -14,7 +14,6 @@ import re
 import warnings
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from enum import Enum, auto
 from pathlib import Path
@@ -27,31 +26,9 @@ from fastai.imports import noop
 from fastai.learner import Learner
 from fastcore.imports import ipython_shell
 
-from fastai_distmetrics.checkpoint.checkpoint_file import (
-    BEFORE_END,
-    Checkpoint,
-    CheckpointError,
-    CheckpointFile,
-    Position,
-    Stage,
-)
-from fastai_distmetrics.checkpoint.fingerprint import (
-    BATCH_SIZE,
-    EPOCHS,
-    HYPERS,
-    SEED,
-    SHAPE,
-    Differences,
-    Digest,
-    Facts,
-    Fingerprint,
-    differences,
-    facts_of,
-    fingerprint_of,
-    has_schedule,
-    hyper_fact,
-    in_words,
-)
+from fastai_distmetrics.checkpoint import fingerprint
+from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint, CheckpointError, CheckpointFile, Position, Stage
+from fastai_distmetrics.checkpoint.fingerprint import EPOCHS, HYPERS, SEED, SHAPE, Differences, Facts, Fingerprint
 from fastai_distmetrics.checkpoint.format1 import differences_from_format_1
 from fastai_distmetrics.checkpoint.owners import loaders_of
 from fastai_distmetrics.core.generators import seeds_for
@@ -60,10 +37,8 @@ from fastai_distmetrics.loop.hooks import callbacks_of
 from fastai_distmetrics.ranks.one_process import writes_files
 from fastai_distmetrics.recording.named_run import NamedRun
 
-# %% ../../nbs/api/checkpoint/plan.ipynb #9a42c170
-class Action(Enum):
-    "What to do with a fit."
 
+class Action(Enum):
     TRAIN = auto()  # from its start, since the checkpoint holds no training of it
     RESUME = auto()
     SKIP = auto()  # load the state that it ended with, so that the code after it finds the learner as it did then
@@ -79,13 +54,13 @@ class Plan:
     checkpoint: Checkpoint | None = None  # What to load. Of a fit that trains, only the history is
     is_latest: bool = True  # Whether the run has no later fit
     is_probed: bool = False  # Whether the checkpoint's probe is to be compared
-    news: str | None = None  # A line for the user
+    news: str = ""  # What to say of a skipped fit
     changed: Differences = field(default_factory=dict)  # Where the script overrules the checkpoint
     edits: Differences = field(default_factory=dict)  # Those of them that only `strict=False` lets pass
     epochs_were: int | None = None  # If the fit has another number now
     is_of_0_3: bool = False  # Whether an earlier release has begun the run
 
-# %% ../../nbs/api/checkpoint/plan.ipynb #7ea39c8f
+
 def advice_on_naming(learn: Learner) -> str:
     "The advice that follows 'If this is another run, '."
     if callbacks_of(learn, NamedRun):
@@ -93,32 +68,29 @@ def advice_on_naming(learn: Learner) -> str:
     return "give each run a folder of its own, with all the values that differ, as in NamedRun(fold=fold, seed=seed)"
 
 
-def other_run(
-    learn: Learner,
-    path: Path,  # Its checkpoint
-    number: int,  # The fit that differs
-    found: Differences,  # How it does
-) -> CheckpointError:
+def other_run(learn: Learner, path: Path, number: int, found: Differences) -> CheckpointError:
     "The refusal. Its reader will try the first way out that it offers, so the one that costs a run comes last."
     which = f" in fit {number} (fits count from 0, and fine_tune makes two)" if number else ""
     ways = [f"If this is another run, {advice_on_naming(learn)}.", "To go on with the saved run, undo the change."]
     if not any(name.startswith(SHAPE) for name in found):
         ways.append("If you meant it, pass DistCheckpoint(strict=False), which keeps what has been trained.")
-    if any(HYPERS["lr"] in name for name in found):
+    if HYPERS["lr"] in found:
         ways.append("If lr_find has chosen the rate, seed the script, or write that rate down.")
-    if any(" batch" in name and name != BATCH_SIZE for name in found):
+    if any(name.startswith(fingerprint.PROBED) for name in found):
         ways.append("If nothing was edited, training changes something that is not saved: keep that on a callback.")
     ways.append("To start afresh, pass DistCheckpoint(resume=False) once.")
-    return CheckpointError(f"{path} was saved by another run{which}: {in_words(found.values())}. {' '.join(ways)}")
+    return CheckpointError(
+        f"{path} was saved by another run{which}: {fingerprint.in_words(found.values())}. {' '.join(ways)}"
+    )
 
 
 def _is_raised_limit(name: str, saved: Fingerprint, here: Fingerprint) -> bool:
     "Whether this fact is a limit that has been raised, so that the saved fit is the start of this one."
     is_patience = re.fullmatch("patience of (DistEarlyStopping|EarlyStoppingCallback)( [0-9]+)?", name)
-    is_limit = is_patience or (name == EPOCHS and not has_schedule(here.facts))
+    is_limit = is_patience or (name == EPOCHS and not any(map(fingerprint.is_schedule, here.facts)))
     return bool(is_limit) and float(here.facts[name]) > float(saved.facts[name])
 
-# %% ../../nbs/api/checkpoint/plan.ipynb #556a529e
+
 @dataclass
 class _Fit:
     fingerprint: Fingerprint
@@ -130,11 +102,10 @@ class _Fit:
 def _draw_seed(learn: Learner, earlier: int | None, facts: Facts) -> int:
     "From what decides a plain fastai run: torch's generator, the training loader's own, and NumPy's seed."
     loader = loaders_of(learn)[0]
-    shuffles = getattr(loader, "__dict__", {}).get("shuffle")
-    drawn = [loader.rng.getrandbits(62)] if shuffles and isinstance(loader, DataLoader) else []
+    drawn = [loader.rng.getrandbits(62)] if isinstance(loader, DataLoader) and vars(loader).get("shuffle") else []
     return seeds_for((earlier or 0, int(torch.randint(2**62, ())), facts.get(f"{SEED}NumPy", ""), *drawn)).python >> 2
 
-# %% ../../nbs/api/checkpoint/plan.ipynb #0dbd33b8
+
 class Script:
     """The fits that one learner has made with one checkpoint file. Rank 0's count is the one that is used.
 
@@ -154,25 +125,18 @@ class Script:
         self._optimiser: Callable[[], object] = noop  # gives the last fit's
         self._latest: Checkpoint | None = None  # the file, while its fit is still to come
         self._is_caught_up = False  # whether the file has nothing more to give
-        self._datasets: dict[int, tuple[object, list[Digest]]] = {}
+        self._datasets: dict[int, tuple[object, list[fingerprint.Digest]]] = {}
         self._unrestored: set[str] = set()  # facts that a skipped fit would have changed, had all its state been kept
         self._left: Facts = {}  # the learner, as the last fit has left it
 
-    @property
-    def fingerprint(self) -> Fingerprint:
-        "That of the fit which is under way."
-        return self._fits[-1].fingerprint
-
     def stored(self) -> StateDict:
-        "Its part of a checkpoint."
         fits = [fit.stored or json.dumps(asdict(fit.fingerprint)) for fit in self._fits]
         return {"seed": self._fits[0].fingerprint.seed, "fits": fits}
 
     def count_fit(self, learn: Learner) -> int:
-        "Give the fit that is starting its number."
         shell = ipython_shell()
         source = str(getattr(shell, "user_ns", {}).get("_ih", [""])[-1])
-        fit = _Fit(fingerprint_of(learn, self._datasets), getattr(shell, "execution_count", None), source)
+        fit = _Fit(fingerprint.fingerprint_of(learn, self._datasets), getattr(shell, "execution_count", None), source)
         if self._fits and not self.is_interrupted:
             fit.fingerprint.facts["reset_opt"] = str(self._optimiser() is not learn.opt)
         self._optimiser = weakref.ref(learn.opt)
@@ -184,7 +148,7 @@ class Script:
     def _repeated(self, learn: Learner, fit: _Fit) -> int:
         "Which fit this one repeats. What the later lines and the training have left behind is no edit."
         facts, left, last = fit.fingerprint.facts, self._left, self._fits[-1]
-        of_the_call = [name for name in facts if name in (EPOCHS, *HYPERS.values()) or "schedule of" in name]
+        of_the_call = [name for name in facts if name in (EPOCHS, *HYPERS.values()) or fingerprint.is_schedule(name)]
         left_behind = [name for name in facts if facts[name] == left.get(name) and name not in of_the_call]
 
         def as_at(earlier: _Fit) -> Fingerprint:
@@ -192,7 +156,7 @@ class Script:
             return replace(fit.fingerprint, facts=facts | {name: was[name] for name in left_behind if name in was})
 
         numbers = [number for number, earlier in enumerate(self._fits) if earlier.cell == last.cell]
-        alike = [n for n in numbers if not differences(self._fits[n].fingerprint, as_at(self._fits[n]))]
+        alike = [n for n in numbers if not fingerprint.differences(self._fits[n].fingerprint, as_at(self._fits[n]))]
         is_run_again = fit.cell != last.cell and difflib.SequenceMatcher(None, fit.source, last.source).ratio() > 0.8
         number = (alike or numbers[-1:])[0 if is_run_again else -1]
         repeated = self._fits[number]
@@ -204,38 +168,30 @@ class Script:
         "Call it on all ranks at the end of a fit, however it has ended."
         self.undo_switches = undo_switches if self.is_interrupted else noop
         if self._fits and self.is_interrupted:
-            self._left = facts_of(learn)
+            self._left = fingerprint.facts_of(learn)
 
     def note_end(self, learn: Learner, ended_early: bool, has_diverged: bool) -> None:
         "The fit has been trained to its end, and is about to be saved."
         if self._fits:
-            now, was = facts_of(learn), self.fingerprint
+            now, was = fingerprint.facts_of(learn), self._fits[-1].fingerprint
             was.changed = [name for name, text in now.items() if was.facts.get(name) != text]
             scheduled = [name for cb in callbacks_of(learn, ParamScheduler) for name in cb.scheds if name != "lr"]
-            was.changed += map(hyper_fact, scheduled)
-            was.overruled = {}
-            was.ended_early, was.has_diverged = ended_early, has_diverged
+            was.changed += map(fingerprint.hyper_fact, scheduled)
+            was.ended_early, was.has_diverged, was.overruled = ended_early, has_diverged, {}
 
     def end_fit(self) -> None:
         "The fit has been trained to its end, or skipped."
         self.is_interrupted = False
         if self._fits:
-            self._fits[-1].stored = json.dumps(asdict(self.fingerprint))
+            self._fits[-1].stored = json.dumps(asdict(self._fits[-1].fingerprint))
 
     def note_edit(self, found: Differences) -> None:
         "`strict=False` has let a difference in the probe pass."
         if self._fits:
-            self.fingerprint.overruled |= found
+            self._fits[-1].fingerprint.overruled |= found
 
-    # The plan, on rank 0.
-
-    def plan_fit(
-        self,
-        learn: Learner,  # At the start of a fit
-        resume: bool,  # Pass `False` to disregard the file
-        strict: bool,  # Pass `False` to go on after an edit
-    ) -> Plan:
-        "Count this fit, and decide what to do with it. Raise `CheckpointError` if the file is not this run's."
+    def plan_fit(self, learn: Learner, resume: bool, strict: bool) -> Plan:
+        "On rank 0: count this fit, and decide what to do with it. A refusal is a `CheckpointError`."
         self._require_own_save(learn, resume)
         interrupted = self._fits if self.is_interrupted else None
         number = self.count_fit(learn)
@@ -274,10 +230,9 @@ class Script:
         file = self.file
         if not writes_files(learn) or not file.path.is_file():
             return
-        with suppress(CheckpointError):  # a damaged file, or one of a later release, is worth keeping too
-            found = file.load()
-            if found is not None and (found.last_fit, found.position) == (0, Position()):
-                return
+        found = file.load_if_sound()  # a damaged file, or one of a later release, is worth keeping too
+        if found is not None and (found.last_fit, found.position) == (0, Position()):
+            return
         file.copy_run_to(file.replaced)
         warnings.warn(
             f"DistCheckpoint(resume=False) starts afresh. The last run is kept as {file.replaced.path}, until the next "
@@ -287,7 +242,7 @@ class Script:
         )
 
     def _plan_to_train(self, learn: Learner, number: int, history: Checkpoint | None = None) -> Plan:
-        here, earlier = self.fingerprint, self._fits[number - 1].fingerprint if number else None
+        here, earlier = self._fits[-1].fingerprint, self._fits[number - 1].fingerprint if number else None
         here.takes_seeds = earlier is None or earlier.takes_seeds
         is_seeded = any(name.startswith(SEED) for name in here.facts) and here.takes_seeds
         inherited = None if earlier is None else earlier.seed
@@ -296,8 +251,8 @@ class Script:
         return Plan(Action.TRAIN, number, here.seed, history, is_of_0_3=not here.takes_seeds)
 
     def _plan_from(self, latest: Checkpoint, learn: Learner, number: int, strict: bool) -> Plan:
-        saved, here, at = latest.fingerprint(number), self.fingerprint, latest.position
-        found = differences_from_format_1(saved, learn, here) if saved.marks else differences(saved, here)
+        saved, here, at = latest.fingerprint(number), self._fits[-1].fingerprint, latest.position
+        found = differences_from_format_1(saved, learn, here) if saved.marks else fingerprint.differences(saved, here)
         found = {name: phrase for name, phrase in found.items() if name not in self._unrestored}
         is_latest = number == latest.last_fit
         if found and is_latest and at == Position():  # it was saved before its first step, so no training is lost
@@ -307,7 +262,7 @@ class Script:
         is_finished = not is_latest or at.stage is Stage.FINISHED
         raised = {name for name in found if _is_raised_limit(name, saved, here)}
         trains_on = is_finished and bool(raised - {EPOCHS} if saved.ended_early else raised & {EPOCHS})
-        before_end = self.file.kept(BEFORE_END, number, latest) if trains_on and is_latest else None
+        before_end = self.file.kept(self.file.BEFORE_END, number, latest) if trains_on and is_latest else None
         if trains_on and (not is_latest or (saved.ended_early and before_end is None)):
             raised = set()  # later fits have gone on from its end, or the state from which it would go on is gone
         edits = {name: phrase for name, phrase in found.items() if name not in raised}
@@ -322,31 +277,23 @@ class Script:
         self.saved_end = latest.last_fit if at.stage is Stage.FINISHED else None
         assert saved.seed is not None
         plan = Plan(Action.SKIP, number, saved.seed, latest, is_latest, changed=overruled | found, edits=edits)
-        plan.is_of_0_3 = not saved.takes_seeds
-        plan.is_probed = not (is_finished and saved.overruled)
+        plan.is_of_0_3, plan.is_probed = not saved.takes_seeds, not (is_finished and saved.overruled)
         epochs_were = int(saved.facts[EPOCHS])
         is_longer = learn.n_epoch > epochs_were and not saved.ended_early
         if is_latest and (not is_finished or is_longer or before_end is not None):
             plan.action, plan.checkpoint = Action.RESUME, before_end or latest
             plan.epochs_were = epochs_were if EPOCHS in found else None
-        elif is_latest:
-            plan.news = self._news_of_skipping(saved, number, latest)
-        else:
-            plan.checkpoint = self.file.kept(number, number, latest)
-            if plan.checkpoint is None or plan.checkpoint.state["opt"] is None:
-                self._unrestored |= set(saved.changed)
-            if plan.checkpoint is None:
-                plan.checkpoint, plan.is_probed = latest, False
-            else:
-                plan.news = self._news_of_skipping(saved, number, latest)
-        return plan
-
-    def _news_of_skipping(self, saved: Fingerprint, number: int, latest: Checkpoint) -> str:
+            return plan
+        end = latest if is_latest else self.file.kept(number, number, latest)
+        if end is None or end.state["opt"] is None:
+            self._unrestored |= set(saved.changed)
+        plan.checkpoint, path = end or latest, self.file.path
         which = f"fit {number}" if latest.last_fit else "this fit"
         how = "has diverged" if saved.has_diverged else "was ended early" if saved.ended_early else "has finished"
-        return f"Skipping {which}: it {how} in {self.file.path}, and the learner gets the weights that it ended with."
+        plan.news = f"Skipping {which}: it {how} in {path}, and the learner gets the weights that it ended with."
+        return plan
 
-# %% ../../nbs/api/checkpoint/plan.ipynb #260b3449
+
 _scripts: WeakKeyDictionary[Learner, dict[Path, Script]] = WeakKeyDictionary()
 
 

@@ -13,7 +13,7 @@ import itertools
 import random
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import cache
 from types import SimpleNamespace
@@ -23,7 +23,6 @@ import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.rnn import RNNCallback
-from fastai.callback.tracker import TrackerCallback
 from fastai.data.core import DataLoaders, Pipeline
 from fastai.data.load import DataLoader
 from fastai.learner import CastToTensor, Learner, Metric, ValueMetric
@@ -32,20 +31,9 @@ from fastcore.basics import getcallable
 from torch import Tensor, nn
 from torch.utils import data
 
-from fastai_distmetrics.checkpoint.fingerprint import SPLITS, Differences, aggregates, are_close
-from fastai_distmetrics.checkpoint.owners import (
-    all_transforms,
-    bare_model,
-    changes_batches,
-    dataset_of,
-    kept_on_learner,
-    loaders_of,
-    loss_func_of,
-    transforms_of,
-    users_callbacks,
-)
+from fastai_distmetrics.checkpoint import owners
+from fastai_distmetrics.checkpoint.fingerprint import PROBED, SPLITS, Differences, aggregates, distance
 from fastai_distmetrics.checkpoint.training_pass import SeededBatchSampler, is_indexed
-from fastai_distmetrics.control.tracker import Tracker
 from fastai_distmetrics.core.generators import SeedKey, is_generator, keeping_rng, seed_generators, set_state, state_of
 from fastai_distmetrics.core.items import spread
 from fastai_distmetrics.core.models import buffers_of, device_of, set_buffers
@@ -58,18 +46,13 @@ from fastai_distmetrics.loop.loaders import inherits_methods
 from fastai_distmetrics.ranks.one_process import on_its_own
 from fastai_distmetrics.ranks.ranks import ranks_of
 
-# %% ../../nbs/api/checkpoint/probe.ipynb #3cc6abce
 Numbers = dict[str, list[float]]  # `aggregates`, by a phrase for messages
 _KEY: SeedKey = ("probe",)
 _PLACE = ("epoch", "n_epoch", "train_iter", "pct_train")  # which a callback may read
-_WITH_CALLBACKS = ", with your callbacks,"
+WITH_CALLBACKS = ", with your callbacks,"
 _MAX_ELEMENTS = 2**16  # of one tensor
 _REPEATS = 3  # a number that differs from the saved one counts only if it comes out the same so often
-
-# %% ../../nbs/api/checkpoint/probe.ipynb #8ad3cc2f
-def _draw(generator: Any) -> object:
-    is_torchs = isinstance(generator, torch.Generator)
-    return torch.rand(1, generator=generator, device=generator.device) if is_torchs else generator.random()
+_MARGIN = 20  # and so many times closer to itself than to the saved one, or it may be random
 
 
 @contextmanager
@@ -87,30 +70,28 @@ def _leaving_no_trace(learn: Learner, roots: list[Any], repeat: int) -> Iterator
             return id(obj) in written
         return isinstance(obj, nn.Module) or is_users_code(obj) or has_reset(obj)
 
-    with ExitStack() as stack:
-        stack.enter_context(keeping_rng(device_of(learn)))
+    with keeping_rng(device_of(learn)), ExitStack() as stack:
         for layer in learn.model.modules():  # a lazy one changes its class when it first runs
             if hasattr(layer, "cls_to_become"):
                 stack.callback(setattr, layer, "__class__", type(layer))
         snapshot = Snapshot(roots, LARGE, follows, widest=256)
         stack.callback(snapshot.restore)
-        held = [value for obj in snapshot.objects for value in getattr(obj, "__dict__", {}).values()]
+        held = [value for obj in snapshot.objects for value in owners.held_by(obj).values()]
         for generator in filter(is_generator, held):
             stack.callback(set_state, generator, state_of(generator))
+            is_torchs = isinstance(generator, torch.Generator)
             for _ in range(repeat * 101):
-                _draw(generator)
-        stack.enter_context(redirect_stdout(io.StringIO()))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        yield
+                torch.rand(1, generator=generator, device=generator.device) if is_torchs else generator.random()
+        with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
 
 
 @contextmanager
 def _on_its_split(loader: Any) -> Iterator[None]:
     "Tell a fastai loader's transforms whether they are training, as its `before_iter` does."
-    stages = [get_own(loader, name) for name in ("after_item", "before_batch", "after_batch")]
     with ExitStack() as stack:
-        for stage in stages:
-            if isinstance(stage, Pipeline):
+        for name in owners.STAGES:
+            if isinstance(stage := get_own(loader, name), Pipeline):
                 stack.enter_context(patched(stage, split_idx=getattr(loader.dataset, "split_idx", None)))
         yield
 
@@ -139,14 +120,14 @@ def _load(loader: Any, key: SeedKey) -> Any:
 
 def _load_batches(learn: Learner, key: SeedKey = _KEY, repeat: int = 0) -> dict[str, Any]:
     batches = {}
-    for split, loader in zip(SPLITS, loaders_of(learn), strict=False):
-        roots = [dataset_of(loader), *transforms_of(loader).values()]
+    for split, loader in zip(SPLITS, owners.loaders_of(learn), strict=False):
+        roots = [owners.dataset_of(loader), *owners.transforms_of(loader).values()]
         with suppress(Exception), _leaving_no_trace(learn, roots, repeat):  # or else it has no probe
             seed_generators(key)
             batches[split] = _load(loader, key)
     return {split: batch for split, batch in batches.items() if batch is not None}
 
-# %% ../../nbs/api/checkpoint/probe.ipynb #4bbcdca1
+
 def _of_tensors(what: str, nest: Any) -> Numbers:
     tensors = [as_plain_tensor(leaf).to_dense().flatten() for leaf in leaves(nest) if isinstance(leaf, Tensor)]
     samples = [as_wide_array(flat[:: spread(len(flat), _MAX_ELEMENTS).step]) for flat in tensors[:8]]
@@ -155,7 +136,7 @@ def _of_tensors(what: str, nest: Any) -> Numbers:
 
 def _monitored(learn: Learner) -> list[Metric]:
     "The metrics that a tracker decides on. A `ValueMetric` does not look at the batch."
-    monitors = {cb.monitor for cb in learn.cbs if isinstance(cb, Tracker | TrackerCallback)}
+    monitors = {cb.monitor for cb in learn.cbs if isinstance(cb, owners.TRACKERS)}
     return [metric for metric in learn.metrics if metric.name in monitors and not isinstance(metric, ValueMetric)]
 
 
@@ -167,8 +148,8 @@ def _fire(cbs: Sequence[Callback], event: str) -> None:
 
 def _step(learn: Learner, split: str, batch: Any, n_inp: int | None, users: list[Callback], numbers: Numbers) -> None:
     "As far as the loss, as fastai takes a step. What has been added to `numbers` stays if it fails."
-    loader, device = loaders_of(learn)[SPLITS.index(split)], device_of(learn)
-    model, where = bare_model(learn), f"a {split} batch{_WITH_CALLBACKS if users else ''}"
+    loader, device = owners.loaders_of(learn)[SPLITS.index(split)], device_of(learn)
+    model, where = owners.bare_model(learn), f"a {split} batch{WITH_CALLBACKS if users else ''}"
     cbs = [cb for cb in learn.cbs.sorted("order") if cb in users or isinstance(cb, CastToTensor | RNNCallback)]
     learn.training = split == "training"
     model.train(learn.training)
@@ -184,7 +165,7 @@ def _step(learn: Learner, split: str, batch: Any, n_inp: int | None, users: list
     learn.pred = model(*learn.xb)
     _fire(cbs, "after_pred")
     numbers |= _of_tensors(f"the model's output on {where}", learn.pred)
-    learn.loss_grad = cast(Any, loss_func_of(learn))(learn.pred, *learn.yb)
+    learn.loss_grad = owners.loss_func_of(learn)(learn.pred, *learn.yb)
     learn.loss = learn.loss_grad.clone()
     _fire(cbs, "after_loss")
     numbers |= _of_tensors(f"the loss on {where}", learn.loss_grad)
@@ -204,7 +185,7 @@ def _random_stream(device: torch.device) -> str:
     name = getattr(getattr(torch, device.type, None), "get_device_name", lambda device: device.type)(device)
     return f"torch {torch.__version__} on {name}, {zlib.crc32(repr(drawn).encode())}"
 
-# %% ../../nbs/api/checkpoint/probe.ipynb #0ea42782
+# %% ../../nbs/api/checkpoint/probe.ipynb #3cc6abce
 class Probe:
     "One fit's. Make it at the start of the fit."
 
@@ -214,76 +195,63 @@ class Probe:
         self._n_inp = getattr(learn.dls, "n_inp", None)
         self._batches = _load_batches(learn)
 
-    def _callbacks(self) -> list[Callback]:
-        return [cb for cb in users_callbacks(self.learn) if changes_batches(cb)]
-
-    def _numbers(
-        self, batches: Mapping[str, Any], place: Mapping[str, Any], key: SeedKey = _KEY, repeat: int = 0
-    ) -> Numbers:
+    def _numbers(self, place: StateDict, key: SeedKey = _KEY, repeat: int = 0) -> Numbers:
         "Each batch is run without the user's callbacks, and with those that change it."
-        learn, users, numbers = self.learn, self._callbacks(), cast(Numbers, {})
+        learn, numbers = self.learn, cast(Numbers, {})
+        batches = _load_batches(learn, key, repeat) if repeat else self._batches
+        users = list(filter(owners.changes_batches, owners.users_callbacks(learn)))
         stateful = [*users, *callbacks_of(learn, RNNCallback), *(learn.metrics if _monitored(learn) else ())]
-        kept = {name: get_own(learn, name, ABSENT) for name in kept_on_learner(learn)}
+        kept = {name: get_own(learn, name, ABSENT) for name in owners.kept_on_learner(learn)}
         step = {name: get_own(learn, name, ABSENT) for name in ("xb", "yb", "pred", "loss", "loss_grad", "training")}
         changes = kept | step | {"dl": None, "iter": 0, "n_iter": 1, **place}
-        roots = [learn.model, loss_func_of(learn), *all_transforms(learn), *stateful, SimpleNamespace(**kept)]
+        roots = [learn.model, owners.loss_func_of(learn), *owners.all_transforms(learn), *stateful]
         for split, cbs in itertools.product(batches, [[], users] if users else [[]]):
-            with ExitStack() as stack:
-                stack.enter_context(on_its_own(learn))
-                stack.enter_context(patched(learn, **changes))
+            with on_its_own(learn), patched(learn, **changes), ExitStack() as stack:
                 stack.callback(set_buffers, learn.model, buffers_of(learn.model))  # the large ones too
-                stack.enter_context(_leaving_no_trace(learn, roots, repeat))
+                stack.enter_context(_leaving_no_trace(learn, [*roots, SimpleNamespace(**kept)], repeat))
                 seed_generators(key, device_of(learn))
                 with suppress(Exception), torch.no_grad():  # then fewer numbers are compared
                     _step(learn, split, batches[split], self._n_inp, cbs, numbers)
         return numbers
 
     def state_dict(self) -> StateDict:
-        "What the learner does now."
         learn, device = self.learn, device_of(self.learn)
         place = {name: get_own(learn, name) for name in _PLACE}
         is_exact = device.type == "cpu" and all(p.dtype.itemsize >= 4 for p in learn.model.parameters())
         return {
-            "numbers": self._numbers(self._batches, place),
+            "numbers": self._numbers(place),
             "place": place,
             "stream": _random_stream(device),
             "processor": torch.backends.cpu.get_cpu_capability() if is_exact else None,
         }
 
-    def differences(
-        self,
-        saved: StateDict,  # From `state_dict`, with the weights that the learner has now
-        with_callbacks: bool = True,  # Whether to compare what the user's callbacks make of a batch
-    ) -> Differences:
-        "The first thing that differs on each batch, since the rest follows from it."
-        place = saved["place"]
+    def differences(self, saved: StateDict) -> Differences:
+        "With the saved weights: the first thing that differs on each batch, since the rest follows from it."
+        place, ranks = saved["place"], ranks_of(self.learn)
         with patched(self.learn, **place):
             here = self.state_dict()
         has_same_stream = saved["stream"] == here["stream"]
         rounds_alike = has_same_stream and saved["processor"] == here["processor"] and here["processor"] is not None
         tolerance = 1e-3 if rounds_alike else 0.02
-
-        def differing(one: Numbers, other: Numbers) -> list[str]:
-            "A side that has no such callbacks is compared by its plain numbers."
-            pairs = {name: [_entry(side, name) for side in (one, other)] for name in one | other}
-            return [name for name, (a, b) in pairs.items() if a and b and not are_close(a, b, tolerance)]
-
-        found = differing(saved["numbers"], here["numbers"])
-        found = [name for name in found if with_callbacks or _WITH_CALLBACKS not in name]
+        gaps = _distances(saved["numbers"], here["numbers"])
+        found = [name for name, gap in gaps.items() if gap > tolerance]
         found = [name for name in found if has_same_stream or "a training batch" not in name]
         found = [name for name in found if rounds_alike or "the metric" not in name]  # a rounding may flip a class
-        found = ranks_of(self.learn).from_first("comparing the probe", lambda: found)
+        found = ranks.from_first("comparing the probe", lambda: found)
         for repeat in range(1, _REPEATS + 1) if found else ():
             key = _KEY if has_same_stream else (*_KEY, repeat)  # under another stream, only what no seed moves counts
-            unsteady = differing(
-                here["numbers"], self._numbers(_load_batches(self.learn, key, repeat), place, key, repeat)
-            )
-            found = [name for name in found if name not in unsteady]
-        found = ranks_of(self.learn).from_first("comparing the probe", lambda: found)
+            noise = _distances(here["numbers"], self._numbers(place, key, repeat))
+            found = [name for name in found if noise.get(name, 0) <= min(tolerance, gaps.get(name, 0) / _MARGIN)]
+        found = ranks.from_first("comparing the probe", lambda: found)
         firsts = {split: next((name for name in found if f"a {split}" in name), None) for split in SPLITS[::-1]}
-        return {name: f"{name.partition(' #')[0]} is not what it was" for name in firsts.values() if name}
+        return {PROBED + name: f"{name.partition(' #')[0]} is not what it was" for name in firsts.values() if name}
 
 
-def _entry(numbers: Numbers, name: str) -> list[float] | None:
-    has_callbacks = any(_WITH_CALLBACKS in other for other in numbers)
-    return numbers.get(name if has_callbacks else name.replace(_WITH_CALLBACKS, ""))
+def _distances(one: Numbers, other: Numbers) -> dict[str, float]:
+    "A side that has no callbacks that change the batch is compared by its plain numbers."
+
+    def entry(numbers: Numbers, name: str) -> list[float] | None:
+        has_callbacks = any(WITH_CALLBACKS in key for key in numbers)
+        return numbers.get(name if has_callbacks else name.replace(WITH_CALLBACKS, ""))
+
+    return {name: distance(a, b) for name in one | other if (a := entry(one, name)) and (b := entry(other, name))}

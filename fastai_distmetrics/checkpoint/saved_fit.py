@@ -9,104 +9,74 @@ __all__ = []
 
 # %% ../../nbs/api/checkpoint/saved_fit.ipynb #75a34d2f
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
 
 import torch
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.progress import ShowGraphCallback
-from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fastai_distmetrics.checkpoint.best_models import BestModelFiles
-from fastai_distmetrics.checkpoint.checkpoint_file import (
-    BEFORE_END,
-    Checkpoint,
-    CheckpointError,
-    CheckpointFile,
-    Position,
-    Stage,
-)
-from fastai_distmetrics.checkpoint.fetching import Fetcher, outline_of
-from fastai_distmetrics.checkpoint.fingerprint import (
-    BATCH_SIZE,
-    FROZEN,
-    GROUPING,
-    GROUPS,
-    OPTIMISER,
-    SHAPE,
-    Differences,
-    hyper_fact,
-)
-from fastai_distmetrics.checkpoint.learner_state import METRIC, Parts, load_weights, shared_state
-from fastai_distmetrics.checkpoint.loop_parts import scaler_of
-from fastai_distmetrics.checkpoint.model_parts import load_optimiser
-from fastai_distmetrics.checkpoint.owners import (
-    all_transforms,
-    bare_model,
-    changes_batches,
-    kept_on_learner,
-    users_callbacks,
-)
+from fastai_distmetrics.checkpoint import fingerprint, owners
+from fastai_distmetrics.checkpoint.attributes import Given
+from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointError, Position, SetAside, Stage, fetch
+from fastai_distmetrics.checkpoint.fingerprint import BATCH_SIZE, GROUPING, GROUPS, ITEMS, SHAPE, SIZE, Differences
 from fastai_distmetrics.checkpoint.packing import checksum, packed, unpacked
-from fastai_distmetrics.checkpoint.plan import Action, Plan, Script, other_run
-from fastai_distmetrics.checkpoint.probe import Probe
-from fastai_distmetrics.checkpoint.set_aside import SetAside
+from fastai_distmetrics.checkpoint.parts import METRIC, Parts, load_optimiser, load_weights, shared_state
+from fastai_distmetrics.checkpoint.plan import Action, Script, other_run
+from fastai_distmetrics.checkpoint.probe import WITH_CALLBACKS, Probe
 from fastai_distmetrics.checkpoint.training_pass import TrainingPass, why_whole_epochs
 from fastai_distmetrics.control.stateful import own_attributes, stateful_callbacks
-from fastai_distmetrics.control.tracker import Tracker
-from fastai_distmetrics.control.vote import SaveClock, StepVote
+from fastai_distmetrics.control.vote import SaveClock
 from fastai_distmetrics.core.generators import SeedKey
 from fastai_distmetrics.core.models import device_of, unwrapped
 from fastai_distmetrics.core.nested import StateDict, as_plain_tensor
-from fastai_distmetrics.core.patching import set_own
+from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.core.snapshot import SMALL, Snapshot
 from fastai_distmetrics.core.source_lines import users_methods
 from fastai_distmetrics.loop.hooks import callbacks_of
-from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.metrics.passes import keep_meaning_of_0_3
 from fastai_distmetrics.ranks.one_process import writes_files
 from fastai_distmetrics.ranks.ranks import mark_as_shared, ranks_of, warn_once
 from fastai_distmetrics.recording.logger import HistoryLogger
 
-# %% ../../nbs/api/checkpoint/saved_fit.ipynb #9e10f3e2
-def _non_finite(learn: Learner) -> dict[str, str]:
+
+def _non_finite(learn: Learner) -> Iterator[tuple[str, str]]:
     "The weights, buffers and gradients that are `NaN` or `infinite`. A gradient scaler expects such gradients."
-    model, scaler = bare_model(learn), scaler_of(learn)
+    model, scaler = owners.bare_model(learn), get_own(learn, "scaler")
     tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     if scaler is None or not scaler.is_enabled():
         tensors |= {f"{name}.grad": p.grad for name, p in model.named_parameters() if p.grad is not None}
-    found = {}
     for name, tensor in tensors.items():
-        if is_lazy(tensor) or tensor.layout != torch.strided or not tensor.is_floating_point():
-            continue
-        tensor = as_plain_tensor(tensor)
-        has_finite_sum = tensor.element_size() > 1 and tensor.sum().isfinite()  # unlike `isfinite`, it needs no memory
-        if not has_finite_sum and not tensor.isfinite().all():
-            found[name] = "NaN" if tensor.isnan().any() else "infinite"
-    return found
+        if not is_lazy(tensor) and tensor.layout == torch.strided and tensor.is_floating_point():
+            tensor = as_plain_tensor(tensor)
+            has_finite_sum = tensor.element_size() > 1 and tensor.sum().isfinite()  # which needs no memory
+            if not has_finite_sum and not tensor.isfinite().all():
+                yield name, "NaN" if tensor.isnan().any() else "infinite"
 
 
-class _Report(NamedTuple):
-    "What a rank tells the others before its state is gathered."
-
-    diverged: str | None  # in words, a tensor that makes the state useless
-    is_in_step: bool  # whether its loader can be brought back to this batch
-    checksums: dict[str, int]  # of its parts, so that it need not send those that rank 0 has too
-
-
-class _Snapshot(NamedTuple):
-    at: Position
-    state: StateDict | SetAside | None  # only the process that writes has it
-
-# %% ../../nbs/api/checkpoint/saved_fit.ipynb #f4a39f15
-_CPU = torch.device("cpu")
+@contextmanager
+def _keeping_settings(learn: Learner, changed: Collection[str]) -> Iterator[None]:
+    "Put back those of the `changed` facts that a checkpoint overwrites: the hyperparameters, and the freezing."
+    groups = learn.opt.hypers
+    hypers = {name: [group[name] for group in groups] for name in groups[0] if fingerprint.hyper_fact(name) in changed}
+    trainable = [(parameter, parameter.requires_grad) for parameter in learn.model.parameters()]
+    frozen_idx = getattr(learn.opt, "frozen_idx", 0)
+    yield
+    for name, values in hypers.items():
+        n_added = len(learn.opt.hypers) - len(values)  # groups that a callback had added
+        learn.opt.set_hyper(name, values + values[-1:] * n_added)
+    if fingerprint.FROZEN in changed:
+        learn.opt.frozen_idx = frozen_idx
+        for parameter, requires_grad in trainable:
+            parameter.requires_grad = requires_grad
+            if not requires_grad:
+                parameter.grad = None  # the optimiser steps whatever has a gradient
 
 
 class SavedFit:
@@ -116,59 +86,40 @@ class SavedFit:
     `pending` is that checkpoint for as long as it has yet to be loaded. A skipped fit keeps it to the end.
     """
 
+    batches: TrainingPass | None = None  # those of the epoch that is under way
+    is_first_step = True
+    _has_replayed = False
+    _undo_trial: ExitStack | None = None  # dropped with the verdict
+    _fetched_optimiser: StateDict | None = None  # between the two loads in mid-epoch, which share its tensors
+    _snapshot: Callable[[], StateDict] | None = None  # taken and not yet written, in the process that writes
+
     def __init__(
-        self,
-        learn: Learner,  # At the start of a fit
-        script: Script,  # Its fits so far
-        resume: bool,  # As for `DistCheckpoint`, and so are the next two
-        strict: bool,
-        every_s: float | None,
-        given: Mapping[int, set[str]],  # From `given_attributes`
+        self, learn: Learner, script: Script, resume: bool, strict: bool, clock: SaveClock, given: Given
     ) -> None:
-        self.learn, self.script, self._strict = learn, script, strict
-        self.ranks = ranks_of(learn)
-        self._writes = writes_files(learn)
-        self._why_whole_epochs = why_whole_epochs(learn.dls.train, unwrapped(learn.model))
-        self.pending: Checkpoint | None = None
-        self.plan = self.ranks.from_first("DistCheckpoint", partial(self._make_plan, resume))
-        if self.ranks.rank != 0:
-            self.pending = self.plan.checkpoint
-        self.plan.checkpoint = None  # so that the file is let go once it has been loaded
+        self.learn, self.script, self.ranks, self._strict = learn, script, ranks_of(learn), strict
+        self.clock, self._why_whole_epochs = clock, why_whole_epochs(learn.dls.train, unwrapped(learn.model))
+        self.plan = self.ranks.from_first("DistCheckpoint", partial(script.plan_fit, learn, resume, strict))
+        self.pending, self.plan.checkpoint = self.plan.checkpoint, None  # so that the file is let go once it is loaded
         self.at = self._starting_position()
-        self.batches: TrainingPass | None = None  # those of the epoch that is under way
-        self.is_first_step = True
-        self.edits = dict(self.plan.edits)  # those that `strict=False` has let pass
-        self.parts = Parts(learn, given)
-        self._probe = Probe(learn)
-        self._has_replayed = False
-        self._undo_trial = ExitStack()  # dropped once the trial is passed
-        self._fetched_optimiser: StateDict | None = None  # between the two loads in mid-epoch, which share its tensors
-        self.clock = SaveClock(every_s, self.ranks, current_run(learn).shared(StepVote))
-        self._snapshot: _Snapshot | None = None  # taken, and not yet written
+        self._saved_at = None if self.plan.action is Action.TRAIN else self.at  # this fit's position in the file
+        self.parts, self._probe = Parts(learn, given), Probe(learn)
         if self.plan.is_of_0_3:
             keep_meaning_of_0_3(learn)
-        self._saved_at = None if self.plan.action is Action.TRAIN else self.at  # this fit's position in the file
         if script.infinite_at_start is None:
-            script.infinite_at_start = {name for name, how in _non_finite(learn).items() if how == "infinite"}
-
-    def _make_plan(self, resume: bool) -> Plan:
-        "Rank 0 keeps the checkpoint. The plan, which goes to all ranks, gets its outline."
-        plan = self.script.plan_fit(self.learn, resume, self._strict)
-        self.pending = plan.checkpoint
-        return plan if plan.checkpoint is None else replace(plan, checkpoint=outline_of(plan.checkpoint))
+            script.infinite_at_start = {name for name, how in _non_finite(learn) if how == "infinite"}
 
     def _starting_position(self) -> Position:
         if self.pending is None or self.plan.action is Action.TRAIN:
             return Position()
-        at = self.pending.position
+        at, n_ranks = self.pending.position, len(self.pending.ranks)
         if self.plan.action is Action.SKIP:
             return Position(at.epoch, Stage.FINISHED)
-        has_other_batches = any(name == BATCH_SIZE or "training data" in name for name in self.plan.changed)
-        if not at.stage.is_in_epoch or at.epoch >= self.learn.n_epoch or (has_other_batches and at.step):
+        has_other_batches = self.plan.changed.keys() & {BATCH_SIZE, ITEMS["training"], SIZE["training"]}
+        if not at.is_in_epoch or at.epoch >= self.learn.n_epoch or (has_other_batches and at.step):
             return Position(at.epoch)
-        if at.stage is Stage.TRAINING and self.pending.n_ranks != self.ranks.size:
+        if at.stage is Stage.TRAINING and n_ranks != self.ranks.size:
             # The steps so far are the old ranks'. What they have left of the epoch is sharded again.
-            return Position(at.epoch, at.stage, step=0, earlier=(*at.earlier, (self.pending.n_ranks, at.step)))
+            return Position(at.epoch, at.stage, step=0, earlier=(*at.earlier, (n_ranks, at.step)))
         return at
 
     def seed_key(self, *place: int | str) -> SeedKey:
@@ -176,134 +127,159 @@ class SavedFit:
         return self.plan.seed, self.plan.number, *place
 
     def start_pass(self, dl: object) -> TrainingPass:
-        "The training batches that this epoch has left. Call it after `before_train`."
+        "The training batches that this epoch has left: none, if it resumes at its validation."
         getattr(self.learn.dls, "n_inp", None)  # as in `Probe`, in case a callback has given the learner other loaders
         self.parts.loaders.start_pass(is_repeated=self.at.stage is Stage.TRAINING)
         self.batches = TrainingPass(dl, self.seed_key(self.at.epoch), self.at, self.ranks, device_of(self.learn))
         return self.batches
 
-    # The trial: the learner gets the saved weights, and shows whether it does with them what the saved one did.
+    # The trial
 
     @property
     def has_own_state(self) -> bool:
         "False for a skipped fit whose end is gone. It gets a later fit's weights, and nothing else."
         return self.pending is not None and self.pending.last_fit == self.plan.number
 
-    def _others(self) -> dict[str, str]:
-        "What the fit had added to the learner, removed or replaced. These are plain values, which the outline has too."
-        assert self.pending is not None
-        return dict(self.pending.state["ranks"][0].get("switches", {}).get("others", {}))
-
-    def _lost(self) -> list[str]:
-        return self.ranks.from_first("comparing", lambda: self.parts.switches.lost(self._others()))
-
     def start_trial(self) -> None:
-        "No file is touched. If the run is refused, the learner is left as it was."
-        learn, checkpoint, skips = self.learn, self.pending, self.plan.action is Action.SKIP
+        learn, checkpoint = self.learn, self.pending
         assert checkpoint is not None
         if not self.has_own_state:
             with suppress(RuntimeError):  # they do not fit if the script changes the model before that fit
-                self.ranks.together("loading the checkpoint", lambda: self._load_weights(checkpoint))
+                self.ranks.together("loading the checkpoint", partial(load_weights, learn, checkpoint))
             return
-        users = users_callbacks(learn)
-        roots = [learn.model, learn.loss_func, *all_transforms(learn), *users]
+        users, self._undo_trial = owners.users_callbacks(learn), ExitStack()
+        roots = [learn.model, learn.loss_func, *owners.all_transforms(learn), *users]
         whole = Snapshot(roots, follows=lambda obj: isinstance(obj, nn.Module | nn.Parameter), widest=4096)
         variables = Snapshot([method for cb in users for method in users_methods(cb)], SMALL, widest=64)
-        own = own_attributes(learn, ["loss_func", "dls", *kept_on_learner(learn)])
+        own = own_attributes(learn, ["loss_func", "dls", *owners.kept_on_learner(learn)])
         for undo in (whole.restore, variables.restore, partial(set_own, learn, **own)):
             self._undo_trial.callback(undo)
         if self._lost():
-            self._replay(checkpoint)
-        self._load_for_trial(checkpoint)
-        if not skips:
-            self.end_trial()
-        elif not self._lost():  # already now, so that no `after_fit` uses another run's weights
-            self._judge(self._probe_differences(with_callbacks=False))
+            self._replay()
+        found = self._try()
+        if self.plan.action is Action.RESUME and len(checkpoint.ranks) != self.ranks.size:
+            names = {name for name, cb in stateful_callbacks(learn).items() if users_methods(cb, ["state_dict"])}
+            for name in ({"loaders"} | names) & set(chain(*checkpoint.ranks[1:])):
+                found[name] = f"its {len(checkpoint.ranks)} ranks each had their own state_dict for the {name}"
+        found, waits = self.ranks.from_first("comparing", lambda: (found, self._after_fit_may_mend(found)))
+        if not waits:  # already now, so that no `after_fit` uses another run's weights
+            self._judge(found)
 
-    def _replay(self, checkpoint: Checkpoint) -> None:
-        at, self._has_replayed = checkpoint.position, True
-        self.parts.switches.make_again(at.epoch + at.stage.is_in_epoch, at.epoch)
+    def _after_fit_may_mend(self, found: Differences) -> bool:
+        "It may swap a layer, switch a callback off, or remove a hook that `before_fit` has put on the model."
+        if self.plan.action is not Action.SKIP or not found:
+            return False
+        has_hooks = any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.learn.model.modules())
+        if has_hooks and any(len(users_methods(cb, ["before_fit", "after_fit"])) > 1 for cb in self.learn.cbs):
+            return True
+        return all(WITH_CALLBACKS in name or not name.startswith(fingerprint.PROBED) for name in found)
 
-    def _load_for_trial(self, checkpoint: Checkpoint) -> None:
-        names = {"buffers", "statistics", "switches", "loss"}
-        names |= {name for name, cb in stateful_callbacks(self.learn).items() if changes_batches(cb)}
+    def end_trial(self) -> None:
+        "For a skipped fit, after `after_fit`."
+        if self._undo_trial is not None:
+            self._judge(self._try())
+
+    def check_replay(self) -> None:
+        "In mid-epoch, after the last load: that epoch's `before_epoch` has fired once more than it had."
+        if self._has_replayed:
+            self._judge(self._probe_differences())
+
+    def _try(self) -> Differences:
+        "Load what the probe needs, and compare."
+        checkpoint, names = self.pending, {"buffers", "statistics", "switches", "loss"}
+        names |= {name for name, cb in stateful_callbacks(self.learn).items() if owners.changes_batches(cb)}
 
         def load() -> None:
-            self._load_weights(checkpoint)
-            self.parts.load(Stage.START, self._fetcher.fetch_parts(checkpoint, 0, names))
+            assert checkpoint is not None
+            load_weights(self.learn, checkpoint)
+            self.parts.load(self._fetch_parts(0, names), Position())
 
         try:
             self.ranks.together("loading the checkpoint", load)
         except (RuntimeError, ValueError) as error:  # as when the model has another buffer, or the loss another shape
             self._judge({SHAPE: f"it does not fit the learner ({' '.join(str(error).split())})"})
-
-    def end_trial(self) -> None:
-        "A skipped fit calls it after `after_fit`, since that had run when its end was saved."
-        checkpoint = self.pending
-        assert checkpoint is not None
-        if self.plan.action is Action.SKIP:
-            self._load_for_trial(checkpoint)
-        lost = self._lost()
         advice = "which a callback had changed and must change again in before_epoch or load_state_dict"
-        found = {phrase: f"{phrase}, {advice}" for phrase in lost} or self._probe_differences(with_callbacks=True)
-        if self.plan.action is Action.RESUME and checkpoint.n_ranks != self.ranks.size:
-            users = {name for name, cb in stateful_callbacks(self.learn).items() if users_methods(cb, ["state_dict"])}
-            for name in ({"loaders"} | users) & set(chain(*checkpoint.state["ranks"][1:])):
-                found[name] = f"its {checkpoint.n_ranks} ranks each had their own state_dict for the {name}"
-        self._judge(self.ranks.from_first("comparing", lambda: found))
-        self._undo_trial = ExitStack()
+        found = {phrase: f"{phrase}, {advice}" for phrase in self._lost()} or self._probe_differences()
+        if found and not self._has_replayed:  # a callback may set something that we cannot see, such as a global
+            self._replay()
+            return self._try()
+        return found
 
-    def _probe_differences(self, with_callbacks: bool) -> Differences:
+    def _lost(self) -> list[str]:
         assert self.pending is not None
-        saved = self.pending.state["probe"]
-        if saved is None or not self.plan.is_probed:
-            return {}
-        found = self._probe.differences(unpacked(saved, _CPU), with_callbacks)
-        if not found or self._has_replayed:
-            return found
-        self._replay(self.pending)  # a callback may set something that we cannot see, such as a global
-        self._load_for_trial(self.pending)
-        return self._probe_differences(with_callbacks)
+        others = self.pending.ranks[0].get("switches", {}).get("others", {})  # plain values, which an outline has too
+        return self.ranks.from_first("comparing", lambda: self.parts.switches.lost(others))
 
-    def check_replay(self) -> None:
-        "In mid-epoch, after the last load: that epoch's `before_epoch` has fired once more than it had."
-        if self._has_replayed:
-            self._judge(self._probe_differences(with_callbacks=True))
+    def _replay(self) -> None:
+        assert self.pending is not None
+        at, self._has_replayed = self.pending.position, True
+        self.parts.switches.make_again(at.epoch + at.is_in_epoch, at.epoch)
+
+    def _probe_differences(self) -> Differences:
+        saved = self.pending.state["probe"] if self.pending is not None and self.plan.is_probed else None
+        return {} if saved is None else self._probe.differences(unpacked(saved))
 
     def _judge(self, found: Differences) -> None:
+        undo, self._undo_trial = self._undo_trial or ExitStack(), None
         if found and (self._strict or SHAPE in found):
-            self._undo_trial.close()
+            undo.close()
             raise mark_as_shared(other_run(self.learn, self.script.file.path, self.plan.number, found))
-        if found:
-            self.edits |= found
-            self.script.note_edit(found)
+        self.plan.edits |= found
+        self.script.note_edit(found)
 
     # Loading
 
+    def _fetch_parts(self, rank: int, names: Collection[str] | None = None) -> StateDict:
+        "Those that this one of the saved ranks had: all, or the `names` that rank 0 asks for."
+        assert self.pending is not None
+        names = None if names is None else self.ranks.from_first("choosing the parts", lambda: names)
+        by_rank, parts = self.pending.ranks, {}
+        for owner, saved in enumerate(by_rank):
+            for name in [name for name in saved if names is None or name in names]:
+                is_wanted = owner == rank or (owner == 0 and name not in by_rank[rank])
+                fetched = fetch(self.learn, saved[name], is_wanted=is_wanted)
+                if is_wanted:
+                    parts[name] = fetched
+        return parts
+
+    def _histories(self) -> set[str]:
+        return {name for name, cb in stateful_callbacks(self.learn).items() if isinstance(cb, HistoryLogger)}
+
+    def load_history(self) -> None:
+        "For a fit that trains anew after skipped ones, whose rows the checkpoint knows."
+        if self.pending is not None:
+            parts, self.pending = self._fetch_parts(0, self._histories()), None
+            self.ranks.together("loading the checkpoint", lambda: self.parts.load(parts, Position()))
+
     def load(self) -> None:
         "Load all of the pending checkpoint, but for what the script has changed since. It stays pending."
-        checkpoint, learn, groups = self.pending, self.learn, self.parts.groups
+        checkpoint, learn, groups, changed = self.pending, self.learn, self.parts.groups, self.plan.changed.keys()
         assert checkpoint is not None
-        groups.is_epoch_repeated = self.at.stage.is_in_epoch and self.batches is None
-        has_optimiser = checkpoint.state["opt"] is not None and not {OPTIMISER, GROUPS, GROUPING} & set(
-            self.plan.changed
-        )
+        groups.is_epoch_repeated = self.at.is_in_epoch and self.batches is None
+        has_optimiser = checkpoint.state["opt"] is not None and not changed & {fingerprint.OPTIMISER, GROUPS, GROUPING}
+        left_out = set() if self.plan.is_latest else self._histories()  # or they would lose the later fits' rows
+        left_out |= {"groups"} if changed & {GROUPS, GROUPING} else set()
+        has_same_ranks = len(checkpoint.ranks) == self.ranks.size  # if not, each takes the old rank 0's parts
+        if not has_same_ranks:
+            left_out |= {"loaders"} & set(chain(*checkpoint.ranks[1:]))
+            if self.ranks.rank != 0:  # or they would count rank 0's items several times
+                left_out |= {name for name in checkpoint.ranks[0] if name.startswith(METRIC)}
 
         def load() -> None:
             if has_optimiser:
                 learn.opt.clear_state()  # or the largest part of the state would be held twice
-            self._load_weights(checkpoint)
-            parts = self._fetch_own_parts(checkpoint)
-            self.parts.load(self.at.stage, parts)
+            load_weights(learn, checkpoint)
+            parts = self._fetch_parts(self.ranks.rank if has_same_ranks else 0)
+            self.parts.load({name: part for name, part in parts.items() if name not in left_out}, self.at)
             if has_optimiser and groups.fits_saved_optimiser:  # or else it will at the second load
-                opt = self._fetcher.fetch(checkpoint.state["opt"], into=self._fetched_optimiser)
-                load_optimiser(learn.opt, opt, device_of(learn))
+                opt = fetch(learn, checkpoint.state["opt"], into=self._fetched_optimiser)
+                load_optimiser(learn, opt)
                 self._fetched_optimiser = opt if groups.is_epoch_repeated else None
-            BestModelFiles(learn, self._writes).load_state_dict(checkpoint.state["files"])
+            self.parts.load_best_models(checkpoint.state["files"])
 
-        with _keeping_settings(learn, self.plan.changed):
+        with _keeping_settings(learn, changed):
             self.ranks.together("loading the checkpoint", load)
-        if self.at.stage.is_in_epoch and 1 < checkpoint.n_ranks != self.ranks.size:
+        if self.at.is_in_epoch and not has_same_ranks and len(checkpoint.ranks) > 1:
             for metric in self.parts.training_metrics().values():
                 metric.mark_incomplete()
         if self.plan.epochs_were is not None:
@@ -313,165 +289,7 @@ class SavedFit:
         for graph in callbacks_of(learn, ShowGraphCallback):  # it needs the step at which each row's epoch ended
             graph.nb_batches = list(learn.recorder.iters)
 
-    def load_history(self) -> None:
-        "For a fit that trains anew after skipped ones, whose rows the checkpoint knows."
-        checkpoint, self.pending = self.pending, None
-        if checkpoint is not None:
-            parts = self._fetcher.fetch_parts(checkpoint, 0, self._histories())
-            self.ranks.together("loading the checkpoint", lambda: self.parts.load(Stage.START, parts))
-
-    def _histories(self) -> set[str]:
-        return {name for name, cb in stateful_callbacks(self.learn).items() if isinstance(cb, HistoryLogger)}
-
-    @property
-    def _fetcher(self) -> Fetcher:
-        return Fetcher(self.ranks, device_of(self.learn))
-
-    def _load_weights(self, checkpoint: Checkpoint) -> None:
-        load_weights(self.learn, checkpoint.state, self._fetcher)
-
-    def _fetch_own_parts(self, checkpoint: Checkpoint) -> StateDict:
-        "What this rank is to load. If the number of ranks has changed, each takes the old rank 0's."
-        has_same_ranks = checkpoint.n_ranks == self.ranks.size
-        parts = self._fetcher.fetch_parts(checkpoint, self.ranks.rank if has_same_ranks else 0)
-        left_out = set() if self.plan.is_latest else self._histories()  # or they would lose the later fits' rows
-        if not has_same_ranks and self.ranks.rank != 0:  # or they would count rank 0's items several times
-            left_out |= {name for name in parts if name.startswith(METRIC)}
-        if not has_same_ranks and any("loaders" in own for own in checkpoint.state["ranks"][1:]):
-            left_out.add("loaders")
-        if {GROUPS, GROUPING} & set(self.plan.changed):
-            left_out.add("groups")
-        return {name: part for name, part in parts.items() if name not in left_out}
-
     # Saving
-
-    def save(
-        self,
-        must: bool = False,  # Raise if the disk fails. Otherwise training goes on, with a warning
-    ) -> None:
-        "Write a checkpoint of this moment."
-        if not self.at.stage.is_in_epoch:
-            self.parts.groups.start_epoch()
-        with self._failing(must):
-            self._take()
-            self._write_snapshot()
-        self.clock.restart()
-
-    def check_state(self) -> None:
-        "After the first step, which may have filled a state: raise now if it can never be saved."
-        self.is_first_step = False
-        with self._failing(must=True):
-            self.ranks.together("copying the state", lambda: len(self.parts.state(Stage.START)))
-
-    def save_for_stop(self) -> None:
-        "Save the training that the file does not have yet. In a validation, that is in the last snapshot."
-        with self._failing(must=True):
-            if self.at.stage is Stage.TRAINING and self.pending is None and self.at != self._saved_at:
-                self._take()
-            self._write_snapshot()
-
-    def take_snapshot(self) -> None:
-        "Keep the state of this moment for a stop that may come before the next training step."
-        with self._failing(must=False):
-            self._take(set_aside=True)
-
-    def save_end(self, ended_early: bool, has_diverged: bool) -> None:
-        """Save the finished fit.
-
-        One that has diverged goes among the finished fits at once, so that a restart tries it again from the last good
-        checkpoint, unless the script has gone on to a later fit. If a callback may have ended the fit or changed its
-        weights, the save before this one is kept, for a script that has more epochs or more patience next time.
-        """
-        learn, file = self.learn, self.script.file
-        has_diverged |= any(self.ranks.gather("checking the weights", self._diverged() is not None))
-        self.script.note_end(learn, ended_early, has_diverged)
-        self.parts.groups.start_epoch()
-        ends = (Tracker, TrackerCallback)
-        may_be_changed = any(isinstance(cb, ends) or users_methods(cb, ["after_fit"]) for cb in learn.cbs)
-
-        def keep_last_save() -> None:
-            if self._writes and self._saved_at is not None and (ended_early or may_be_changed) and not has_diverged:
-                file.copy_to(file.of_fit(BEFORE_END))
-
-        with self._failing(must=False):
-            self.ranks.from_first("keeping the last save", keep_last_save)
-        with self._failing(must=True):
-            self._take(has_diverged=has_diverged)
-            self._write_snapshot(file.of_fit(self.plan.number) if has_diverged else None)
-
-    def _diverged(self) -> str | None:
-        found = _non_finite(self.learn).items()
-        expected = self.script.infinite_at_start or set()
-        return next((f"{name} is {how}" for name, how in found if how == "NaN" or name not in expected), None)
-
-    def _take(self, set_aside: bool = False, has_diverged: bool = False) -> None:
-        "Take a snapshot, unless the run could not go on from it."
-        self._snapshot = None
-        if self.at.stage is Stage.TRAINING and self._why_whole_epochs:
-            self._warn_of_whole_epochs(self._why_whole_epochs)
-            return
-        own: StateDict = {}
-
-        def copy_and_report() -> _Report:
-            own.update(self.parts.state(self.at.stage))
-            checksums = {name: checksum(part) for name, part in own.items()} if self.ranks.size > 1 else {}
-            is_in_step = self.batches is None or self.batches.is_in_step
-            return _Report(None if has_diverged else self._diverged(), is_in_step, checksums)
-
-        # First, since it may rebind what the state refers to. Before the first step, an edit loses no training.
-        probe = None if self.at == Position() or has_diverged else packed(self._probe.state_dict())
-        reports = self.ranks.together("copying the state", copy_and_report)
-        if diverged := next((report.diverged for report in reports if report.diverged), None):
-            message = f"DistCheckpoint does not save while {diverged}. The next start resumes from the last good save."
-            warn_once(self.learn, "not finite", message)
-            return
-        if self.at.stage is Stage.TRAINING and not all(report.is_in_step for report in reports):
-            self._warn_of_whole_epochs("the training loader skips items, which shifts its batches")
-            return
-        of_first, of_this = reports[0].checksums, reports[self.ranks.rank].checksums
-        differing = {name: own[name] for name in of_this if of_this[name] != of_first.get(name)}
-        by_rank = [own, *self.ranks.gather("gathering the state", differing)[1:]]
-        snapshot = _Snapshot(self.at, None)
-
-        def add_shared_state() -> None:  # it returns nothing, since a result would be sent to all ranks
-            nonlocal snapshot
-            if self._writes:
-                state = {**self.script.stored(), "position": packed(self.at.as_dict()), "probe": probe}
-                state |= {**shared_state(self.learn), "ranks": by_rank}
-                snapshot = _Snapshot(self.at, SetAside(state, self.script.file.path) if set_aside else state)
-
-        self.ranks.from_first("copying the model", add_shared_state)
-        self._snapshot = snapshot
-
-    def _write_snapshot(self, elsewhere: CheckpointFile | None = None) -> None:
-        "Write the snapshot, if there is one, and let go of it."
-        snapshot, self._snapshot = self._snapshot, None
-        script, number = self.script, self.plan.number
-
-        def write() -> None:
-            if snapshot is None or snapshot.state is None:
-                return
-            state = snapshot.state.state() if isinstance(snapshot.state, SetAside) else snapshot.state
-            if elsewhere is not None:
-                elsewhere.write(state, like=script.file.path)
-                return
-            if self._saved_at is None:  # this fit's first save
-                script.file.make_way(number, keep=script.saved_end == number - 1 and script.file.path.exists())
-            script.file.write(state)
-            script.stamp = script.file.stamp()
-            script.saved_end = number if snapshot.at.stage is Stage.FINISHED else None
-
-        if snapshot is not None:
-            self.ranks.from_first("writing", write)
-            self._saved_at = snapshot.at
-
-    def _warn_of_whole_epochs(self, reason: str) -> None:
-        warn_once(
-            self.learn,
-            "whole epochs",
-            f"DistCheckpoint cannot save in the middle of an epoch: {reason}. A run that stops here resumes from the "
-            "last whole epoch, or from a later save, so give each job the time for at least one epoch.",
-        )
 
     @contextmanager
     def _failing(self, must: bool) -> Iterator[None]:
@@ -485,24 +303,106 @@ class SavedFit:
             if self.ranks.rank == 0:
                 warnings.warn(f"{problem} Training goes on, and so do the attempts: mend the cause.", stacklevel=2)
 
-# %% ../../nbs/api/checkpoint/saved_fit.ipynb #5412db95
-@contextmanager
-def _keeping_settings(
-    learn: Learner,  # About to load a checkpoint
-    changed: Collection[str],  # The facts that differ from it
-) -> Iterator[None]:
-    "Put back those of them that a checkpoint would overwrite: the hyperparameters, and which layers are frozen."
-    groups = learn.opt.hypers
-    hypers = {name: [group[name] for group in groups] for name in groups[0] if hyper_fact(name) in changed}
-    trainable = [(parameter, parameter.requires_grad) for parameter in learn.model.parameters()]
-    frozen_idx = getattr(learn.opt, "frozen_idx", 0)
-    yield
-    for name, values in hypers.items():
-        n_added = len(learn.opt.hypers) - len(values)  # groups that a callback had added
-        learn.opt.set_hyper(name, values + values[-1:] * n_added)
-    if FROZEN in changed:
-        learn.opt.frozen_idx = frozen_idx
-        for parameter, requires_grad in trainable:
-            parameter.requires_grad = requires_grad
-            if not requires_grad:
-                parameter.grad = None  # the optimiser steps whatever has a gradient
+    def save(self, must: bool = False, has_diverged: bool = False) -> None:
+        if not self.at.is_in_epoch:
+            self.parts.groups.start_epoch()
+        with self._failing(must):
+            self._take(has_diverged=has_diverged)
+            self._write(has_diverged)
+        self.clock.restart()
+
+    def check_state(self) -> None:
+        "After the first step, which may have filled a state: raise now if it can never be saved."
+        self.is_first_step = False
+        with self._failing(must=True):
+            self.ranks.together("copying the state", lambda: len(self.parts.state(Position())))
+
+    def set_aside(self) -> None:
+        "Keep the state of this moment for a stop that may come before the next training step."
+        with self._failing(must=False):
+            self._take(set_aside=True)
+
+    def save_for_stop(self) -> None:
+        "Save the training that the file does not have yet. In a validation, that has been set aside."
+        with self._failing(must=True):
+            if self.at.stage is Stage.TRAINING and self.pending is None and self.at != self._saved_at:
+                self._take()
+            self._write()
+
+    def save_end(self, ended_early: bool, has_diverged: bool) -> None:
+        """A fit that has diverged goes among the finished ones at once, and the last good checkpoint stays.
+
+        If a callback may have ended the fit or changed its weights, the save before this one is kept, for a script
+        that has more epochs or more patience next time.
+        """
+        learn, file = self.learn, self.script.file
+        before_end = file.of_fit(file.BEFORE_END)
+        has_diverged |= any(self.ranks.gather("checking the weights", self._diverged() is not None))
+        self.script.note_end(learn, ended_early, has_diverged)
+        may_be_changed = any(isinstance(cb, owners.TRACKERS) or users_methods(cb, ["after_fit"]) for cb in learn.cbs)
+        keeps = writes_files(learn) and self._saved_at and (ended_early or may_be_changed) and not has_diverged
+        with self._failing(must=False):
+            self.ranks.from_first("keeping the last save", lambda: file.copy_to(before_end) if keeps else None)
+        self.save(must=True, has_diverged=has_diverged)
+
+    def _diverged(self) -> str | None:
+        expected, found = self.script.infinite_at_start or set(), _non_finite(self.learn)
+        return next((f"{name} is {how}" for name, how in found if how == "NaN" or name not in expected), None)
+
+    def _take(self, set_aside: bool = False, has_diverged: bool = False) -> None:
+        "Take a snapshot, unless the run could not go on from it."
+        self._snapshot, own = None, {}
+        if self.at.stage is Stage.TRAINING and self._why_whole_epochs:
+            return self._warn_of_whole_epochs(self._why_whole_epochs)
+
+        def copy_and_report() -> tuple[str | None, bool, dict[str, int]]:
+            own.update(self.parts.state(self.at))
+            checksums = {name: checksum(part) for name, part in own.items()} if self.ranks.size > 1 else {}
+            return None if has_diverged else self._diverged(), getattr(self.batches, "is_in_step", True), checksums
+
+        # First, since it may rebind what the state refers to. Before the first step, an edit loses no training.
+        probe = None if self.at == Position() or has_diverged else packed(self._probe.state_dict())
+        diverged, in_step, checksums = zip(*self.ranks.together("copying the state", copy_and_report), strict=True)
+        if cause := next(filter(None, diverged), None):
+            message = f"DistCheckpoint does not save while {cause}. The next start resumes from the last good save."
+            return warn_once(self.learn, "not finite", message)
+        if self.at.stage is Stage.TRAINING and not all(in_step):
+            return self._warn_of_whole_epochs("the training loader skips items, which shifts its batches")
+        differing = {
+            name: own[name] for name, crc in checksums[self.ranks.rank].items() if crc != checksums[0].get(name)
+        }
+        by_rank = [own, *self.ranks.gather("gathering the state", differing)[1:]]
+
+        def add_shared_state() -> None:  # it returns nothing, since a result would be sent to all ranks
+            if writes_files(self.learn):
+                state = {**self.script.stored(), "position": packed(asdict(self.at)), "probe": probe}
+                state |= {**shared_state(self.learn), "ranks": by_rank}
+                self._snapshot = SetAside(state, self.script.file.path).state if set_aside else state.copy
+
+        self.ranks.from_first("copying the model", add_shared_state)
+
+    def _write(self, has_diverged: bool = False) -> None:
+        "Write the snapshot, if there is one, and let go of it."
+        snapshot, self._snapshot = self._snapshot, None
+        script, file, number = self.script, self.script.file, self.plan.number
+
+        def write() -> Position | None:
+            if snapshot is None:
+                return self._saved_at
+            if has_diverged:
+                file.of_fit(number).write(snapshot(), like=file.path)
+                return self.at
+            if self._saved_at is None:  # this fit's first save
+                file.make_way(number, has_last_end=script.saved_end == number - 1 and file.path.exists())
+            file.write(snapshot())
+            script.stamp, script.saved_end = file.stamp(), number if self.at.stage is Stage.FINISHED else None
+            return self.at
+
+        self._saved_at = self.ranks.from_first("writing", write)
+
+    def _warn_of_whole_epochs(self, reason: str) -> None:
+        message = (
+            f"DistCheckpoint cannot save in the middle of an epoch: {reason}. A run that stops here resumes from the "
+            "last whole epoch, or from a later save, so give each job the time for at least one epoch."
+        )
+        warn_once(self.learn, "whole epochs", message)

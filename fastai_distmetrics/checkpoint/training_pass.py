@@ -25,31 +25,14 @@ from torch import nn
 from torch.utils import data
 
 from fastai_distmetrics.checkpoint.checkpoint_file import Position
+from fastai_distmetrics.checkpoint.owners import bare_loader, held_by
 from fastai_distmetrics.core.generators import SeedKey, loader_generators, seed_generators, seeds_for
-from fastai_distmetrics.loop.loaders import (
-    LoaderView,
-    copy_fastai_loader,
-    copy_torch_loader,
-    inherits_methods,
-    start_pass,
-)
+from fastai_distmetrics.loop import loaders
 from fastai_distmetrics.ranks.ranks import Ranks
 
-# %% ../../nbs/api/checkpoint/training_pass.ipynb #0400ef56
-def _forget_text_order(dl: object) -> None:
-    "A language model's loader shuffles its last order of texts, in place."
-    loader = dl.dl if isinstance(dl, DistributedDL) else dl
-    own = getattr(loader, "__dict__", {})  # `getattr` on a fastai loader would search its dataset too
-    texts = own.get("items")
-    if isinstance(texts, ReindexCollection) and own.get("shuffle"):
-        texts.idxs.sort()
 
-
-def seed_loader(
-    key: SeedKey,  # As for `seed_generators`
-    dl: object,  # Any loader
-) -> None:
-    "Make its next shuffle independent of its earlier passes."
+def seed_loader(key: SeedKey, dl: object) -> None:
+    "Make its next shuffle independent of its earlier passes, which a resumed run has not made."
     for place, generator in loader_generators(dl):
         seed = seeds_for((*key, *place)).python
         if isinstance(generator, random.Random):
@@ -58,28 +41,23 @@ def seed_loader(
             generator.manual_seed(seed)
         else:
             generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    _forget_text_order(dl)
-
-# %% ../../nbs/api/checkpoint/training_pass.ipynb #77b2b1d5
-def _unwrapped(dl: DataLoader) -> DataLoader:
-    return dl.dl if isinstance(dl, DistributedDL) else dl
+    own = held_by(bare_loader(dl))
+    if isinstance(own.get("items"), ReindexCollection) and own.get("shuffle"):
+        own["items"].idxs.sort()  # a language model's loader shuffles its last order of texts, in place
 
 
 def is_indexed(dl: object) -> bool:
     "Whether any batch can be made from a list of indices."
     if isinstance(dl, DataLoader):
-        has_indices = bool(_unwrapped(dl).indexed) and _unwrapped(dl).n is not None
-        return has_indices and inherits_methods(dl, DataLoader, "__iter__", "sample")
+        has_indices = bool(bare_loader(dl).indexed) and bare_loader(dl).n is not None
+        return has_indices and loaders.inherits_methods(dl, DataLoader, "__iter__", "sample")
     if isinstance(dl, data.DataLoader):
         has_indices = not isinstance(dl.dataset, data.IterableDataset) and hasattr(dl.batch_sampler, "__len__")
-        return has_indices and inherits_methods(dl, data.DataLoader, "__iter__")
+        return has_indices and loaders.inherits_methods(dl, data.DataLoader, "__iter__")
     return isinstance(dl, list | tuple)
 
-# %% ../../nbs/api/checkpoint/training_pass.ipynb #4ac06391
-def why_whole_epochs(
-    dl: object,  # The training loader
-    model: nn.Module,  # Unwrapped
-) -> str | None:
+
+def why_whole_epochs(dl: object, model: nn.Module) -> str | None:
     "Why an epoch cannot be resumed in the middle; `None` if it can."
     if not is_indexed(dl):
         return "the training loader is an iterable, which cannot start at a given batch"
@@ -88,57 +66,41 @@ def why_whole_epochs(
         return "the model carries a hidden state from batch to batch"
     return None
 
-# %% ../../nbs/api/checkpoint/training_pass.ipynb #338aba8b
+# %% ../../nbs/api/checkpoint/training_pass.ipynb #77b2b1d5
+@dataclass
 class _SeededCreateBatches:
-    """The `create_batches` of a fastai loader's copy. It seeds before each batch's first item.
-
-    The copy's own indices are places in `indices`, so that a worker can tell which step an item belongs to.
+    """It seeds before each batch's first item.
 
     fastai fills the gap of a skipped item with the next one. From then on a batch is not made of its own indices, and
-    a run that resumed there would get other batches. Each worker notes the first such step in shared memory.
+    a run that resumed there would get other batches. Each worker notes the first such step in `first_shifted`.
     """
 
-    def __init__(self, loader: DataLoader, indices: Sequence[Any], first_step: int, key: SeedKey) -> None:
-        self._create_batches = loader.create_batches
-        self._indices = indices
-        self._first_step = first_step
-        self._key = key
-        self._bs = loader.bs or 1
-        self._n_workers = max(loader.fake_l.num_workers, 1)
-        self._first_shifted = torch.full((self._n_workers,), torch.iinfo(torch.int64).max, device="cpu")
-        if loader.fake_l.num_workers:
-            self._first_shifted.share_memory_()
+    create_batches: Callable[[Iterable[Any]], Iterable[Any]]
+    indices: Sequence[Any]
+    bs: int
+    first_step: int
+    key: SeedKey
+    first_shifted: torch.Tensor
 
     def __call__(self, places: Iterable[int]) -> Iterator[Any]:
-        worker = data.get_worker_info()
-        worker_id = 0 if worker is None else worker.id
-        last_place = -1
+        worker, last_place = getattr(data.get_worker_info(), "id", 0), -1
 
         def seeded_indices() -> Iterator[Any]:
             nonlocal last_place
             for last_place in places:
-                if last_place % self._bs == 0:
-                    seed_generators((*self._key, "items", last_place // self._bs))
-                yield self._indices[last_place]
+                if last_place % self.bs == 0:
+                    seed_generators((*self.key, "items", last_place // self.bs))
+                yield self.indices[last_place]
 
-        steps = itertools.count(self._first_step + worker_id, self._n_workers)
-        for step, batch in zip(steps, self._create_batches(seeded_indices()), strict=False):
-            own_last_place = min((step + 1) * self._bs, len(self._indices)) - 1
-            if last_place != own_last_place and step < self._first_shifted[worker_id]:
-                self._first_shifted[worker_id] = step
+        steps = itertools.count(self.first_step + worker, len(self.first_shifted))
+        for step, batch in zip(steps, self.create_batches(seeded_indices()), strict=False):
+            if last_place != min((step + 1) * self.bs, len(self.indices)) - 1 and step < self.first_shifted[worker]:
+                self.first_shifted[worker] = step
             yield batch
-
-    def is_in_step(self, step: int) -> bool:
-        "Whether all batches up to this one, which has arrived, were made of their own indices. Workers may be ahead."
-        return bool(step < min(self._first_shifted.tolist()))
 
 
 class _WorkerSeedGenerator(torch.Generator):
-    """The generator from which torch draws the seed that a worker has in its init hook.
-
-    fastai sends it to spawned workers with the rest of the loader. They have no use for it, and would fail to read its
-    state, so it is pickled without.
-    """
+    "fastai sends it to spawned workers, which have no use for it, and would fail to read its state."
 
     def __reduce__(self) -> tuple[Any, ...]:
         return torch.Generator, ()
@@ -148,7 +110,7 @@ def _call_each(*hooks: Callable[[], object]) -> None:
     for hook in hooks:
         hook()
 
-# %% ../../nbs/api/checkpoint/training_pass.ipynb #e79c11d0
+
 def _seed_and_return(key: SeedKey, indices: list[Any]) -> list[Any]:
     seed_generators(key)
     return indices
@@ -156,11 +118,7 @@ def _seed_and_return(key: SeedKey, indices: list[Any]) -> list[Any]:
 
 @dataclass
 class _SeedOnArrival:
-    """A batch's indices on their way to a torch worker. Unpickling them seeds the worker, and gives the plain list.
-
-    torch has no hook before a batch's items are read, short of wrapping the dataset, which `get_worker_info` would
-    show. A worker unpickles one batch's indices, loads that batch, and only then takes the next from its queue.
-    """
+    "Unpickling it seeds a worker, and gives the plain list."
 
     key: SeedKey
     indices: list[Any]
@@ -169,21 +127,22 @@ class _SeedOnArrival:
         return _seed_and_return, (self.key, self.indices)
 
 
+@dataclass
 class SeededBatchSampler:
-    "The batch sampler of a torch loader's copy. Whichever process loads a batch is seeded just before."
+    "Whichever process loads one of its batches is seeded just before."
 
-    def __init__(self, batches: list[list[Any]], first_step: int, key: SeedKey, has_workers: bool) -> None:
-        self._batches = batches[first_step:]
-        self._first_step = first_step
-        self._key = key
-        self._with_seed: Callable[[SeedKey, list[Any]], object] = _SeedOnArrival if has_workers else _seed_and_return
+    batches: list[list[Any]]
+    first_step: int
+    key: SeedKey
+    has_workers: bool
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(self.batches[self.first_step :])
 
     def __iter__(self) -> Iterator[Any]:
-        for step, indices in enumerate(self._batches, self._first_step):
-            yield self._with_seed((*self._key, "items", step), list(indices))
+        with_seed = _SeedOnArrival if self.has_workers else _seed_and_return
+        for step, indices in enumerate(self.batches[self.first_step :], self.first_step):
+            yield with_seed((*self.key, "items", step), list(indices))
 
 # %% ../../nbs/api/checkpoint/training_pass.ipynb #48eb4d29
 def _shards(indices: list[Any], size: int) -> list[list[Any]]:
@@ -193,7 +152,7 @@ def _shards(indices: list[Any], size: int) -> list[list[Any]]:
     return [padded[rank * each : (rank + 1) * each] for rank in range(size)]
 
 
-class TrainingPass(LoaderView):
+class TrainingPass(loaders.LoaderView):
     """One rank's batches for the rest of an epoch.
 
     Making it shuffles, which under `distrib_ctx` needs all ranks. Nothing is loaded until it is iterated. It has the
@@ -203,30 +162,18 @@ class TrainingPass(LoaderView):
     still seen once. Their batches take the last positions of the epoch, so that a schedule ends where it should.
     """
 
-    def __init__(
-        self,
-        dl: Any,  # The training loader
-        key: SeedKey,  # Names the run, the fit and the epoch
-        at: Position,  # Where to start
-        ranks: Ranks,  # All of them make a pass
-        device: torch.device,  # The model's
-    ) -> None:
+    def __init__(self, dl: Any, key: SeedKey, at: Position, ranks: Ranks, device: torch.device) -> None:
         super().__init__(dl, tuple)
         self.is_in_step = True  # false once a batch has not been made from its own indices
-        self._key = (*key, ranks.rank)
-        self._at = at
-        self._ranks = ranks
-        self._device = device
-        if not at.stage.has_batches_left:
+        self._key, self._at, self._ranks, self._device = (*key, ranks.rank), at, ranks, device
+        if not at.has_batches_left:
             return
         seed_loader(key, dl)
         self.positions = range(at.step, at.step + len(dl))
+        seed_generators(key if is_indexed(dl) else self._key, device)  # only an iterable may need to differ by rank
         if not is_indexed(dl):
-            seed_generators(self._key, device)  # an iterable may need to differ by rank
             self._batches = partial(self._seeding_steps, dl)
-            return
-        seed_generators(key, device)  # all ranks shuffle alike
-        if isinstance(dl, DataLoader):
+        elif isinstance(dl, DataLoader):
             self._batches = partial(self._from_fastai, self._fastai_indices())
         elif isinstance(dl, data.DataLoader):
             self._batches = partial(self._from_torch, self._torch_indices())
@@ -256,32 +203,33 @@ class TrainingPass(LoaderView):
         return mine
 
     def _fastai_indices(self) -> list[Any]:
-        dl = self.source
-        bs = dl.bs or 1
-        indices = start_pass(dl)
+        dl, bs = self.source, self.source.bs or 1
+        indices = loaders.start_pass(dl)
         if self._at.earlier:
             whole = [index for shard in self._ranks.gather("sharding the epoch again", indices) for index in shard]
-            if isinstance(dl, DistributedDL):
-                whole = whole[: dl.n]  # without its padding
-            indices = self._shard_again(whole, bs, dl.drop_last)
+            without_padding = whole[: dl.n] if isinstance(dl, DistributedDL) else whole
+            indices = self._shard_again(without_padding, bs, dl.drop_last)
         if isinstance(dl, DistributedDL):
             dl.i = self.position(0) * bs  # its count of items so far, from which it knows the padding
         return indices
 
     def _from_fastai(self, indices: list[Any]) -> Iterator[Any]:
-        dl, first_step = self.source, self._at.step
-        copy = copy_fastai_loader(dl, range(first_step * (dl.bs or 1), len(indices)))
+        dl, bs, first_step = self.source, self.source.bs or 1, self._at.step
+        copy, n_workers = loaders.copy_fastai_loader(dl, range(first_step * bs, len(indices))), dl.fake_l.num_workers
+        first_shifted = torch.full((max(n_workers, 1),), torch.iinfo(torch.int64).max, device="cpu")
+        if n_workers:
+            first_shifted.share_memory_()
         # In a worker, `wif` sets up the copy. In this process, callbacks read and change the loader itself.
-        create_batches = _SeededCreateBatches(copy if dl.fake_l.num_workers else dl, indices, first_step, self._key)
-        copy.create_batches = create_batches
+        create_batches = (copy if n_workers else dl).create_batches
+        copy.create_batches = _SeededCreateBatches(create_batches, indices, bs, first_step, self._key, first_shifted)
         copy.after_batch = noop  # it has to wait for the step's seed
         copy.fake_l.generator = self._workers_generator()
         if isinstance(dl, DistributedDL):  # which loads through the loader inside it, and would not set that up
             copy.wif = partial(_call_each, copy.wif, dl.dl.wif)
         for step, batch in enumerate(self._seeding_steps(copy), first_step):
-            self.is_in_step = create_batches.is_in_step(step)
+            self.is_in_step = step < min(first_shifted.tolist())  # the workers may be ahead
             yield dl.after_batch(batch)
-        vars(_unwrapped(dl)).pop("it", None)  # an iterator that `create_batches` leaves, and pickle refuses
+        vars(bare_loader(dl)).pop("it", None)  # an iterator that `create_batches` leaves, and pickle refuses
 
     def _torch_indices(self) -> list[list[Any]]:
         # A sampler that was loaded at the end of its pass may finish that one first, with no index.
@@ -294,6 +242,6 @@ class TrainingPass(LoaderView):
 
     def _from_torch(self, batches: list[list[Any]]) -> Iterator[Any]:
         sampler = SeededBatchSampler(batches, self._at.step, self._key, has_workers=self.source.num_workers > 0)
-        copy = copy_torch_loader(self.source, sampler, "training")
+        copy = loaders.copy_torch_loader(self.source, sampler, "training")
         copy.generator = self._workers_generator()
         yield from self._seeding_steps(copy)

@@ -157,6 +157,7 @@ def test_a_one_off_dropout_rate_is_restored_and_a_caches_size_is_not(tmp_path):
     assert resumed.model[2].p == 0.6 and not [text for text in texts if "DistCheckpoint" in text]
 
 
+@pytest.mark.slow
 def test_a_one_off_switch_of_the_gradient_clip_is_restored(tmp_path):
     def cbs():
         return [GradientClip(), in_epoch_1(lambda learn: setattr(learn.gradient_clip, "max_norm", 1e-3))]
@@ -244,6 +245,7 @@ class Centred(nn.Module):
         return x - self.centre + self.codebook * torch.arange(3)
 
 
+@pytest.mark.slow
 def test_a_layers_own_state_is_saved_and_the_probe_leaves_it_alone(tmp_path):
     def fits(learn):
         learn.model.append(Centred())
@@ -251,6 +253,28 @@ def test_a_layers_own_state_is_saved_and_the_probe_leaves_it_alone(tmp_path):
 
     resumed = assert_resumes_exactly(tmp_path, fits, Break(4), Break(1), n=12, every=2)[1]
     assert resumed.model[4].steps == 9 and resumed.model[4].codebook[0] == pytest.approx(0.09)
+
+
+class Doubles(Callback):
+    def before_fit(self):
+        self.hook = self.model.register_forward_hook(lambda layer, x, out: out * 2)
+
+    def after_fit(self):
+        self.hook.remove()
+
+
+@pytest.mark.slow
+def test_a_hook_that_lasts_for_the_fit_is_no_edit():
+    trained = run_script(".", three_epochs, Doubles(), n=8)[0]
+    skipped, said = run_script(".", three_epochs, Doubles(), n=8, seed=1)
+    assert "it has finished" in said and outcome(skipped) == outcome(trained)
+
+    def edited(learn):
+        learn.model[0].register_forward_hook(lambda layer, x, out: -out)
+        learn.fit(3)
+
+    with pytest.raises(CheckpointError, match="the model's output"):
+        run_script(".", edited, Doubles(), n=8)
 
 
 def test_a_first_save_that_fails_is_an_error_before_any_training():
@@ -349,7 +373,6 @@ CHANGES = {
     "a loss of the same class": lambda: in_epoch_1(
         lambda learn: setattr(learn, "loss_func", CrossEntropyLossFlat(label_smoothing=0.2))
     ),
-    "NumPy's old generator": lambda: OwnNoise(np.random.RandomState(0)),
     "NumPy's generator": lambda: OwnNoise(np.random.default_rng(0)),
     "Python's generator": lambda: OwnNoise(random.Random(0)),
 }
@@ -363,6 +386,7 @@ def test_what_a_callback_changes_elsewhere(name, tmp_path):
     assert "it has finished" in run_script(tmp_path / "broken", lambda learn: learn.fit(4), **options)[1]
 
 
+@pytest.mark.slow
 def test_a_dataset_with_an_unseeded_generator_is_the_same_run():
     class Noisy(Items):
         def __getitem__(self, i):

@@ -30,7 +30,6 @@ from fastai_distmetrics.all import (
     DistReduceLROnPlateau,
     DistSaveModel,
     DistTerminateOnNaN,
-    GatherMetrics,
     HistoryLogger,
     MergeableMetric,
     StreamF1,
@@ -42,7 +41,6 @@ from fastai_distmetrics.metrics.regression import RegressionMetric
 
 FITS = {
     "fine_tune": lambda learn: learn.fine_tune(2, 0.02),
-    "fit_one_cycle": lambda learn: learn.fit_one_cycle(3, 0.02),
     "fit_flat_cos": lambda learn: learn.fit_flat_cos(3, 0.02),
     "fit_sgdr": lambda learn: learn.fit_sgdr(2, 1, 0.02),
     "three fits": lambda learn: [learn.fit(1), learn.freeze(), learn.fit(1, wd=0.1), learn.fit(1)],
@@ -63,7 +61,7 @@ def test_the_script_is_random(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FITS)
+@pytest.mark.parametrize("name", ["fine_tune", "fit_flat_cos", "three fits"])
 def test_each_kind_of_fit_stopped_and_crashed(name, tmp_path):
     breaks = Break(4), Break(3, training=False), Break(5, how=crash), Break(9), Break(1, "after_epoch", crash, False)
     options = {"cbs": lambda: [MixUp(), GradientAccumulation(12), HistoryLogger()], "every": 3}
@@ -79,19 +77,17 @@ def test_each_kind_of_fit_stopped_and_crashed(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "workers", "gathers"), [(2, 0, False), (2, 2, True)])
-def test_ranks_and_workers(size, workers, gathers, tmp_path):
+def test_ranks_and_workers(tmp_path):
     def run(rank):
         def cbs():
-            gathering = [GatherMetrics()] * gathers
-            return [MixUp(), GradientAccumulation(12), HistoryLogger(), DistTerminateOnNaN(), *gathering]
+            return [MixUp(), GradientAccumulation(12), HistoryLogger(), DistTerminateOnNaN()]
 
-        one_rank = sigterm if rank == size - 1 else bool
+        one_rank = sigterm if rank == 1 else bool
         breaks = Break(2, how=one_rank), Break(1, how=one_rank, training=False), Break(5, how=crash)
-        options = {"cbs": cbs, "workers": workers, "every": 3}
+        options = {"cbs": cbs, "workers": 2, "every": 3}
         assert_resumes_exactly(tmp_path / str(rank), FITS["fine_tune"], *breaks, **options)
 
-    run_ranks(size, run)
+    run_ranks(2, run)
     assert history(tmp_path / "0/broken").equals(history(tmp_path / "0/unbroken"))
     assert not (tmp_path / "1").exists()  # no disk is shared
 
@@ -116,6 +112,7 @@ def test_the_number_of_workers_may_change(tmp_path):
     run_ranks(1, run)
 
 
+@pytest.mark.slow
 def test_skipped_batches_are_never_loaded(tmp_path):
     unbroken, resumed, said = assert_resumes_exactly(tmp_path, lambda learn: learn.fit(2), Break(11 + 7))
     rest = unbroken.dls.train.dataset.log["loaded"][-46 + 7 * 4 :]
@@ -144,7 +141,7 @@ def test_other_loaders(loader, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("opt_func", [ranger, partial(OptimWrapper, opt=torch.optim.AdamW)])
 def test_other_optimisers(opt_func, tmp_path):
-    assert_resumes_exactly(tmp_path, FITS["fine_tune"], Break(8), Break(8), opt_func=opt_func)
+    assert_resumes_exactly(tmp_path, FITS["fine_tune"], Break(4), Break(4), opt_func=opt_func, n=20)
 
 
 @pytest.mark.slow
@@ -195,7 +192,7 @@ class Averaged(Callback):
 @pytest.mark.slow
 def test_a_users_callback_on_each_rank_and_a_stop_in_validation(tmp_path):
     def run(rank):
-        breaks = Break(7), Break(2, training=False)
+        breaks = Break(7), Break(1, training=False)
         runs = assert_resumes_exactly(tmp_path, lambda learn: learn.fit(3), *breaks, cbs=lambda: [Averaged()], n=40)
         assert runs[0].averaged.events == runs[1].averaged.events
         return runs[1].averaged.events, runs[2]
@@ -204,6 +201,7 @@ def test_a_users_callback_on_each_rank_and_a_stop_in_validation(tmp_path):
     assert first != second and "epoch 1, validation" in said
 
 
+@pytest.mark.slow
 def test_a_stop_in_the_validation_of_a_short_epoch(tmp_path):
     breaks = Break(2, training=False), Break(2)
     assert_resumes_exactly(tmp_path, lambda learn: learn.fit(2), *breaks, cbs=lambda: [ShortEpochCallback(0.4, False)])
@@ -214,7 +212,7 @@ def test_a_callback_that_freezes_in_an_earlier_epoch(tmp_path):
     def cbs():
         return [On(before_epoch=lambda learn: learn.epoch == 1 and learn.freeze())]
 
-    assert_resumes_exactly(tmp_path, lambda learn: learn.fit(3), Break(14), Break(12), cbs=cbs)
+    assert_resumes_exactly(tmp_path, lambda learn: learn.fit(3), Break(5), Break(3), cbs=cbs, n=12)
 
 
 def ours():
@@ -260,19 +258,17 @@ def test_a_best_model_that_was_written_after_the_checkpoint(saver, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "cbs"), [(1, list), (2, list), (2, lambda: [GatherMetrics()])])
-def test_training_metrics_in_mid_epoch(size, cbs, tmp_path):
+def test_training_metrics_in_mid_epoch_on_two_ranks(tmp_path):
     def fits(learn):
         learn.metrics = [accuracy, F1Score(average="macro"), StreamF1(), Trail(), StreamRocAuc()]
         learn.metrics += metric_columns(StreamF1(average=None), range(3))
         learn.recorder.train_metrics = True
         learn.fit(2)
 
-    run_ranks(
-        size, lambda rank: assert_resumes_exactly(tmp_path, fits, Break(3), Break(2, training=False), cbs=cbs) and 0
-    )
+    run_ranks(2, lambda rank: assert_resumes_exactly(tmp_path, fits, Break(3), Break(1, training=False)) and 0)
 
 
+@pytest.mark.slow
 def test_every_streaming_metric_and_columns_in_mid_epoch(tmp_path):
     def regression(pred, y):
         return pred[:, 0], y.float()

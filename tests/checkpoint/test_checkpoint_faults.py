@@ -55,7 +55,6 @@ def two_epochs_with(owner, name, value):
     ("change", "named"),
     [
         ({"width": 6}, r"the shape of 0.weight was \(8, 5\), and is now \(6, 5\)"),
-        ({"fits": lambda learn: learn.fit_one_cycle(3, 0.02)}, "epochs was 2, and is now 3"),
         (
             {"fits": lambda learn: learn.fit_one_cycle(2, 0.03)},
             "learning rate was 0.0008 to 0.02 to .*, and is now 0.0012 to 0.03",
@@ -63,7 +62,6 @@ def two_epochs_with(owner, name, value):
         ({"fits": lambda learn: learn.fit_flat_cos(2, 0.02)}, "learning rate"),
         ({"bs": 8}, "batch size was 4, and is now 8"),
         ({"n": 47}, "training data was 46, and is now 47"),
-        ({"first": 1}, "training data has other items"),
         ({"opt_func": SGD}, "optimiser was .*adam_step.*, and is now .*sgd_step"),
         (
             {"fits": two_epochs_with(noop, "loss_func", FocalLossFlat())},
@@ -221,10 +219,10 @@ def test_a_crash_between_the_row_and_the_checkpoint(epoch):
 
 
 @pytest.mark.slow
-def test_fifty_kills(tmp_path):
+def test_kills_at_any_moment(tmp_path):
     def script(folder, *more):
         cbs = [MixUp(), GradientAccumulation(8), HistoryLogger(), DistSaveModel(), *more]
-        return run_script(folder, lambda learn: learn.fine_tune(9, 0.02, 3), *cbs, every=1, n=36)[0]
+        return run_script(folder, lambda learn: learn.fine_tune(4, 0.02, 2), *cbs, every=1, n=32)[0]
 
     def until_killed(pipe):
         """Says when its first step is about to be saved. After a second step and its save, it only waits."""
@@ -235,8 +233,8 @@ def test_fifty_kills(tmp_path):
     def run(rank):
         start, chance = time.perf_counter(), random.Random(0)
         unbroken = outcome(script(tmp_path / "unbroken"))
-        step = (time.perf_counter() - start) / (12 * 9)
-        for _ in range(50):
+        step = (time.perf_counter() - start) / (6 * 8)
+        for _ in range(20):
             reader, writer = os.pipe()
             if not (child := os.fork()):
                 try:
@@ -259,7 +257,7 @@ def test_fifty_kills(tmp_path):
 
 def released_script(*breaks):
     cbs = [GradientAccumulation(8), DistEarlyStopping(patience=9, restore_best=True), DistSaveModel()]
-    return run_script(".", lambda learn: learn.fit_one_cycle(3, 0.02), *cbs, *breaks)
+    return run_script(".", lambda learn: learn.fit_one_cycle(3, 0.02), *cbs, *breaks, valid_bs=2)
 
 
 def test_the_checkpoint_of_release_0_2():

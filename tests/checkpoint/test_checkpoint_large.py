@@ -1,5 +1,6 @@
 """States that are large enough to be mapped, sent in pieces and set aside in a file."""
 
+import errno
 import os
 
 import pytest
@@ -12,7 +13,8 @@ from resumable import Break, assert_resumes_exactly, crash, noisy_learner, outco
 from torch import nn
 
 from fastai_distmetrics.all import CheckpointError, DistCheckpoint, DistSaveModel, DistStop, PeakMem
-from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointFile
+from fastai_distmetrics.checkpoint import packing
+from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointFile, Position
 from fastai_distmetrics.checkpoint.packing import checksum, packed
 from fastai_distmetrics.profiling.probes import MIB, Window, kernel_gauge
 
@@ -57,7 +59,7 @@ def test_a_stop_in_a_validation_that_has_overwritten_the_weights(tmp_path):
         def fits(learn):
             widened(learn, 600).fit(3)
 
-        breaks = Break(7, training=False), Break(1)
+        breaks = Break(3, training=False), Break(1)
         runs = assert_resumes_exactly(tmp_path / str(rank), fits, *breaks, cbs=cbs, n=16)
         assert runs[0].average_in_place.mean.equal(runs[1].average_in_place.mean)
         return runs[2]
@@ -108,11 +110,28 @@ def test_an_optimiser_that_is_changed_in_validation_is_not_saved_as_if_it_were_n
 
 
 @pytest.mark.slow
+def test_a_disk_that_is_too_full_to_set_the_state_aside_does_not_end_the_fit(monkeypatch):
+    def write(self, data, write=packing._PiecewiseWriter.write):
+        if not torch.serialization.get_crc32_options() and self.file.tell() > 1000:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(self, data)
+
+    monkeypatch.setattr(packing._PiecewiseWriter, "write", write)
+    with pytest.warns(UserWarning, match="No space left.*Training goes on"):
+        learn = run_script(".", lambda learn: widened(learn, 600).fit(1), n=4)[0]
+    assert len(learn.recorder.values) == 1 and not [name for name in os.listdir("models") if "tmp" in name]
+
+
+def as_checkpoint(state):
+    return packed(state | {"fits": [], "ranks": [], "position": vars(Position())})
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(kernel_gauge() is None, reason="it needs Linux's high-water mark")
 def test_writing_and_checking_a_file_hold_no_copy_of_it(tmp_path):
     state, file = {"weight": [torch.ones(MIB) for _ in range(16)]}, CheckpointFile(tmp_path / "large.pth")  # 64 MiB
     window = Window(kernel_gauge())
-    file.write(packed(state, copy=False))
+    file.write(as_checkpoint(state))
     loaded = file.load()
     CheckpointFile(tmp_path / "again.pth").write(loaded.state)
     assert window.close()["max_used"] < 24
@@ -139,6 +158,6 @@ def test_views_and_layouts_are_saved_as_their_elements(tmp_path):
     base, images = torch.rand(2**18), torch.rand(4, 3, 64, 64)
     state = {"view": base[:5], "images": images.to(memory_format=torch.channels_last), "tied": [images, images]}
     file = CheckpointFile(tmp_path / "file.pth")
-    file.write(packed(state, copy=False))
+    file.write(as_checkpoint(state))
     assert file.path.stat().st_size < 2.1 * images.nbytes and file.load().state["view"].equal(base[:5])
     assert checksum(state["images"]) == checksum(images)

@@ -185,7 +185,7 @@ def script_with_training_metrics(folder, *breaks):
         trackers = [dm.DistEarlyStopping(patience=5), dm.DistSaveModel()]
         return [dm.GatherMetrics(), GradientAccumulation(32), *trackers]
 
-    return run_script(folder, fits, *breaks, cbs=cbs, n=160, bs=20, width=4)
+    return run_script(folder, fits, *breaks, cbs=cbs, n=160, bs=20, width=4, valid_bs=2)
 
 
 @pytest.mark.slow

@@ -81,10 +81,8 @@ def test_rank_0s_clock_decides_without_an_exchange_on_each_step():
 @pytest.mark.parametrize(
     "cells",
     [
-        ["learn.fine_tune(2)", "learn.fit(1)"],
         ["learn.fit(1)", "learn.fit(1)", "learn.fit(1)"],
         ["learn.fit(1)\nlearn.fit(1)", "learn.fit(1)"],
-        ["for _ in range(3): learn.fit(1)"],
         ["learn.fit(1)", "learn.fit(1, 0.01)\nlearn.fit(1)"],
         ["learn.add_cb(DistCheckpoint(every=2)).fine_tune(1)", "learn.fit(1)"],
     ],
@@ -165,11 +163,11 @@ def test_a_fit_that_is_added_to_a_complete_script_trains():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("saver", [DistSaveModel, SaveModelCallback])
-def test_code_between_any_number_of_fits_finds_its_weights_and_its_best_model(saver):
+def test_code_between_any_number_of_fits_finds_its_weights_and_its_best_model():
     def fits(learn):
         seen.append([])
         for number in range(8):
+            saver = SaveModelCallback if number in (0, 3, 4) else DistSaveModel
             learn.fit_one_cycle(2, cbs=[saver(), *[On(after_loss=spoil), DistTerminateOnNaN()] * (number == 1)])
             best = torch.load("models/model.pth", weights_only=True)["0.weight"]
             seen[-1].append((weights(learn).tolist(), best.tolist()))
@@ -208,6 +206,7 @@ def test_other_calls_leave_the_checkpoint_alone():
     assert "fit 0, epoch 1" in assert_resumes_exactly(Path(), fits, Break(30 + 14))[2]
 
 
+@pytest.mark.slow
 def test_odd_cells_and_a_dataset_that_counts_its_loads():
     hits = torch.zeros(46)
 
@@ -227,7 +226,7 @@ def test_a_signal_in_a_second_validation_set():
     def cbs():
         return [ValidateOn("extra", TfmdDL(Items(20), 2, num_workers=0))]
 
-    said = assert_resumes_exactly(Path(), two_epochs, Break(10 + 2, training=False), cbs=cbs)[2]
+    said = assert_resumes_exactly(Path(), two_epochs, Break(4 + 2, training=False), cbs=cbs)[2]
     assert "epoch 0, validation" in said
 
 

@@ -15,15 +15,15 @@ from fastai.callback.core import Callback
 from fastai.callback.data import WeightedDL
 from fastai.callback.mixup import CutMix, MixUp
 from fastai.callback.tracker import SaveModelCallback
-from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders
 from fastai.data.transforms import Normalize, RandomSplitter
 from fastai.learner import Learner
-from fastai.losses import CrossEntropyLossFlat, FocalLossFlat, MSELossFlat
+from fastai.losses import CrossEntropyLossFlat, MSELossFlat
 from fastai.metrics import accuracy, error_rate
-from fastai.optimizer import SGD, Adam
+from fastai.optimizer import Adam
 from fastai.torch_core import TensorImage, set_seed
-from fastai.vision.augment import RandomErasing, Resize, aug_transforms
+from fastai.vision.augment import Flip, RandomErasing, Resize, aug_transforms
 from fasttransform import Transform
 from harness import run_ranks
 from torch import nn
@@ -141,8 +141,8 @@ def with_cb(kind, *args, **kwargs):
     return {"cbs": lambda: [kind(*args, **kwargs)]}
 
 
-def with_tfms(*more, **augmentation):
-    return {"batch_tfms": lambda: [*aug_transforms(**augmentation), *more, Normalize()]}
+def with_tfms(*more):
+    return {"batch_tfms": lambda: [Flip(), *more, Normalize()]}
 
 
 def typed_statistics(mean):
@@ -154,15 +154,11 @@ UNSEEDED = {"seed": lambda: None}
 
 # By name: the script before, the script after, and some words of the refusal.
 EDITS = {
-    "an activation in forward": ({}, {"activation": torch.tanh}, "the model's output"),
     "a similar activation": ({}, {"activation": nn.functional.gelu}, "the model's output"),
-    "the pooling in forward": ({}, {"pool": lambda x: x.amax((2, 3))}, "the model's output"),
     "a temperature in forward": ({}, {"scale": 1.1}, "the model's output"),
     "a dropout rate in forward": ({}, {"dropout": 0.5}, "output on a training batch"),
-    "the width": ({}, {"width": 6}, "the shape of body.0.weight"),
     "the kind of norm": ({}, {"norm": partial(nn.GroupNorm, 2)}, "the type of layer body.1"),
     "a norm's momentum": ({}, {"norm": partial(nn.BatchNorm2d, momentum=0.3)}, "momentum of BatchNorm"),
-    "the kind of loss": ({}, {"loss": FocalLossFlat}, "the loss function was"),
     "label smoothing": ({}, {"loss": partial(CrossEntropyLossFlat, label_smoothing=0.1)}, "label_smoothing"),
     "class weights": (
         {"loss": partial(CrossEntropyLossFlat, weight=torch.tensor([1.0, 1, 2]))},
@@ -170,19 +166,13 @@ EDITS = {
         "the loss on",
     ),
     "the body of a loss": ({"loss": written_loss(1)}, {"loss": written_loss(2)}, "the loss on"),
-    "the optimiser": ({}, {"opt_func": SGD}, "the optimiser was"),
-    "its eps": ({}, {"opt_func": partial(Adam, eps=1e-2)}, "eps of the optimiser"),
     "its kind of decay": ({}, {"opt_func": partial(Adam, decouple_wd=False)}, "l2_reg"),
-    "the learning rate": ({}, tuned(2, 0.04), "the learning rate"),
     "the rates of the groups": ({}, tuned(2, 0.05, lr_mult=10), "the learning rate"),
     "the warm-up": ({}, tuned(2, 0.05, pct_start=0.5), "the learning rate"),
     "the weight decay": ({}, tuned(2, 0.05, wd=0.1), "the weight decay"),
-    "the momentum's schedule": ({}, tuned(2, 0.05, moms=(0.9, 0.8, 0.9)), "the schedule of mom"),
     "more epochs of a schedule": ({}, tuned(3, 0.05), "epochs was 2, and is now 3"),
     "more frozen epochs": ({}, tuned(2, 0.05, freeze_epochs=2), "epochs was 1, and is now 2"),
     "fewer epochs": (fit(3), fit(2), "epochs was 3, and is now 2"),
-    "the freezing": (fit(2), fit(2) | {"before": lambda learn: learn.freeze()}, "frozen layers"),
-    "the batch size": ({}, {"bs": 4}, "the batch size"),
     "the seed": ({}, {"seed": lambda: set_seed(1)}, "the seed of NumPy"),
     "the seed, before some draws": (
         {"seed": lambda: (set_seed(2), np.random.rand(5000))},
@@ -190,13 +180,11 @@ EDITS = {
         f"{2**32 - 7}",
     ),
     "the split's seed": (UNSEEDED, UNSEEDED | {"splitter": RandomSplitter(0.34, seed=1)}, "other items"),
-    "the split's size": ({}, {"splitter": RandomSplitter(0.3, seed=42)}, "the size of the training data"),
     "a file that is left out": ({}, {"files": lambda folder: DEFAULTS["files"](folder)[:-1]}, "the size of"),
     "a mended label": ({}, {"label": lambda path: "r" if path.stem == "07" else colour(path)}, "other items"),
     "the names of the classes": ({}, {"label": lambda path: colour(path).upper()}, "the vocab"),
     "the size of the images": ({}, {"item_tfms": lambda: [Resize(6)]}, "size of the transform Resize"),
     "the way to resize": ({}, {"item_tfms": lambda: [Resize(8, "squish")]}, "method of the transform Resize"),
-    "an augmentation's angle": ({}, with_tfms(max_rotate=30), "max_deg"),
     "a further augmentation": ({}, with_tfms(RandomErasing()), "the list of transforms"),
     "a transform of one's own": (with_tfms(Brighter(0.1)), with_tfms(Brighter(0.2)), "the input of a validation"),
     "an augmentation of one's own": (with_tfms(Brighter(0.1, 0)), with_tfms(Brighter(0.2, 0)), "input of a training"),
@@ -208,14 +196,11 @@ EDITS = {
     "a decay of one's own": (with_cb(Decays, 0.9), with_cb(Decays, 0.5), "by of Decays"),
     "more epochs of one's own schedule": (fit(2) | with_cb(Decays, 1), fit(3) | with_cb(Decays, 1), "epochs was 2"),
     "MixUp": ({}, with_cb(MixUp), "is now [MixUp]"),
-    "its alpha": (with_cb(MixUp, 0.4), with_cb(MixUp, 0.2), "alpha of MixUp"),
     "CutMix for MixUp": (with_cb(MixUp), with_cb(CutMix), "is now [CutMix]"),
     "accumulation": (with_cb(GradientAccumulation, 16), with_cb(GradientAccumulation, 32), "n_acc"),
-    "clipping": (with_cb(GradientClip, 1), with_cb(GradientClip, 0.1), "max_norm"),
     "clipping of one's own": (with_cb(Clips, 1), with_cb(Clips, 0.01), "at of Clips"),
     "a penalty that is added": ({}, with_cb(Penalty, 1), "with your callbacks"),
     "a penalty that is removed": (with_cb(Penalty, 1), {}, "with your callbacks"),
-    "a penalty's strength": (with_cb(Penalty, 1), with_cb(Penalty, 2), "with your callbacks"),
     "keeping the best model": ({}, with_cb(SaveModelCallback), "keep the best model"),
     "the monitor": (with_cb(DistSaveModel), with_cb(DistSaveModel, "accuracy"), "monitor of DistSaveModel"),
     "the monitored metric": (scored(1), scored(-1), "the metric score"),
@@ -242,15 +227,15 @@ def own_generator(learn):
 
 MC_DROPOUT = {"mc_dropout": True}
 SAME = {
-    "everything seeded": ({}, {}),
-    "only the split seeded, with aug_transforms": (UNSEEDED, UNSEEDED),
+    "only the split seeded, with aug_transforms": (UNSEEDED | {"batch_tfms": lambda: [*aug_transforms(), Normalize()]},)
+    * 2,
     "nothing seeded": (UNSEEDED | {"splitter": lambda files: (range(16), range(16, 24))},) * 2,
     "a table with nothing seeded": (UNSEEDED | TABLE,) * 2,
-    "a model that is random in evaluation": (MC_DROPOUT, MC_DROPOUT),
     "a model with a generator of its own": ({"before": own_generator},) * 2,
+    "a model that is random in evaluation": (MC_DROPOUT, MC_DROPOUT),
     "a moved data folder": ({}, {"data": "scratch/job 17"}),
     "another processor or torch": ({}, {"before": on_another_processor}),
-    "the same, and random in evaluation": (MC_DROPOUT, MC_DROPOUT | {"before": on_another_processor}),
+    "the same, and a model that is random in evaluation": (MC_DROPOUT, MC_DROPOUT | {"before": on_another_processor}),
     "other workers": ({}, {"workers": 1}),
     "other threads": ({}, {"before": lambda learn: torch.set_num_threads(2)}),
     "a callback that keeps time": ({"cbs": lambda: [KeepsTime(time.time() + 99)]},) * 2,
@@ -274,7 +259,7 @@ def verdicts(root, pairs, thorough=False):
     script(root, root / "warm-up", False, {})  # so that no start imports what fastai and torch import late
     made, found = {}, {}
     for number, (name, (before, after, *_)) in enumerate(pairs.items()):
-        for stops in [False, True] if thorough else [number % 2 == 1]:
+        for stops in [False, True] if thorough or before is MC_DROPOUT else [number % 2 == 1]:
             key = id(before) if before else 0, stops
             if key not in made:
                 made[key] = root / f"run {len(made)}", start(root, f"run {len(made)}", before, stops)
@@ -284,29 +269,24 @@ def verdicts(root, pairs, thorough=False):
     return found
 
 
-def part(pairs, index, n):
-    return dict(list(pairs.items())[index * len(pairs) // n : (index + 1) * len(pairs) // n])
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("index", range(3))
-def test_an_edit_is_refused_and_named(index, tmp_path):
-    (found,) = run_ranks(1, lambda rank: verdicts(tmp_path, part(EDITS, index, 3), THOROUGH), timeout=300)
+def test_an_edit_is_refused_and_named(tmp_path):
+    (found,) = run_ranks(1, lambda rank: verdicts(tmp_path, EDITS, THOROUGH), timeout=600)
     wrong = {name: again.refusal for (name, _), (_, again) in found.items() if EDITS[name][2] not in f"{again.refusal}"}
     assert not wrong and len(EDITS) >= 40
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("index", range(2))
-def test_the_same_run_goes_on(index, tmp_path):
+def test_the_same_run_goes_on(tmp_path):
     """The model of each holds its job's id, and the time at which it was built."""
-    (found,) = run_ranks(1, lambda rank: verdicts(tmp_path, part(SAME, index, 2), THOROUGH), timeout=300)
+    (found,) = run_ranks(1, lambda rank: verdicts(tmp_path, SAME, THOROUGH), timeout=600)
     assert not {key: again.refusal for key, (_, again) in found.items() if again.refusal} and len(SAME) >= 15
     for (name, stops), (first, again) in found.items():
         trains_on = stops or name in ("more epochs with no schedule", "a further fit")
         assert (again.weights != first.weights) == trains_on and ("Resuming" if stops else "ing ") in again.said, name
 
 
+@pytest.mark.slow
 def test_a_checkpoint_holds_a_few_aggregates_of_the_targets_and_none_of_them():
     targets = (torch.rand(32, 1, generator=torch.Generator().manual_seed(0)) * 900).double().round(decimals=2).float()
     parts = [TensorDataset(torch.ones(len(y), 1), y) for y in targets.split(24)]

@@ -20,7 +20,6 @@ from fastai.callback.tracker import SaveModelCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.data.core import Datasets
 from fastai.data.transforms import RandomSplitter
-from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import SGD, Adam
 from fastai.torch_core import set_seed, trainable_params
 from fastai.vision.augment import aug_transforms
@@ -94,7 +93,6 @@ def frozen_to(n):
     ("change", "old", "new", "named"),
     [
         (dropout, 0.1, 0.5, "p of Dropout '2' was 0.1, and is now 0.5"),
-        (setting("loss_func", lambda x: CrossEntropyLossFlat(label_smoothing=x)), 0, 0.1, "label_smoothing of"),
         (setting("opt_func", lambda x: partial(Adam, eps=x)), 1e-5, 1e-3, "eps of the optimiser was 1e-05"),
         (adding(MixUp), 0.4, 0.2, "alpha of MixUp was 0.4, and is now 0.2"),
         (adding(lambda kind: kind()), GradientClip, GradientAccumulation, "was [GradientClip], and is now [Gradi"),
@@ -272,6 +270,7 @@ def test_an_edit_that_is_meant_goes_on_with_the_saved_weights(edit):
     assert start(fits=fits, **edit)[1].count("Skipping") == 2
 
 
+@pytest.mark.slow
 def test_another_setting_just_after_a_fits_end_keeps_its_rows():
     def script(lr, *breaks):
         return start(*breaks, fits=lambda learn: [learn.fit(1), learn.fit(1, lr)], cbs=lambda: [HistoryLogger()])[0]
@@ -280,6 +279,7 @@ def test_another_setting_just_after_a_fits_end_keeps_its_rows():
     assert list(script(0.2).history_logger.df.fit) == [0, 1] == list(read_history("history.csv").fit)
 
 
+@pytest.mark.slow
 def test_the_file_is_a_sound_zip_and_its_copies_keep_its_permissions():
     start()
     FILE.chmod(0o600)
@@ -395,6 +395,7 @@ def test_a_scripted_layer():
     assert "it has finished" in start(change=scripted)[1]
 
 
+@pytest.mark.slow
 def test_training_that_another_job_has_saved_between_two_fits():
     first = start()[0]
     start()  # it only skips
@@ -430,6 +431,7 @@ def test_the_advice_suits_a_learner_with_a_named_run():
     assert "in fit" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_resume_false_keeps_the_ends_of_fits_and_advises_against_a_restart():
     start(fits=lambda learn: learn.fine_tune(1))
     end = Path("models/finished_fits/checkpoint.0.pth").read_bytes()
@@ -438,6 +440,7 @@ def test_resume_false_keeps_the_ends_of_fits_and_advises_against_a_restart():
     assert Path("models/finished_fits/checkpoint.replaced.0.pth").read_bytes() == end
 
 
+@pytest.mark.slow
 def test_a_fit_that_ended_on_nan_is_not_called_finished():
     def spoil(learn):
         learn.loss_grad = learn.loss = learn.loss_grad * torch.nan

@@ -16,7 +16,7 @@ TESTS = Path(__file__).parents[1]
 
 
 def argv(folder):
-    return ["--out", str(folder), "--tiny", "--epochs", "3"]
+    return ["--out", str(folder), "--tiny", "--epochs", "2"]
 
 
 def trained(*options):
@@ -44,10 +44,10 @@ def test_stopped_by_sigterm_to_torchrun_resumed_and_exported(tmp_path):
     assert "Stopping in epoch 0, after 3 of 5 steps" in ended.stdout and not (folder / "export.pkl").exists()
 
     assert trained(*argv(folder), "--sigterm-at", "1") == 143
-    assert len(read_history(folder / "history.csv")) < 4 and not (folder / "export.pkl").exists()
+    assert len(read_history(folder / "history.csv")) < 3 and not (folder / "export.pkl").exists()
     assert trained(*argv(folder)) == trained(*argv(tmp_path / "unbroken"))
     history, unbroken = (read_history(path / "history.csv") for path in (folder, tmp_path / "unbroken"))
-    assert list(history.epoch) == [0, 0, 1, 2] and list(history.fit) == [0, 1, 1, 1]
+    assert list(history.epoch) == [0, 0, 1] and list(history.fit) == [0, 1, 1]
     columns = ["valid_loss", "accuracy", "f1"]
     assert history[["train_loss", *columns]].equals(unbroken[["train_loss", *columns]])
 

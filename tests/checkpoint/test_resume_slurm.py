@@ -15,6 +15,7 @@ from processes import until
 from torch.distributed.run import parse_args
 
 SCRIPT = Path(__file__).parents[2] / "examples/resume.slurm"
+pytestmark = pytest.mark.slow
 COMMANDS = {
     "srun": """
         while [[ $1 == -* ]]; do shift; done

@@ -17,7 +17,7 @@ from resumable import Break, Items, assert_resumes_exactly, crash, jitter, noisy
 from torch.utils import data
 
 from fastai_distmetrics.all import DistCheckpoint, GatherMetrics
-from fastai_distmetrics.checkpoint.checkpoint_file import Position
+from fastai_distmetrics.checkpoint.checkpoint_file import Position, Stage
 from fastai_distmetrics.checkpoint.training_pass import TrainingPass
 from fastai_distmetrics.core.patching import patched
 from fastai_distmetrics.ranks.ranks import Ranks
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
 def batches(loader, step=0):
-    return TrainingPass(loader, (7, 0, 1), Position(1, "training", step), Ranks(), torch.device("cpu"))
+    return TrainingPass(loader, (7, 0, 1), Position(1, Stage.TRAINING, step), Ranks(), torch.device("cpu"))
 
 
 class Bulk(Items):
@@ -69,6 +69,7 @@ def random_numbers():
     return found
 
 
+@pytest.mark.slow
 def test_the_random_numbers_are_those_of_release_0_2():
     (found,) = run_ranks(1, lambda rank: random_numbers())
     for name, numbers in json.loads(NUMBERS_OF_0_2.read_text()).items():
@@ -95,6 +96,7 @@ def seen_in_workers():
     return len({row[0] for row in rows}), {tuple(row[1:]) for row in rows}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "n_processes"), [(data.DataLoader, 2), (TfmdDL, 6)])
 def test_workers_see_the_same_dataset_and_persist_as_they_do_without(kind, n_processes):
     """fastai takes `persistent_workers`, but starts new workers for each pass all the same."""
@@ -112,6 +114,7 @@ def test_workers_see_the_same_dataset_and_persist_as_they_do_without(kind, n_pro
     assert all(view[2] for view in with_it[1])
 
 
+@pytest.mark.slow
 def test_workers_persist_in_a_sharded_validation():
     def run(rank):
         learn = noisy_learner(".", [GatherMetrics()])
@@ -123,6 +126,7 @@ def test_workers_persist_in_a_sharded_validation():
     assert run_ranks(2, run)[0] == 2 * 2  # on each rank, one for all epochs and one that takes the fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [data.DataLoader, TfmdDL])
 def test_a_resume_with_persistent_workers_is_exact(kind, tmp_path):
     def fits(learn):
@@ -132,6 +136,7 @@ def test_a_resume_with_persistent_workers_is_exact(kind, tmp_path):
     run_ranks(1, lambda rank: assert_resumes_exactly(tmp_path, fits, Break(9)) and None)
 
 
+@pytest.mark.slow
 def test_persistent_workers_start_afresh_after_half_a_pass_and_end_with_their_loader():
     def run(rank):
         loader = data.DataLoader(Spy(24), 2, shuffle=True, num_workers=2, persistent_workers=True)
@@ -150,6 +155,7 @@ def leave_mark(*worker_id):
     Path(f"mark {data.get_worker_info().id}").touch()
 
 
+@pytest.mark.slow
 def test_init_hooks_that_are_patched_in_after_the_pass_is_made_reach_the_workers():
     def run(rank):
         inner = TfmdDL(Items(8), 2, num_workers=2)
@@ -180,6 +186,7 @@ class Opening(TfmdDL):
         return torch.tensor(index + (self.source or 0))
 
 
+@pytest.mark.slow
 def test_a_subclass_keeps_the_state_that_it_sets_on_itself():
     def run(rank):
         assert torch.cat(list(batches(Opening(range(4), 2, num_workers=2)))).tolist() == [100, 101, 102, 103]
@@ -195,6 +202,7 @@ def skip_13(item):
     return item
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_skipped_item_is_noticed_at_its_own_step_though_workers_are_ahead(workers):
     def run(rank):
@@ -204,6 +212,7 @@ def test_a_skipped_item_is_noticed_at_its_own_step_though_workers_are_ahead(work
     assert run_ranks(1, run) == [[True] * 2 + [False] * 5]
 
 
+@pytest.mark.slow
 def test_a_resume_after_the_last_step_leaves_after_train_the_same_random_numbers(tmp_path):
     drawn = []
 
@@ -215,11 +224,14 @@ def test_a_resume_after_the_last_step_leaves_after_train_the_same_random_numbers
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [data.DataLoader, TfmdDL])
-def test_a_spawned_worker_loads_the_same_batches(kind):
-    def run(rank):
-        multiprocessing.set_start_method("spawn", force=True)
-        return [[x.tolist() for x, _ in batches(kind(Items(9), 3, num_workers=n), step=1)] for n in (0, 1)]
+def test_a_worker_that_gets_its_loader_as_a_pickle_loads_the_same_batches():
+    """As under spawn. The fork server spares the second worker its imports."""
 
-    ((in_the_rank, spawned),) = run_ranks(1, run)
-    assert spawned == in_the_rank and len(spawned) == 2
+    def run(rank):
+        multiprocessing.set_start_method("forkserver", force=True)
+        multiprocessing.set_forkserver_preload(["resumable"])
+        for kind in (data.DataLoader, TfmdDL):
+            here, there = ([x.tolist() for x, _ in batches(kind(Items(9), 3, num_workers=n), step=1)] for n in (0, 1))
+            assert here == there and len(there) == 2
+
+    run_ranks(1, run, timeout=300)

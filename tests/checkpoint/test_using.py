@@ -48,6 +48,7 @@ def test_a_branch_goes_on_as_the_learner_itself_would():
     assert (weights(branch) == weights(trained)).all()
 
 
+@pytest.mark.slow
 def test_other_statistics_categories_or_labels_are_refused():
     def tabular(frame):
         columns = {"cat_names": ["c"], "cont_names": ["a"], "y_names": "y"}

@@ -23,7 +23,7 @@ from fastai.metrics import accuracy
 from fastai.optimizer import Adam
 from fastai.tabular.all import Categorify, TabularDataLoaders, tabular_learner
 from fastai.torch_core import set_seed
-from fastai.vision.augment import Resize, aug_transforms
+from fastai.vision.augment import Flip, Resize
 from fastai.vision.data import ImageBlock
 from learners import weights
 from PIL import Image
@@ -78,7 +78,7 @@ DEFAULTS = {
     "label": colour,
     "splitter": RandomSplitter(0.34, seed=42),
     "item_tfms": lambda: [Resize(8)],
-    "batch_tfms": lambda: [*aug_transforms(), Normalize()],
+    "batch_tfms": lambda: [Flip(), Normalize()],
     "bs": 8,
     "workers": 0,
     "table": None,

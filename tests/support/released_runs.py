@@ -48,7 +48,7 @@ def fine_tuned(folder, *breaks, seed=0):
 
     trackers = [dm.DistEarlyStopping(patience=9), dm.DistSaveModel(), dm.DistReduceLROnPlateau(patience=9)]
     cbs = [MixUp(), GradientAccumulation(12), dm.GatherMetrics(), dm.HistoryLogger(), *trackers]
-    learn, said = run_script(folder, fits, *cbs, *breaks, seed=seed)
+    learn, said = run_script(folder, fits, *cbs, *breaks, seed=seed, valid_bs=2)
     losses = torch.stack(learn.recorder.losses).tolist()
     rows = [list(map(float, row)) for row in learn.recorder.values]
     return {"weights": weights(learn).tolist(), "losses": losses, "rows": rows}, said

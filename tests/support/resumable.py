@@ -52,12 +52,12 @@ def hide_seed(seed):
     np.random.seed([np.random.randint(2**31), 0])  # from a list, it cannot be told from no seed
 
 
-def noisy_learner(path, cbs=(), seed=0, n=46, bs=4, width=8, workers=0, first=0, train=None, **kwargs):
+def noisy_learner(path, cbs=(), seed=0, n=46, bs=4, width=8, workers=0, first=0, train=None, valid_bs=5, **kwargs):
     set_seed(seed)
     model = nn.Sequential(nn.Linear(5, width), nn.BatchNorm1d(width), nn.Dropout(0.3), nn.Linear(width, 3))
     if train is None:
         train = TfmdDL(Items(n, first), bs, shuffle=True, drop_last=True, num_workers=workers, after_batch=jitter)
-    dls = DataLoaders(train, TfmdDL(Items(19, 1000), 2, num_workers=0))
+    dls = DataLoaders(train, TfmdDL(Items(19, 1000), valid_bs, num_workers=0))
     options = {"splitter": halves, "metrics": accuracy, "lr": 0.02} | kwargs
     learn = Learner(dls, model, CrossEntropyLossFlat(), path=path, cbs=list(cbs), **options)
     learn.logger = ignore
