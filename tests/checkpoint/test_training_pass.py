@@ -102,9 +102,10 @@ def test_workers_see_the_same_dataset_and_persist_as_they_do_without(kind, n_pro
     """fastai takes `persistent_workers`, but starts new workers for each pass all the same."""
 
     def run(rank):
-        seen = []
+        seen, learners = [], []  # torch waits for 5 s for each persistent worker that the garbage collector ends
         for cbs in ([], [DistCheckpoint()]):
-            noisy_learner(".", cbs, train=kind(Spy(16), 4, num_workers=2, persistent_workers=True)).fit(3)
+            learners.append(noisy_learner(".", cbs, train=kind(Spy(16), 4, num_workers=2, persistent_workers=True)))
+            learners[-1].fit(3)
             seen.append(seen_in_workers())
         return seen
 
