@@ -35,6 +35,8 @@ _GONE = (
     "loop.activity metrics.goal metrics.per_item "
     "gathering.evaluate gathering.torch_metric "
     "loop.activity metrics.goal metrics.per_item "
+    "checkpoint.using "
+    "loop.activity metrics.goal metrics.per_item "
 )
 _RENAMED = {
     "_same_task": "same_task",

@@ -47,7 +47,6 @@ website:
               - api/control/tracker.ipynb
               - api/control/stop.ipynb
               - api/checkpoint/checkpoint.ipynb
-              - api/checkpoint/using.ipynb
               - api/control/rank_zero.ipynb
               - api/launch/launch.ipynb
           - section: Recording
