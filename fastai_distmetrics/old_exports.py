@@ -22,21 +22,13 @@ _GONE = (
     "core.callback core.ranks core.run control.checkpoint control.checkpoint_file control.decisions control.launch "
     "diagnostics diagnostics.holders diagnostics.memory diagnostics.timer diagnostics.trace diagnostics.watchdog "
     # Release 0.3
-    "loop.activity metrics.goal metrics.per_item "
-    " profiling.trace "
-    "loop.activity metrics.goal metrics.per_item metrics.calibration metrics.confusion metrics.kept "
-    "metrics.operating_point metrics.overlap metrics.scale metrics.table "
-    "recording.console recording.pickling recording.plots recording.run_fits recording.run_params recording.runs "
-    "recording.safe_names recording.sheets recording.validate_on "
-    "loop.activity metrics.goal metrics.per_item "
-    "control.early_stopping control.lr_find control.reduce_lr control.save_model control.terminate_on_nan "
-    "loop.activity metrics.goal metrics.per_item "
-    "reports.assemble reports.definition reports.means reports.ranked reports.replayed reports.sums "
-    "loop.activity metrics.goal metrics.per_item "
-    "gathering.evaluate gathering.torch_metric "
-    "loop.activity metrics.goal metrics.per_item "
-    "checkpoint.using "
-    "loop.activity metrics.goal metrics.per_item "
+    "checkpoint.using control.early_stopping control.lr_find control.reduce_lr control.save_model "
+    "control.terminate_on_nan gathering.evaluate gathering.torch_metric loop.activity metrics.calibration "
+    "metrics.confusion metrics.goal metrics.kept metrics.operating_point metrics.overlap metrics.per_item "
+    "metrics.scale metrics.table profiling.trace recording.console recording.pickling recording.plots "
+    "recording.run_fits recording.run_params recording.runs recording.safe_names recording.sheets "
+    "recording.validate_on reports.assemble reports.definition reports.means reports.ranked reports.replayed "
+    "reports.sums "
 )
 _RENAMED = {
     "_same_task": "same_task",

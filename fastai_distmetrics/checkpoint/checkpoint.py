@@ -33,7 +33,7 @@ from fastai_distmetrics.checkpoint.plan import Action, advice_on_naming, script_
 from fastai_distmetrics.checkpoint.saved_fit import SavedFit
 from fastai_distmetrics.checkpoint.training_pass import seed_loader
 from fastai_distmetrics.control.rank_zero import with_members
-from fastai_distmetrics.control.save_model import DistSaveModel
+from fastai_distmetrics.control.tracker import DistSaveModel
 from fastai_distmetrics.control.vote import SaveClock, StepVote
 from fastai_distmetrics.core import arguments
 from fastai_distmetrics.core.combining import EMPTY

@@ -38,7 +38,7 @@ from torch.nn.parameter import is_lazy
 from fastai_distmetrics.checkpoint import owners
 from fastai_distmetrics.checkpoint.owners import TRACKERS, held_by, is_list, is_plain, name_of, without_compile
 from fastai_distmetrics.control.rank_zero import with_members
-from fastai_distmetrics.control.save_model import DistSaveModel
+from fastai_distmetrics.control.tracker import DistSaveModel
 from fastai_distmetrics.core.generators import seeded
 from fastai_distmetrics.core.items import Column, columns_of, digest_of, lists_of_length, spread
 from fastai_distmetrics.core.nested import StateDict, as_wide_array

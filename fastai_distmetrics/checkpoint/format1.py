@@ -31,8 +31,8 @@ from fastai_distmetrics.checkpoint.packing import packed, unpacked
 from fastai_distmetrics.core.items import lists_of_length, spread
 from fastai_distmetrics.core.nested import StateDict, as_plain_tensor
 from fastai_distmetrics.metrics.bins import Binning
+from fastai_distmetrics.metrics.curve_state import KeptRows
 from fastai_distmetrics.metrics.inputs import Task
-from fastai_distmetrics.metrics.kept import KeptRows
 
 
 def _fingerprint(fit: StateDict, seed: int) -> Fingerprint:

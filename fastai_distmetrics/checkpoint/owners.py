@@ -32,9 +32,7 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fastai_distmetrics.control.early_stopping import DistEarlyStopping
-from fastai_distmetrics.control.reduce_lr import DistReduceLROnPlateau
-from fastai_distmetrics.control.tracker import Tracker
+from fastai_distmetrics.control.tracker import DistEarlyStopping, DistReduceLROnPlateau, Tracker
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.snapshot import names_in
 from fastai_distmetrics.core.source_lines import is_users_class, users_methods

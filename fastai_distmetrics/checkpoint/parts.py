@@ -31,7 +31,6 @@ from fastai_distmetrics.checkpoint.attributes import Given, MetricState, Switche
 from fastai_distmetrics.checkpoint.checkpoint_file import Checkpoint, CheckpointError, Position, Stage, fetch
 from fastai_distmetrics.checkpoint.owners import bare_model, held_by, loss_func_of
 from fastai_distmetrics.checkpoint.packing import can_pack, checksum, packed, pieces_of, unpacked
-from fastai_distmetrics.control.save_model import DistSaveModel
 from fastai_distmetrics.control.stateful import (
     CallbackState,
     Stateful,
@@ -39,6 +38,7 @@ from fastai_distmetrics.control.stateful import (
     own_attributes,
     stateful_callbacks,
 )
+from fastai_distmetrics.control.tracker import DistSaveModel
 from fastai_distmetrics.core.files import replacing
 from fastai_distmetrics.core.generators import generator_state, set_generator_state
 from fastai_distmetrics.core.models import ddp_of, device_of

@@ -40,7 +40,7 @@ from fastai_distmetrics.core.patching import get_own, set_own
 from fastai_distmetrics.core.snapshot import SMALL, Snapshot
 from fastai_distmetrics.core.source_lines import users_methods
 from fastai_distmetrics.loop.hooks import callbacks_of
-from fastai_distmetrics.metrics.passes import keep_meaning_of_0_3
+from fastai_distmetrics.metrics.stream import keep_meaning_of_0_3
 from fastai_distmetrics.ranks.one_process import writes_files
 from fastai_distmetrics.ranks.ranks import mark_as_shared, ranks_of, warn_once
 from fastai_distmetrics.recording.logger import HistoryLogger

@@ -14,8 +14,8 @@ import multiprocessing
 import time
 import tracemalloc
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -145,14 +145,11 @@ class PeakMem(ColumnsCallback):
         work()
 
     def around_train(self, work: Step) -> None:
-        if measured_phase(self) is None:
-            return self._explaining(work, in_step=False)
-        interrupted = self._epoch.phase  # training, if this is a validation in the middle of it
-        self._epoch.switch("train" if self.now.kind == Kind.TRAIN else "valid")
-        try:
-            self._explaining(work, in_step=False)
-        finally:
-            self._epoch.switch(interrupted)
+        with ExitStack() as stack, self._explaining(in_step=False):
+            if measured_phase(self):
+                stack.callback(self._epoch.switch, self._epoch.phase)  # training, if this interrupts it
+                self._epoch.switch("train" if self.now.kind == Kind.TRAIN else "valid")
+            work()
 
     around_validate = around_train
 
@@ -164,12 +161,14 @@ class PeakMem(ColumnsCallback):
             if steps_left in (1, 2, 4, 8, 16, 32) or time.monotonic() - self._last_look > _SECONDS_BETWEEN_LOOKS:
                 self._epoch.look_at_workers()
                 self._last_look = time.monotonic()
-        self._explaining(work, in_step=True)
+        with self._explaining(in_step=True):
+            work()
 
-    def _explaining(self, work: Step, in_step: bool) -> None:
+    @contextmanager
+    def _explaining(self, in_step: bool) -> Iterator[None]:
         "Add a note to this rank's failed allocation. The first hook that the error passes knows most."
         try:
-            work()
+            yield
         except Exception as error:
             is_new = relayed_from(error) in (None, self.ranks.rank) and not get_own(error, "_has_memory_note")
             if is_new and is_out_of_memory(error):
