@@ -19,12 +19,16 @@ from sklearn import metrics as skm
 from fastai_distmetrics import all as dm
 
 FIXTURES = Path(__file__).parent / "fixtures"
-RELEASE = FIXTURES / "0.3"
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner", "ignore:.*learn.export.. leaves that out")
 
 
-def pinned(name):
-    return json.loads((RELEASE / name).read_text())
+@pytest.fixture(params=["0.3", "0.4"])
+def release(request):
+    return FIXTURES / request.param
+
+
+def pinned(file):
+    return json.loads(file.read_text())
 
 
 def assert_matches(got, want, place=""):
@@ -88,30 +92,30 @@ def assert_has(values, want):
 # Exports
 
 
-def load_export(name):
-    values = pinned(f"exports/{name}.json")
+def load_export(release, name):
+    values = pinned(release / f"exports/{name}.json")
     if name == "subclasses" and values["python"] != list(sys.version_info[:2]):
         pytest.skip("a class that is pickled by value holds the bytecode of one version of Python")
-    return files.load_export(RELEASE / f"exports/{name}.pkl"), values
+    return files.load_export(release / f"exports/{name}.pkl"), values
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", files.EXPORTS)
-def test_an_export_validates_and_trains_as_it_did(name):
-    learn, want = load_export(name)
+def test_an_export_validates_and_trains_as_it_did(release, name):
+    learn, want = load_export(release, name)
     assert_matches(files.trackers(learn), want["trackers"])
     assert_matches(files.validated(learn), want["validated"])
     assert_matches(files.trained(learn), want["trained"])
 
 
 @pytest.mark.parametrize("name", ["classifier", "regressor", "mid_fit"])
-def test_an_exports_metrics_agree_with_sklearn(name):
-    (learn, _), (_, task) = load_export(name), files.EXPORTS[name]
+def test_an_exports_metrics_agree_with_sklearn(release, name):
+    (learn, _), (_, task) = load_export(release, name), files.EXPORTS[name]
     assert_has(files.validated(learn), by_sklearn(task, *predictions(learn, task)))
 
 
-def test_a_users_exported_classes_are_still_subclasses_of_ours():
-    learn, _ = load_export("subclasses")
+def test_a_users_exported_classes_are_still_subclasses_of_ours(release):
+    learn, _ = load_export(release, "subclasses")
     pred, y = predictions(learn, "classes")
     accuracy, mse = skm.accuracy_score(y, pred.argmax(1)), skm.mean_squared_error(y, pred[:, 0])
     assert_has(files.validated(learn), {"hits": accuracy, "stream_hits": accuracy, "first_logit_mse": mse})
@@ -147,7 +151,7 @@ for arguments in enumerate(sys.argv[1:]):
 
 @pytest.mark.slow
 def test_each_releases_export_validates_in_a_process_that_only_calls_load_learner():
-    exports = [FIXTURES / "0.1/learner.pkl", FIXTURES / "0.2/learner.pkl", RELEASE / "exports/classifier.pkl"]
+    exports = [*sorted(FIXTURES.glob("*/learner.pkl")), *sorted(FIXTURES.glob("*/exports/classifier.pkl"))]
     x, y = (tensor[files.N_TRAIN :] for tensor in files.data("classes"))
     torch.save((x, y), "items.pt")
     server = subprocess.run([sys.executable, "-c", SERVER, *exports], capture_output=True, text=True, timeout=120)
@@ -156,16 +160,17 @@ def test_each_releases_export_validates_in_a_process_that_only_calls_load_learne
     for answer in served:
         want = by_sklearn("classes", torch.tensor(answer["pred"], dtype=torch.float64), y)
         assert_has(answer["values"], {name: want[name] for name in ("loss", "f1", "mcc")})
-    assert_matches(served[-1]["values"], pinned("exports/classifier.json")["validated"])
+    for export, answer in list(zip(exports, served, strict=True))[2:]:
+        assert_matches(answer["values"], pinned(export.with_suffix(".json"))["validated"])
 
 
 # Reports
 
 
 @pytest.mark.parametrize("task", files.REPORTS)
-def test_a_report_gives_the_items_and_values_that_it_gave(task):
-    report = files.read_with_metrics(RELEASE / f"reports/{task}.report")
-    got, want = files.report_tables(report), pinned(f"reports/{task}.json")
+def test_a_report_gives_the_items_and_values_that_it_gave(release, task):
+    report = files.read_with_metrics(release / f"reports/{task}.report")
+    got, want = files.report_tables(report), pinned(release / f"reports/{task}.json")
     for table in (got["all"], want["all"], got["by_site"], want["by_site"]):  # the bounds follow today's method
         low = table["columns"].index("low")
         table["data"] = [row[:low] + row[low + 2 :] for row in table["data"]]
@@ -174,8 +179,8 @@ def test_a_report_gives_the_items_and_values_that_it_gave(task):
 
 
 @pytest.mark.parametrize("task", files.REPORTS)
-def test_a_reports_groups_agree_with_sklearn_and_it_compares_with_a_new_one(task):
-    saved, learn = files.read_with_metrics(RELEASE / f"reports/{task}.report"), files.reported_learner(task)
+def test_a_reports_groups_agree_with_sklearn_and_it_compares_with_a_new_one(release, task):
+    saved, learn = files.read_with_metrics(release / f"reports/{task}.report"), files.reported_learner(task)
     (pred, y), is_north = predictions(learn, task), torch.tensor(files.SITES == "north")
     north = saved.summary("site", level=0.5, n_resamples=3).value["north"]
     assert_has(north, by_sklearn(task, pred[is_north], y[is_north]))
@@ -188,17 +193,17 @@ def test_a_reports_groups_agree_with_sklearn_and_it_compares_with_a_new_one(task
 # Named runs
 
 
-def test_a_folder_of_runs_gives_the_tables_that_it_gave():
-    shutil.copytree(RELEASE / "runs", "runs")
-    assert_matches(files.runs_tables("runs"), pinned("runs/tables.json"))
+def test_a_folder_of_runs_gives_the_tables_that_it_gave(release):
+    shutil.copytree(release / "runs", "runs")
+    assert_matches(files.runs_tables("runs"), pinned(release / "runs/tables.json"))
     runs = dm.read_runs("runs")
     assert list(runs.status) == list(runs.end) == ["failed", "finished", "running", "stopped"]
     assert list(runs.epochs) == [2, 5, 1, 3]
 
 
 @pytest.mark.parametrize("status", ["failed", "finished", "running", "stopped"])
-def test_the_same_params_lead_to_a_runs_old_folder(status):
-    shutil.copytree(RELEASE / "runs", "runs")
+def test_the_same_params_lead_to_a_runs_old_folder(release, status):
+    shutil.copytree(release / "runs", "runs")
     before = dm.read_runs("runs").set_index("end")
     files.named_run(status).fit(1)
     after = dm.read_runs("runs").set_index("end")
@@ -210,35 +215,35 @@ def test_the_same_params_lead_to_a_runs_old_folder(status):
 # Checkpoints
 
 
-def started_again(name):
+def started_again(release, name):
     """With other first weights, so that all must come from the file."""
-    shutil.copytree(RELEASE / "checkpoints" / name, "run")
+    shutil.copytree(release / "checkpoints" / name, "run")
     with caught_warnings() as warned:
         learn, steps = files.checkpointed("run", start=7)
     assert not warned
     return files.run_outcome(learn), steps
 
 
-def test_a_run_that_was_stopped_in_mid_epoch_ends_as_the_unbroken_run():
-    outcome, steps = started_again("stopped")
+def test_a_run_that_was_stopped_in_mid_epoch_ends_as_the_unbroken_run(release):
+    outcome, steps = started_again(release, "stopped")
     assert steps == [(2, 2), (2, 3), (3, 0), (3, 1), (3, 2), (3, 3)]
-    assert_matches(outcome, pinned("checkpoints/unbroken.json"))
+    assert_matches(outcome, pinned(release / "checkpoints/unbroken.json"))
     assert_matches(outcome, files.run_outcome(files.checkpointed("unbroken")[0]))
 
 
-def test_a_finished_run_is_skipped_and_gives_its_weights():
-    outcome, steps = started_again("finished")
+def test_a_finished_run_is_skipped_and_gives_its_weights(release):
+    outcome, steps = started_again(release, "finished")
     assert steps == []
-    assert_matches(outcome, pinned("checkpoints/unbroken.json"))
+    assert_matches(outcome, pinned(release / "checkpoints/unbroken.json"))
 
 
-def test_load_checkpoint_opens_a_finished_run():
-    learn = dm.load_checkpoint(files.learner(start=7), RELEASE / "checkpoints/finished/models/checkpoint.pth")
-    assert_matches(weights(learn).tolist(), pinned("checkpoints/unbroken.json")["weights"])
+def test_load_checkpoint_opens_a_finished_run(release):
+    learn = dm.load_checkpoint(files.learner(start=7), release / "checkpoints/finished/models/checkpoint.pth")
+    assert_matches(weights(learn).tolist(), pinned(release / "checkpoints/unbroken.json")["weights"])
 
 
-def test_load_checkpoint_opens_a_stopped_run_with_its_optimiser():
-    file = RELEASE / "checkpoints/stopped/models/checkpoint.pth"
+def test_load_checkpoint_opens_a_stopped_run_with_its_optimiser(release):
+    file = release / "checkpoints/stopped/models/checkpoint.pth"
     learn = dm.load_checkpoint(files.learner(start=7), file, with_opt=True)
     after_each_step = []
     files.checkpointed("unbroken", On(after_step=lambda learn: after_each_step.append(weights(learn).tolist())))

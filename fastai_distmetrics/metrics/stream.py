@@ -71,6 +71,7 @@ class StreamMetric(MergeableMetric):
     task: Task | None = _of_state("task")
     counts: Tensor = _of_state("counts")
     faults: Tensor = _of_state("faults")
+    _loss_takes_logits = _of_state("_loss_takes_logits")  # here, or an exported subclass would hold a copy of our code
     higher_is_better: bool | None = True
     _state: Any  # a `State`, which other metrics of the learner may share
     _name: str

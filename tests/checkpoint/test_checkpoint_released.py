@@ -11,14 +11,14 @@ from learners import caught_warnings
 from released_runs import SPLITS, described, fine_tuned, learner_on, skip_if_torch_draws_otherwise
 
 from fastai_distmetrics.all import read_history
+from fastai_distmetrics.checkpoint import fingerprint
 from fastai_distmetrics.checkpoint.format1 import _fingerprint, differences_from_format_1
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/0.2"
-of_each_release = pytest.mark.parametrize("fixture", [FIXTURE, FIXTURE.with_name("0.3")], ids=["0.2", "0.3"])
+FIXTURES = [Path(__file__).parents[1] / "fixtures" / release for release in ("0.2", "0.3", "0.4")]
 
 
 @pytest.mark.slow
-@of_each_release
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
 def test_two_ranks_in_the_second_fit_end_as_the_unbroken_run_of_that_release(tmp_path, fixture):
     def run(rank):
         with caught_warnings() as texts:
@@ -39,11 +39,13 @@ def test_two_ranks_in_the_second_fit_end_as_the_unbroken_run_of_that_release(tmp
 
 
 @pytest.mark.parametrize("make", SPLITS)
-@of_each_release
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
 def test_its_marks_know_the_same_split_and_no_other(make, fixture):
     def differences(dls):
-        return differences_from_format_1(saved, learner_on(dls), described(dls)).values()
+        if fixture.name in ("0.2", "0.3"):
+            return differences_from_format_1(_fingerprint(saved, 0), learner_on(dls), described(dls)).values()
+        return fingerprint.differences(fingerprint.Fingerprint(**saved), described(dls)).values()
 
-    saved = _fingerprint(json.loads((fixture / "splits.json").read_text())[make.__name__], 0)
+    saved = json.loads((fixture / "splits.json").read_text())[make.__name__]
     assert not differences(make(0, "/scratch/job"))
     assert sum("has other items" in phrase for phrase in differences(make(1))) == 2

@@ -199,7 +199,7 @@ def export_in_mid_fit(file):
     """On 2 ranks, inside `distrib_ctx`. After an epoch's row, `EpochTimer` holds keys of private classes."""
 
     def fit(rank):
-        with distributed(classifier()) as learn:
+        with distributed(classifier().remove_cb(dm.RankZero).add_cb(GradientClip(0.5))) as learn:
             learn.add_cb(ExportAfterEpoch(file)).fit(3)
 
     run_ranks(2, fit)

@@ -6,6 +6,7 @@ makes what that folder lacks, with `released_files.py`, and leaves the rest alon
 
 import shutil
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -120,8 +121,13 @@ def pin_two_ranks(target):
     write_json(target / "unbroken.json", unbroken)
 
 
+def pin_splits(target):
+    write_json(target, {make.__name__: asdict(described(make(0))) for make in SPLITS})
+
+
 PINS = {
     "two_ranks": pin_two_ranks,
+    "splits.json": pin_splits,
     "exports": pin_exports,
     "reports": pin_reports,
     "runs": pin_runs,
