@@ -71,7 +71,8 @@ class StreamMetric(MergeableMetric):
     task: Task | None = _of_state("task")
     counts: Tensor = _of_state("counts")
     faults: Tensor = _of_state("faults")
-    _loss_takes_logits = _of_state("_loss_takes_logits")  # here, or an exported subclass would hold a copy of our code
+    # These too, or `__init_subclass__` would put them on a user's class, and its export would hold a copy of our code.
+    extremes, _vocab, _loss_takes_logits = map(_of_state, ("extremes", "_vocab", "_loss_takes_logits"))
     higher_is_better: bool | None = True
     _state: Any  # a `State`, which other metrics of the learner may share
     _name: str
