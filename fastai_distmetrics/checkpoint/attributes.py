@@ -8,12 +8,15 @@ A callback that sets another dropout rate in epoch 1 does not do so again in a r
 __all__ = []
 
 # %% ../../nbs/api/checkpoint/attributes.ipynb #65155d76
+import builtins
 import copy
 import io
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
-from contextlib import redirect_stdout, suppress
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout, suppress
 from enum import Enum
 from itertools import chain, zip_longest
 from typing import Any, TypeGuard, cast
@@ -260,6 +263,25 @@ def _make_up(learn: Learner, first: Mapping[str, object]) -> dict[str, str]:
     return texts
 
 
+@contextmanager
+def writing_no_files() -> Iterator[None]:
+    "For a user's event that is repeated. It has written its files the first time, and with the right weights."
+    thread, opens, saves = threading.current_thread(), io.open, torch.save
+
+    def open_nothing(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        writes = threading.current_thread() is thread and not isinstance(file, int) and set(mode) & set("wax")
+        return (
+            opens(os.devnull, mode.replace("x", "w"), *args, **kwargs) if writes else opens(file, mode, *args, **kwargs)
+        )
+
+    def save_nothing(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:  # it opens a path in C++
+        if threading.current_thread() is not thread or not isinstance(f, str | os.PathLike):
+            saves(obj, f, *args, **kwargs)
+
+    with patched(builtins, open=open_nothing), patched(io, open=open_nothing), patched(torch, save=save_nothing):
+        yield
+
+
 class Switches:
     """How the learner differs from the start of the fit, which is when this is made.
 
@@ -323,7 +345,7 @@ class Switches:
             cbs = [cb for cb in owners.users_callbacks(learn) if event != "after_epoch" or owners.changes_training(cb)]
             with patched(learn, epoch=epoch, pct_train=epoch / learn.n_epoch), redirect_stdout(io.StringIO()):
                 for cb in cbs:
-                    with suppress(Exception):  # it may miss that epoch's batches or row
+                    with suppress(Exception), writing_no_files():  # it may miss that epoch's batches or row
                         getcallable(cb, event)()
 
     def undoing(self) -> Callable[[], None]:

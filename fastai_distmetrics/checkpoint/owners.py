@@ -25,7 +25,6 @@ from fastai.callback.mixup import MixHandler
 from fastai.callback.rnn import RNNRegularizer
 from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, TrackerCallback
 from fastai.callback.training import BnFreeze, GradientAccumulation, GradientClip, ShortEpochCallback
-from fastai.distributed import DistributedDL
 from fastai.learner import Learner
 from fastai.optimizer import OptimWrapper
 from fastcore.foundation import L
@@ -36,6 +35,7 @@ from fastai_distmetrics.control.tracker import DistEarlyStopping, DistReduceLROn
 from fastai_distmetrics.core.models import unwrapped
 from fastai_distmetrics.core.snapshot import names_in
 from fastai_distmetrics.core.source_lines import is_users_class, users_methods
+from fastai_distmetrics.loop.loaders import whole_loader
 
 STAGES = ("after_item", "before_batch", "after_batch")  # of a fastai loader's transforms
 _MAX_VALUES = 8  # in one setting
@@ -132,13 +132,8 @@ def innermost_optimiser(opt: Any) -> Any:
     return opt
 
 
-def bare_loader(dl: Any) -> Any:
-    "The user's, also inside `distrib_ctx`."
-    return dl.dl if isinstance(dl, DistributedDL) else dl
-
-
 def loaders_of(learn: Learner) -> list[Any]:
-    return list(map(bare_loader, learn.dls.loaders))
+    return list(map(whole_loader, learn.dls.loaders))
 
 
 def dataset_of(loader: object) -> Any:

@@ -19,11 +19,12 @@ import torch
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.progress import ShowGraphCallback
 from fastai.learner import Learner
+from fastcore.basics import getcallable
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fastai_distmetrics.checkpoint import fingerprint, owners
-from fastai_distmetrics.checkpoint.attributes import Given
+from fastai_distmetrics.checkpoint.attributes import Given, writing_no_files
 from fastai_distmetrics.checkpoint.checkpoint_file import CheckpointError, Position, SetAside, Stage, fetch
 from fastai_distmetrics.checkpoint.fingerprint import BATCH_SIZE, GROUPING, GROUPS, ITEMS, SHAPE, SIZE, Differences
 from fastai_distmetrics.checkpoint.packing import checksum, packed, unpacked
@@ -36,10 +37,11 @@ from fastai_distmetrics.control.vote import SaveClock
 from fastai_distmetrics.core.generators import SeedKey
 from fastai_distmetrics.core.models import device_of, unwrapped
 from fastai_distmetrics.core.nested import StateDict, as_plain_tensor
-from fastai_distmetrics.core.patching import get_own, set_own
+from fastai_distmetrics.core.patching import get_own, patched, set_own
 from fastai_distmetrics.core.snapshot import SMALL, Snapshot
 from fastai_distmetrics.core.source_lines import users_methods
 from fastai_distmetrics.loop.hooks import callbacks_of
+from fastai_distmetrics.loop.run import current_run
 from fastai_distmetrics.metrics.stream import keep_meaning_of_0_3
 from fastai_distmetrics.ranks.one_process import writes_files
 from fastai_distmetrics.ranks.ranks import mark_as_shared, ranks_of, warn_once
@@ -164,15 +166,19 @@ class SavedFit:
         found, waits = self.ranks.from_first("comparing", lambda: (found, self._after_fit_may_mend(found)))
         if not waits:  # already now, so that no `after_fit` uses another run's weights
             self._judge(found)
+        for cb in users if SHAPE in found else ():  # their `after_fit` comes before the weights can be loaded
+            quietly = writing_no_files()(getcallable(cb, "after_fit"))
+            current_run(learn).cleanup.enter_context(patched(cb, after_fit=quietly))
 
     def _after_fit_may_mend(self, found: Differences) -> bool:
-        "It may swap a layer, switch a callback off, or remove a hook that `before_fit` has put on the model."
+        "It may swap a layer, switch a callback off, or undo what `before_fit` has done to the model, as in pruning."
         if self.plan.action is not Action.SKIP or not found:
             return False
-        has_hooks = any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.learn.model.modules())
-        if has_hooks and any(len(users_methods(cb, ["before_fit", "after_fit"])) > 1 for cb in self.learn.cbs):
+        if any(len(users_methods(cb, ["before_fit", "after_fit"])) > 1 for cb in self.learn.cbs):
             return True
-        return all(WITH_CALLBACKS in name or not name.startswith(fingerprint.PROBED) for name in found)
+        return SHAPE not in found and all(
+            WITH_CALLBACKS in name or not name.startswith(fingerprint.PROBED) for name in found
+        )
 
     def end_trial(self) -> None:
         "For a skipped fit, after `after_fit`."
@@ -197,7 +203,7 @@ class SavedFit:
         try:
             self.ranks.together("loading the checkpoint", load)
         except (RuntimeError, ValueError) as error:  # as when the model has another buffer, or the loss another shape
-            self._judge({SHAPE: f"it does not fit the learner ({' '.join(str(error).split())})"})
+            return {SHAPE: f"it does not fit the learner ({' '.join(str(error).split())})"}
         advice = "which a callback had changed and must change again in before_epoch or load_state_dict"
         found = {phrase: f"{phrase}, {advice}" for phrase in self._lost()} or self._probe_differences()
         if found and not self._has_replayed:  # a callback may set something that we cannot see, such as a global

@@ -25,9 +25,10 @@ from torch import nn
 from torch.utils import data
 
 from fastai_distmetrics.checkpoint.checkpoint_file import Position
-from fastai_distmetrics.checkpoint.owners import bare_loader, held_by
+from fastai_distmetrics.checkpoint.owners import held_by
 from fastai_distmetrics.core.generators import SeedKey, loader_generators, seed_generators, seeds_for
 from fastai_distmetrics.loop import loaders
+from fastai_distmetrics.loop.loaders import whole_loader
 from fastai_distmetrics.ranks.ranks import Ranks
 
 
@@ -41,7 +42,7 @@ def seed_loader(key: SeedKey, dl: object) -> None:
             generator.manual_seed(seed)
         else:
             generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    own = held_by(bare_loader(dl))
+    own = held_by(whole_loader(dl))
     if isinstance(own.get("items"), ReindexCollection) and own.get("shuffle"):
         own["items"].idxs.sort()  # a language model's loader shuffles its last order of texts, in place
 
@@ -49,7 +50,7 @@ def seed_loader(key: SeedKey, dl: object) -> None:
 def is_indexed(dl: object) -> bool:
     "Whether any batch can be made from a list of indices."
     if isinstance(dl, DataLoader):
-        has_indices = bool(bare_loader(dl).indexed) and bare_loader(dl).n is not None
+        has_indices = bool(whole_loader(dl).indexed) and whole_loader(dl).n is not None
         return has_indices and loaders.inherits_methods(dl, DataLoader, "__iter__", "sample")
     if isinstance(dl, data.DataLoader):
         has_indices = not isinstance(dl.dataset, data.IterableDataset) and hasattr(dl.batch_sampler, "__len__")
@@ -229,7 +230,7 @@ class TrainingPass(loaders.LoaderView):
         for step, batch in enumerate(self._seeding_steps(copy), first_step):
             self.is_in_step = step < min(first_shifted.tolist())  # the workers may be ahead
             yield dl.after_batch(batch)
-        vars(bare_loader(dl)).pop("it", None)  # an iterator that `create_batches` leaves, and pickle refuses
+        vars(whole_loader(dl)).pop("it", None)  # an iterator that `create_batches` leaves, and pickle refuses
 
     def _torch_indices(self) -> list[list[Any]]:
         # A sampler that was loaded at the end of its pass may finish that one first, with no index.

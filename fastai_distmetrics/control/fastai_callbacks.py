@@ -18,6 +18,7 @@ from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.progress import CSVLogger
 from fastai.callback.schedule import LRFinder
 from fastai.callback.tracker import SaveModelCallback, TerminateOnNaNCallback, TrackerCallback
+from fastai.imports import noop
 from fastai.learner import Learner
 from fastcore.xtras import join_path_file
 
@@ -25,6 +26,7 @@ from fastai_distmetrics.control.rank_zero import with_members
 from fastai_distmetrics.core.combining import EMPTY
 from fastai_distmetrics.core.models import device_of
 from fastai_distmetrics.core.patching import get_own, patched, set_own
+from fastai_distmetrics.core.source_lines import users_methods
 from fastai_distmetrics.loop.hooks import Call, Hooks, Kind, Step, callbacks_of
 from fastai_distmetrics.loop.roster import loads_at_the_end
 from fastai_distmetrics.loop.run import Run, adapts, current_run, in_every_run
@@ -121,9 +123,13 @@ class _OutsideFits(Hooks):
 
     def around_run(self, work: Step) -> None:
         learn = self._run.learn
-        for cb in with_members(learn.cbs) if self._run.call in (Call.VALIDATE, Call.GET_PREDS) else ():
-            if isinstance(cb, TrackerCallback):  # it would forget its best, misread the short row, and save over it
-                self._run.cleanup.enter_context(patched(cb, run=False))
+        trackers = [cb for cb in with_members(learn.cbs) if isinstance(cb, TrackerCallback)]
+        for cb in trackers if self._run.call == Call.GET_PREDS else ():
+            self._run.cleanup.enter_context(patched(cb, run=False))
+        for cb in trackers if self._run.call == Call.VALIDATE else ():
+            # It would forget its best, misread the short row, and save over it. A subclass's other events still fire.
+            events = ["after_epoch", "after_fit", *([] if users_methods(cb, ["before_fit"]) else ["before_fit"])]
+            self._run.cleanup.enter_context(patched(cb, best=get_own(cb, "best"), **dict.fromkeys(events, noop)))
         finders = callbacks_of(learn, LRFinder) if self._run.call == Call.LR_FIND else []
         if finders:
             learn.n_epoch *= ranks_of(learn).size  # fastai has counted the steps that one process takes in an epoch

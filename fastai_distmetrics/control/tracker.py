@@ -8,6 +8,7 @@ These three take the arguments of their fastai namesakes, and decide as those do
 __all__ = ['Tracker', 'DistEarlyStopping', 'DistSaveModel', 'DistReduceLROnPlateau']
 
 # %% ../../nbs/api/control/tracker.ipynb #f2e1f11d
+import copy
 import difflib
 import io
 import math
@@ -260,7 +261,7 @@ class Tracker(RowCallback):
     # The state: what it has learnt, which outlasts a fit, and while training also that fit's progress.
 
     def _empty_state(self) -> StateDict:
-        return {"best": math.inf if self.minimises else -math.inf, **self._learnt}
+        return {"best": math.inf if self.minimises else -math.inf, **copy.deepcopy(self._learnt)}
 
     @property
     def _is_training(self) -> bool:

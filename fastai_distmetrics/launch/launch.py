@@ -124,7 +124,8 @@ def _prepare_rank(job: _Job, rank: int) -> None:
     set_generator_state(job.rng_state, torch.device("cpu"))  # Python seeds each fork anew; torch and NumPy do not
     defaults.use_cuda = not job.cpu  # the notebook may have set it, to keep itself off the GPUs
     if job.cpu:  # torch has no SyncBatchNorm there, and the same cell should run without GPUs
-        torch.nn.SyncBatchNorm.convert_sync_batchnorm = lambda module: module  # type: ignore[method-assign,misc,assignment]
+        sync_batch_norm: Any = torch.nn.SyncBatchNorm
+        sync_batch_norm.convert_sync_batchnorm = lambda module, process_group=None: module
     start_graph, start_training = ShowGraphCallback.before_fit, TrainEvalCallback.before_train
     inherited = [] if rank else [obj for obj in gc.get_objects() if issubclass(type(obj), Learner)]
 
@@ -217,7 +218,7 @@ def dist_launch(
             pipe.close()
     try:
         result: _T = inbox.result()
-    except RuntimeError as error:
+    except Exception as error:
         if "forked subprocess" in str(error) or "fork-based multiprocessing" in str(error):  # CUDA's; autograd's
             error.add_note(_RESTART)
         raise

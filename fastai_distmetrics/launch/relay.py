@@ -182,11 +182,11 @@ class Inbox:
     def result(self) -> Any:
         if len(self.heard["result"]) == self.nproc:
             return unpack(self.heard["result"][0])
-        codes = self.heard["exit_codes"].get(self.nproc, {})
+        codes = self.heard["exit_codes"].get(self.nproc, {})  # the launcher's pipe is the last
         if dead := [*codes, *self.dead]:
             code = codes.get(dead[0], 0)
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited (code {code or 'unknown'})"
-            advice = " Linux does that when memory runs out: try fewer ranks or workers." * (code == -signal.SIGKILL)
+            advice = " If you did not kill it, memory may have run out." if code == -signal.SIGKILL else ""
             raise RuntimeError(f"Rank {dead[0]} {how} before its function had returned.{advice}")
         if self.heard["failure"]:
             raise min(self.heard["failure"].values(), key=lambda failure: failure.is_echo).exception()

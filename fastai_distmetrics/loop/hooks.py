@@ -82,6 +82,7 @@ class Hooks:
     run = True  # as in a callback
     on_every_rank = False  # set it if the class makes exchanges in a fit: a rank without it is then named at once
     needs_whole_model = False  # set it if one rank reads the weights by itself, which FSDP and DeepSpeed do not allow
+    records_the_fit = False  # set it if it may add to the run's `unwritten`, which all ranks must then hear of
     shares: tuple[type["Hooks"], ...] = ()
 
     def collected_columns(self) -> list[str]:

@@ -109,7 +109,7 @@ class Roster:
         self._learn, self._call = learn, call
         self._is_ours = False
         self.has_begun = False  # from the first epoch on, when the callbacks have set each other up
-        self.anywhere: set[str] = set()  # the classes of all ranks' callbacks
+        self.is_recorded = False  # whether some rank has a callback that may leave something `unwritten`
         self._not_everywhere: set[str] = set()
 
     def call_roll(self) -> bool:
@@ -118,13 +118,15 @@ class Roster:
         if self._call not in (Call.FIT, Call.LR_FIND) or not (mine or trainer_of(learn)):  # a DDP of the user's own
             return mine
         settings = settings_of_fit(learn) if self.has_begun and self._is_ours and ranks.size > 1 else None
-        answers = ranks.gather(f"starting {self._call}", (mine, self.entry(), settings))
-        self._is_ours = any(is_ours for is_ours, _, _ in answers)
+        records = any(isinstance(cb, Hooks) and type(cb).records_the_fit for cb in learn.cbs)
+        answers = ranks.gather(f"starting {self._call}", (mine, records, self.entry(), settings))
+        are_ours, all_records, entries, all_settings = zip(*answers, strict=True)
+        self._is_ours, self.is_recorded = any(are_ours), self._call == Call.FIT and any(all_records)
         if self._is_ours and (trainer := trainer_of(learn)) is not None:
             _stays_ours.add(trainer)
-        self.compare([entry for _, entry, _ in answers])
+        self.compare(entries)
         if settings is not None:
-            _require_same_settings([theirs or {} for _, _, theirs in answers])
+            _require_same_settings([theirs or {} for theirs in all_settings])
         return self._is_ours
 
     def hears_of_ours(self) -> bool:
@@ -152,8 +154,8 @@ class Roster:
                     problem = f"Rank {has} has {', '.join(extra)}, and rank {lacks} has not"
                     raise mark_as_shared(ValueError(f"{problem}. {ON_EVERY_RANK}"))
         counts = [Counter(name for name, _ in entry) for entry in entries]
-        self.anywhere = {name for count in counts for name in count}
-        self._not_everywhere = {name for name in self.anywhere if len({count[name] for count in counts}) > 1}
+        names = {name for count in counts for name in count}
+        self._not_everywhere = {name for name in names if len({count[name] for count in counts}) > 1}
 
     def is_missing_on_some_rank(self, cb: Callback) -> bool:
         "Whether the ranks are known to have unequal numbers of its class, so that some may lack this one."

@@ -135,10 +135,9 @@ class Run:
             stack.callback(self.cleanup.close)
             hooks = [hook for hook in self._hooks("around_run") if not hasattr(hook, "is_outermost")]
             _nested_in(hooks, call)()
-        is_logged = self.call == Call.FIT and not self.roster.anywhere.isdisjoint(
-            {"HistoryLogger", "LogRows", "NamedRun"}
+        unwritten = (ranks_of(self.learn) if self.roster.is_recorded else Ranks()).gather(
+            "ending a fit", self.unwritten
         )
-        unwritten = (ranks_of(self.learn) if is_logged else Ranks()).gather("ending a fit", self.unwritten)
         for ending in self.endings:
             ending()
         problems = [problem for of_rank in unwritten for problem in of_rank]

@@ -100,15 +100,15 @@ class LeakCheck:
         self._used = defaultdict[str, list[float]](list)  # by column, for each epoch
         self._holders: pd.DataFrame | None = None  # as of the last epoch, if a leak was suspected then
 
-    def after_epoch(self, learn: Learner, figures: dict[str, float], rank: int) -> str | None:
-        "The warning, if it is due."
+    def after_epoch(self, learn: Learner, figures: dict[str, float], rank: int) -> tuple[float, str] | None:
+        "The rate of a leak, and the warning, if that is due."
         for column in ("gpu_used", "cpu_used"):
             self._used[column].append(figures.get(column, 0))
         is_suspect = any(_grows_steadily(used, _EPOCHS - 1) for used in self._used.values())
         before, self._holders = self._holders, holders_of(learn) if is_suspect else None
         for column, used in self._used.items():
             if before is not None and self._holders is not None and (rate := _rate_of_leak(used)):
-                return (
+                return rate, (
                     f"Memory has grown for {_EPOCHS} epochs running: {column} is {rate:.0f} MiB an epoch on rank "
                     f"{rank}. {_holder_that_grew(learn, before, self._holders, column == 'cpu_used', rate).strip()}"
                 )

@@ -93,18 +93,30 @@ class _Census:
     def charge(self, holder: str, objects: list[Any]) -> None:
         "Give `holder` all that can be reached from `objects`, and has not been seen."
         while objects:
-            ends = {kind for kind in set(map(type, objects)) if issubclass(kind, _ENDS_A_WALK)}
-            level, objects = self.unseen([obj for obj in objects if type(obj) not in ends]), []
+            level, objects = objects, []
+            ends = {kind for kind in set(map(type, level)) if issubclass(kind, _ENDS_A_WALK)}
             for obj in level:
                 kind = type(obj)
-                if issubclass(kind, Tensor):
-                    objects += self._tensor(holder, obj)
-                elif issubclass(kind, np.ndarray):
-                    objects += self._array(holder, obj)
+                # Tuples and views are the most numerous, and form no cycle by themselves, so they are not remembered.
+                if kind is tuple:
+                    objects += obj
+                elif kind in ends or id(obj) in self.seen:
+                    continue
+                elif issubclass(kind, Tensor) and obj._base is not None and not obj.requires_grad:
+                    objects.append(obj._base)
                 else:
-                    if kind is FunctionType:
-                        self.unseen([obj.__globals__])  # a function holds only its closure
-                    objects += gc.get_referents(obj)
+                    self.seen[id(obj)] = obj
+                    objects += self._enter(holder, obj)
+
+    def _enter(self, holder: str, obj: Any) -> list[object]:
+        "Count its own memory, and return what it refers to."
+        if issubclass(type(obj), Tensor):
+            return self._tensor(holder, obj)
+        if issubclass(type(obj), np.ndarray):
+            return self._array(holder, obj)
+        if type(obj) is FunctionType:
+            self.unseen([obj.__globals__])  # a function holds only its closure
+        return gc.get_referents(obj)
 
     def _tensor(self, holder: str, tensor: Tensor) -> list[object]:
         "Returns what it holds in turn: its gradient, what its graph has saved, and the tensors that it is made of."

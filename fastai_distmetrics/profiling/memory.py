@@ -116,7 +116,7 @@ class PeakMem(ColumnsCallback):
         self._init_state()
 
     def _init_state(self) -> None:  # fastai calls it for an exported callback too
-        set_own(self, _records=[])
+        set_own(self, _records=[], _gauges={})
 
     @property
     def df(self) -> pd.DataFrame:
@@ -125,7 +125,8 @@ class PeakMem(ColumnsCallback):
 
     def before_run(self) -> None:
         self._gauges = dict(probes.device_gauges(device_of(self.learn)))
-        columns = [name for name in _COLUMNS[:6] if self._gauges or name.startswith("cpu")]
+        kinds = ("cpu", "gpu") if self._gauges else ("cpu",)
+        columns = [f"{kind}_{figure}" for kind in kinds for figure in ("used", "peak", "max")]
         columns += ["gpu_reserved"] if self._gauges and self.with_reserved else []
         columns += ["workers_max"] if self.with_workers else []
         set_own(self, columns=dict.fromkeys(columns, "max"))
@@ -175,7 +176,8 @@ class PeakMem(ColumnsCallback):
                 lines: list[str] = []
                 with suppress(Exception):
                     so_far = self._epoch.whole.so_far() if Kind.EPOCH in self.scopes else {}
-                    lines += note_on_failure(self.learn, self.ranks.rank, in_step, so_far)
+                    for line in note_on_failure(self.learn, self.ranks.rank, in_step, so_far):
+                        lines.append(line)  # those so far stay if the next one fails
                 error.add_note("\n".join(lines))
                 set_own(error, _has_memory_note=True)
             raise
@@ -191,11 +193,11 @@ class PeakMem(ColumnsCallback):
 
     def after_reports(self, reports: list[Any]) -> None:
         del self._records[self._n_earlier :]  # what an earlier row of this epoch has said
-        for rank, (phases, warning) in enumerate(reports):
+        for rank, (phases, _) in enumerate(reports):
             self._records += [self.row_builder.record(rank=rank, phase=name, **phases[name]) for name in phases]
-            if warning:
-                self._has_warned = True
-                warn_once(self.learn, "growth", warning)
+        if leaks := [leak for _, leak in reports if leak]:
+            self._has_warned = True
+            warn_once(self.learn, "growth", max(leaks)[1])  # the fastest, since another rank's may be mere noise
 
 # %% ../../nbs/api/profiling/memory.ipynb #eca75642
 def memory_holders(learn: Learner) -> pd.DataFrame:
@@ -233,9 +235,9 @@ class TraceMalloc(ColumnsCallback):
         self,
         top: int = 0,  # How many of the source lines that grew most to list in `top_lines`, for each epoch and rank
     ) -> None:
-        self.n_lines = arguments.whole_number(
-            "top", int(bool(top)) if top in (None, True, False) else top, unit="lines"
-        )
+        if top is None or isinstance(top, bool):
+            top = int(bool(top))
+        self.n_lines = arguments.whole_number("top", top, unit="lines")
         self._init_state()
 
     def _init_state(self) -> None:

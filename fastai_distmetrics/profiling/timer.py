@@ -270,7 +270,8 @@ class EpochTimer(ColumnsCallback):
             warn_once(self.learn, "slow rank", f"{problem}, so it holds them up. {advice}")
 
     def _warn_of_slow_validation(self, totals: dict[_Entry, float]) -> None:
-        whole, (_, on_loader) = totals.get(_Entry(Kind.VALIDATE, _Part.WHOLE), 0.0), self._sheet.slowest_pass
+        whole = totals.get(_Entry(Kind.VALIDATE, _Part.WHOLE), 0.0)
+        _, on_loader = self._sheet.slowest_pass
         for (phase, part, metric), seconds in totals.items():
             if phase != Kind.VALIDATE or whole < self.hint_after_s or seconds <= whole / 2:
                 continue

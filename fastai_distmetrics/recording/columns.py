@@ -121,8 +121,8 @@ class ColumnsCallback(RowCallback):
                 values = {}
             if not isinstance(values, Mapping):
                 raise TypeError(f"{method} must return a dict by name, not a {type(values).__name__}")
-            if unknown := [column for column in values if column not in self._headings]:
-                problem = f"{method} returned {unknown}, but its `columns` declare only {list(self._headings)}"
+            if unknown := [column for column in values if column not in self._rules()]:
+                problem = f"{method} returned {unknown}, but its `columns` declare only {list(self._rules())}"
                 raise ValueError(f"{problem}. Add the name to `columns`, or do not return it")
             return {column: as_python(value) for column, value in values.items()}, self.rank_report()
 

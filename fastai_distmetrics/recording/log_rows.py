@@ -99,6 +99,7 @@ def _check_signature(func: Callable[..., Any], passes_step: bool) -> None:
 class LogRows(RowCallback):
     "Call `func` on rank 0 with each row, as a flat dict of numbers."
 
+    records_the_fit = True
     on_every_rank = False
     _stateattrs = ("_func", "_unsent")  # the first may hold a connection
     _func: Callable[..., Any] | None = None

@@ -39,6 +39,7 @@ _last_fits: WeakKeyDictionary[Learner, dict[Path, Fit]] = WeakKeyDictionary()
 class HistoryLogger(RowCallback):
     "Log each training epoch to a CSV file, from rank 0."
 
+    records_the_fit = True
     _stateattrs = ("_rows", "_columns", "_fits", "_file", "_run_id", "_loaded", "_is_resuming")
     _rows: list[Record]
     _columns: dict[str, None]  # an ordered set
@@ -120,7 +121,8 @@ class HistoryLogger(RowCallback):
         return Path(self.learn.path) / self.fname
 
     def _start(self) -> None:
-        self._on_rank_0(self._open, *(("_rows", "_columns", "_is_resuming") if self._loaded else ()))
+        from_the_state = ("_rows", "_columns", "_is_resuming") if self._loaded else ()
+        self._on_rank_0(self._open, *from_the_state)
         self._loaded = None
 
     def _on_rank_0(self, work: Callable[[], None], *more: str) -> None:

@@ -85,6 +85,7 @@ def _require_files_inside(learn: Learner, run_path: Path) -> None:
 class NamedRun(LoopCallback):
     "Keep a run's files in a folder of their own, while the learner has this callback. Of several, the last acts."
 
+    records_the_fit = True
     order = 20  # the ranks are set up by then, and `CSVLogger` has not yet emptied its file
     shares = (FitOutcome,)
     on_every_rank = True

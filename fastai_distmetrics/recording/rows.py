@@ -242,7 +242,7 @@ class RowBuilder(Hooks):
         if recorder.train_metrics:  # they are gathered only at the end of an epoch
             training += [EMPTY] * len(learn.metrics)
         row, cells = self._build([*training, *validated], ends_epoch=False)
-        if self._original_logger is not noop:  # as under `no_logging`
+        if self._original_logger is not noop and ranks_of(learn).rank == 0:  # as fastai shows an epoch's row
             log = [learn.epoch, *cells, *([row.by_rank[0]["time"]] if recorder.add_time else [])]
             (self._screen or self._original_logger)(L(map(without_tensors, log)))
         stops = []

@@ -268,7 +268,8 @@ class Group:
             of_runs += _spreads(their_groupings, gaps.mean(0).filled(np.nan))
             gap = first.mean(0) - np.average(second, 0, weights)
             means = {"value": first[:, 0].mean(), "other": np.average(second[:, 0], 0, weights), "difference": gap[0]}
-            yield means | self._cells(gap, of_runs, of_parts, reason, [own, theirs])
+            are_shares = of_parts[0].settings.get("higher_is_better") and not ((values < 0) | (values > 1)).any()
+            yield means | self._cells(gap, of_runs, of_parts, reason, [own, theirs], 1.0 if are_shares else math.inf)
 
     def _scored(self, parts: list[Part], statistics: Statistics) -> Iterator[tuple[Array, Sequence[Statistic], str]]:
         """For each metric: its values, each part's statistic, and why they can have no interval.
@@ -293,9 +294,15 @@ class Group:
         return zip(values, by_metric, reasons, strict=True)
 
     def _cells(
-        self, values: Array, of_runs: list[Spread], of_parts: Sequence[Statistic], reason: str, sides: list[list[Part]]
+        self,
+        values: Array,
+        of_runs: list[Spread],
+        of_parts: Sequence[Statistic],
+        reason: str,
+        sides: list[list[Part]],
+        widest: float = math.inf,
     ) -> dict[str, Any]:
-        "The last columns of a row. A comparison has two `sides`."
+        "The last columns of a row. A comparison has two `sides`, and no bound lies further than `widest` from 0."
         is_difference = len(sides) == 2
         is_score = bool(of_parts[0].settings.get("higher_is_better")) and not is_difference
         resampled, left_out = np.split(values[1:], [self.bootstrap.n_resamples])
@@ -307,6 +314,7 @@ class Group:
         if not reason and self.n_lone_classes and is_mean_over_classes(first):
             reason = f"{self.n_lone_classes} classes have only one of the {self.word}, which biases it"
         low, high = (math.nan, math.nan) if reason else _bounds(estimate, self.n_effective, self.bootstrap.level)
+        low, high = max(low, -widest), min(high, widest)
 
         notes = list(dict.fromkeys(difference_note(first, other) for other in definitions))
         if reason and not (only_class and reason == _NOT_FINITE):

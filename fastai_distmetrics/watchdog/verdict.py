@@ -23,7 +23,12 @@ class Departure(NamedTuple):
 
     run: int
     how: str  # follows "has left the fit"
-    advice: str = ""  # none after an exception, whose traceback tells the user
+    advice: str = ""
+
+    @property
+    def is_quiet(self) -> bool:
+        "Whether it has finished or cancelled the run. After an exception, the traceback takes the place of advice."
+        return bool(self.advice)
 
 
 @dataclass
@@ -127,7 +132,8 @@ def _stuck_in_own_work(statuses: Sequence[Status]) -> _Cause | None:
 
 def _not_in_the_run(statuses: Sequence[Status], caught: list[Status]) -> _Cause | None:
     "Ranks that have left, or have never started, the earliest run in which some rank is caught."
-    run, call = min((status.run, status.call) for status in caught)
+    earliest = min(caught, key=lambda status: status.run)
+    run, call = earliest.run, earliest.call
     how = {status.rank: departure for status in statuses if (departure := status.departure(run))}
     inside = [status.rank for status in caught if status.run == run]
     if all(rank in how for rank in inside):  # they hang on their way out, as in `after_fit`, so none has left early

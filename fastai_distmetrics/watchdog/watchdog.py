@@ -102,6 +102,7 @@ class _Watch:
         rank, number, self.host = (board.rank, next(_run_numbers), board.host) if board else (0, 1, None)
         self.mine = Status(rank, "running", number, call)
         self.departure: Departure | None = None
+        self.is_told = False  # whether some rank has announced a verdict; a run gets at most one
         trainer = trainer_of(learn)  # which has not moved the model yet
         self.is_on_cpu = (device_of(learn) if trainer is None else trainer.accelerator.device).type == "cpu"
         self.loop_thread, self.is_over = threading.get_ident(), threading.Event()
@@ -150,15 +151,17 @@ class _Watch:
     # The watchdog's thread.
 
     def _watch(self) -> None:
-        last_tick, hang_seen_at, is_told = time.monotonic(), 0.0, False
+        last_tick, hang_seen_at = time.monotonic(), 0.0
         while True:
             now = time.monotonic()
             self._look(min(now - last_tick, self.timeout / 4))  # a longer gap means that the job was suspended
             last_tick = now
-            if is_told or not self._all_stand_still():
+            if self.is_told or not self._all_stand_still():
                 hang_seen_at = self.clock
-            elif (is_told := self._tell(waited=self.clock - hang_seen_at)) and self.abort:
-                self._exit()
+            else:
+                self.is_told = self._tell(waited=self.clock - hang_seen_at)
+                if self.is_told and self.abort:
+                    self._exit()
             if self.is_over.wait(self.tick):
                 return
 
@@ -221,18 +224,19 @@ class _Watch:
         "Stop the thread, and post a last status, so that the others do not take this rank for dead."
         self.is_over.set()
         self.thread.join()
-        has_announced, self.mine.has_announced = self.mine.has_announced, False  # it must not mute later runs
+        self.mine.has_announced = False  # the last status stays in the store, and must not mute later runs
         if error is not None and self._is_cut_off(error):
             self.mine.state, self.departure = "cut off", None  # or it would be blamed for leaving
             self._post(_PATIENCE, read=True)
-            if not has_announced and (verdict := self._verdict_on_lost_rank()):
+            if not self.is_told and (verdict := self._verdict_on_lost_rank()):
                 error.add_note("DistWatchdog: " + verdict.partition("\n\n")[0])
             return
         self.mine.state = "left"
         self._post(_PATIENCE, read=False)
         # The store ends with its host's process. Let ranks that are still in the run read why that has left.
         run, deadline = self.mine.run, time.monotonic() + 3 * self.tick
-        while self.mine.rank == self.host and error is None and time.monotonic() < deadline:
+        is_quiet = self.departure is not None and self.departure.is_quiet
+        while self.mine.rank == self.host and is_quiet and time.monotonic() < deadline:
             self._post(self.tick, read=True)
             if all(heard.status.run != run or heard.status.departure(run) for heard in self.heard.values()):
                 break
@@ -252,7 +256,7 @@ class _Watch:
         # A rank that has left quietly may live on, and enter a later collective. Ours then raises on the mismatch.
         self._post(_PATIENCE, read=True)
         departures = {rank: heard.status.departure(self.mine.run) for rank, heard in self.heard.items()}
-        quiet = [rank for rank, how in departures.items() if how and how.advice]
+        quiet = [rank for rank, how in departures.items() if how and how.is_quiet]
         return bool(quiet) and self.mine.rank not in quiet
 
     def _verdict_on_lost_rank(self) -> str:

@@ -19,10 +19,11 @@ from fastai.losses import CrossEntropyLossFlat, LabelSmoothingCrossEntropy
 from fastai.optimizer import Adam, OptimWrapper, ranger
 from fastcore.foundation import L
 from harness import run_ranks
-from learners import On, caught_warnings
+from learners import On, caught_warnings, weights
 from resumable import Break, Items, assert_resumes_exactly, crash, halves, noisy_learner, outcome, run_script
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils import prune
 from torch.utils import data
 
 from fastai_distmetrics.all import CheckpointError, HistoryLogger, RankZero
@@ -275,6 +276,38 @@ def test_a_hook_that_lasts_for_the_fit_is_no_edit():
 
     with pytest.raises(CheckpointError, match="the model's output"):
         run_script(".", edited, Doubles(), n=8)
+
+
+class SwapsAndSaves(Callback):
+    def before_epoch(self):
+        if self.epoch == 1:
+            self.learn.loss_func = nn.CrossEntropyLoss(label_smoothing=0.1)
+
+    def after_epoch(self):
+        self.learn.save(f"epoch{self.epoch}")
+        torch.save(self.model.state_dict(), f"mine{self.epoch}.pt")
+        with Path("mine.log").open("a") as log, open("mine.txt", "w") as latest:
+            log.write("an epoch\n"), latest.write(str(self.model[0].weight.sum()))
+
+
+class Prunes(Callback):
+    def before_fit(self):
+        prune.l1_unstructured(self.model[0], "weight", 0.3)
+
+    def after_fit(self):
+        prune.remove(self.model[0], "weight")
+        torch.save(self.model.state_dict(), "mine.pt")
+
+
+@pytest.mark.parametrize("kind", [SwapsAndSaves, Prunes])
+def test_events_that_a_restart_repeats_leave_the_users_files_alone(kind):
+    def files():
+        return {path: path.read_bytes() for path in [*Path().glob("mine*"), *Path().glob("models/epoch*")]}
+
+    trained, before = run_script(".", three_epochs, kind(), n=8)[0], files()
+    skipped, said = run_script(".", three_epochs, kind(), n=8, seed=1)
+    assert "it has finished" in said and weights(skipped).tolist() == weights(trained).tolist()
+    assert before and files() == before
 
 
 def test_a_first_save_that_fails_is_an_error_before_any_training():

@@ -296,3 +296,14 @@ def test_an_evaluation_does_not_reach_fastais_trackers(metrics, wrap):
     assert (saver.best, Path("models/model.pth").read_bytes(), weights(learn).tolist()) == before
     learn.fit(1)
     assert Path("models/model.pth").read_bytes() != before[1]
+
+
+def test_a_trackers_subclass_keeps_its_batch_events_in_a_validation():
+    class Clamps(SaveModelCallback):
+        def after_pred(self):
+            self.learn.pred = self.pred.clamp(-0.1, 0.1)
+
+    learn = classifier(4, cbs=[Fixed(extra=1.0), Clamps()])
+    learn.fit(1)
+    in_the_fit = learn.recorder.values[-1][1]
+    assert learn.validate() == [in_the_fit]

@@ -38,6 +38,7 @@ def test_it_trains_after_the_caller_has_used_torch_and_leaves_the_caller_as_it_w
         learn = classifier(
             norm=True, metrics=[accuracy, Trail()], quiet=False, cbs=[GatherMetrics(), ShowGraphCallback()]
         )
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(learn.model, process_group=None)
         with caught_warnings() as texts, learn.distrib_ctx(in_notebook=True):
             learn.fit(epochs)
             return learn, learn.validate(), torch.distributed.get_world_size(), texts

@@ -144,7 +144,10 @@ def test_the_warning_names_the_holder_that_grew_on_another_rank(detach, cure):
             product = next(learn.model.parameters()).sum() * torch.ones(10 * MIB)
             learn.keeper.preds.append(product.detach() if detach else product.sum())
 
-        cbs = [PeakMem(), Keeper(preds=[], larger=block(300)), *[On(after_train=leak)] * rank]
+        def slower_leak(learn):
+            learn.keeper.preds.append(block(20))
+
+        cbs = [PeakMem(), Keeper(preds=[], larger=block(300)), On(after_train=leak if rank else slower_leak)]
         with caught_warnings() as said, distributed(classifier(8, cbs=cbs)) as learn:
             learn.fit(6)
         return said

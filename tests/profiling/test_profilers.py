@@ -285,3 +285,13 @@ def test_the_timer_counts_items_of_any_mapping_and_hides_no_metric():
     learn.dls.train.after_batch = lambda batch: (UserDict(ids=batch[0]), batch[1])
     learn.fit(1)
     assert table(learn)[0]["items_per_s"] * table(learn)[0]["train_s"] == pytest.approx(16)
+
+
+@pytest.mark.parametrize("kind", [PeakMem, TraceMalloc, EpochTimer])
+def test_one_that_joins_in_mid_fit_has_its_columns_from_the_next(kind):
+    join = On(after_epoch=lambda learn: learn.epoch or learn.add_cb(kind()))
+    learn = classifier(4, n_train=4, cbs=GatherMetrics())
+    learn.fit(2, cbs=join)
+    plain_row = table(learn)[1]
+    learn.fit(1)
+    assert set(table(learn)[0]) > set(plain_row)

@@ -217,3 +217,15 @@ def test_ranks_that_would_validate_apart_get_an_error():
                 learn.fit(1)
 
     run_ranks(2, run)
+
+
+@pytest.mark.slow
+def test_only_rank_0_prints_the_rows():
+    def run(rank):
+        learn = classifier(quiet=False, cbs=ValidateEvery(1))
+        with contextlib.redirect_stdout(io.StringIO()) as out, distributed(learn):
+            learn.fit(1)
+        return out.getvalue()
+
+    first, second = run_ranks(2, run)
+    assert "valid_loss" in first and not second

@@ -159,6 +159,14 @@ def test_a_missing_run_does_not_tilt_a_comparison_and_two_seeds_count(tmp_path):
 # What a run's folder holds
 
 
+def test_a_difference_of_shares_stays_within_one(tmp_path):
+    for recipe, skill in [("a", 0), ("a", 9), ("b", 1), ("b", 3)]:
+        save_run(tmp_path, *classes(60, skill=skill), recipe=recipe, skill=skill)
+    runs = read_runs(tmp_path / "runs")
+    first, second = (read_report(runs[runs.recipe == recipe]) for recipe in "ab")
+    assert list(first.compare(second, n_resamples=200).loc["accuracy", ["low", "high"]]) == [-1, 1]
+
+
 def run_in(folder, *cbs):
     return classifier(metrics=accuracy, path=folder, cbs=[NamedRun(lr=1), HistoryLogger(), *cbs])
 

@@ -181,6 +181,27 @@ def test_all_ranks_in_one_place_report_once_and_wait():
 
 
 @pytest.mark.slow
+def test_the_stores_host_is_blamed_for_its_cancel_though_it_then_raises():
+    def cbs(rank, learn):
+        stop = raising(core.CancelFitException(), lambda learn: learn.epoch == 1)
+        return [watchdog(), *[On(after_epoch=stop, after_fit=raising(OSError("late")))] * (rank == 0)]
+
+    outcome = run_until_exit(2, fitting(cbs), rank_0_hosts=True)
+    assert outcome.headline.startswith("Rank 0 has left the fit at epoch 1: On.after_epoch")
+
+
+@pytest.mark.slow
+def test_a_run_gets_one_verdict_though_the_stuck_rank_then_raises():
+    def stuck():
+        until_reported()
+        time.sleep(TIMEOUT)
+        raise OSError("late")
+
+    outcome = run_until_exit(2, fitting(lambda rank, learn: [watchdog(False), *[uploading(stuck)] * (rank == 0)]))
+    assert outcome.headline.startswith("Rank 0 has been in Upload.after_batch")
+
+
+@pytest.mark.slow
 def test_a_watchdog_on_one_rank_names_the_others():
     outcome = run_until_exit(2, fitting(lambda rank, learn: [uploading(hang) if rank else watchdog()]), ending=[0])
     assert outcome.headline.startswith("Rank 1 has never reported") and outcome.codes[0] == BY_WATCHDOG
