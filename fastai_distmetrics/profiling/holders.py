@@ -11,7 +11,7 @@ __all__ = []
 import gc
 import mmap
 import sys
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
@@ -81,7 +81,7 @@ class _Census:
     def __init__(self) -> None:
         # It keeps them alive, so that no id is used again. Modules' globals are nobody's.
         self.seen: dict[int, object] = {id(vars(m)): m for m in list(sys.modules.values()) if type(m) is ModuleType}
-        self.blocks: dict[tuple[torch.device, int, int], str] = {}  # the holder, by device, address and size
+        self.blocks = defaultdict[tuple[str, torch.device], list[int]](list)  # address, size, address, size...
         self.with_graph: set[tuple[str, torch.device]] = set()
 
     def unseen(self, objects: list[Any]) -> list[Any]:
@@ -131,7 +131,7 @@ class _Census:
                 held += [obj for obj in found if not hasattr(type(obj), "next_functions")]
         try:
             storage = tensor.untyped_storage()
-            self.blocks.setdefault((tensor.device, storage.data_ptr(), storage.nbytes()), holder)
+            self.blocks[holder, tensor.device] += storage.data_ptr(), storage.nbytes()
         except RuntimeError:  # it is sparse, or of a subclass that only wraps others
             held.append(vars(tensor))
             for name in _SPARSE_PARTS if tensor.layout != torch.strided else ():
@@ -141,20 +141,25 @@ class _Census:
 
     def _array(self, holder: str, array: Any) -> list[object]:
         "A file that is mapped into memory is the system's to page out, and is not counted."
-        if _is_a(array.base, np.ndarray, Tensor, mmap.mmap):
+        if array.base is not None and _is_a(array.base, np.ndarray, Tensor, mmap.mmap):
             return [array.base]
-        self.blocks.setdefault((_CPU, array.__array_interface__["data"][0], array.nbytes), holder)
+        self.blocks[holder, _CPU] += array.ctypes.data, array.nbytes
         return list(np.asarray(array).flat) if array.dtype.hasobject else []
 
     def table(self) -> pd.DataFrame:
         "Different tensors and arrays can lie in the same memory, so each byte counts only in its first block."
-        sizes, covered_up_to = Counter[tuple[str, torch.device]](), Counter[torch.device]()
-        for device, start, size in sorted(self.blocks, key=lambda block: (block[1], -block[2])):
-            own = start + size - max(start, covered_up_to[device])
-            if own > 0 and start:  # a tensor on the meta device has a size, and no address
-                sizes[self.blocks[device, start, size], device] += own
-                covered_up_to[device] = start + size
-        rows = [(key[0], size / 2**20, str(key[1]), key in self.with_graph) for key, size in sizes.most_common()]
+        keys, sizes = list(self.blocks), np.zeros(len(self.blocks))
+        for device in {device for _, device in keys}:
+            own = {i: self.blocks[key] for i, key in enumerate(keys) if key[1] == device}
+            holder = np.repeat(list(own), [len(blocks) // 2 for blocks in own.values()])
+            start, size = np.concatenate(list(own.values())).reshape(-1, 2).T
+            size[start == 0] = 0  # a tensor on the meta device has a size, and no address
+            order = np.lexsort((-size, start))
+            start, end = start[order], (start + size)[order]
+            covered_up_to = np.maximum.accumulate(np.r_[0, end[:-1]])
+            np.add.at(sizes, holder[order], (end - np.maximum(start, covered_up_to)).clip(0))
+        found = sorted(zip(sizes, keys, strict=True), key=lambda pair: -pair[0])
+        rows = [(key[0], size / 2**20, str(key[1]), key in self.with_graph) for size, key in found if size]
         return pd.DataFrame(rows, columns=["holder", "mib", "device", "has_graph"])
 
 
