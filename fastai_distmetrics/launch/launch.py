@@ -17,7 +17,6 @@ import socket
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
@@ -138,7 +137,7 @@ def _prepare_rank(job: _Job, rank: int) -> None:
     def say_if_it_is_a_copy(cb: TrainEvalCallback) -> None:
         if cb.learn in inherited and (run := run_of(cb.learn)) and run.call == Call.FIT:
             inherited.remove(cb.learn)
-            warnings.warn(_TRAINS_A_COPY, stacklevel=1)
+            print(_TRAINS_A_COPY)  # and no warning, since the function may well return the weights
         start_training(cb)
 
     ShowGraphCallback.before_fit, TrainEvalCallback.before_train = start_graph_if_shown, say_if_it_is_a_copy

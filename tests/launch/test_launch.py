@@ -128,14 +128,15 @@ def test_training_the_callers_learner_says_how_to_get_its_weights():
 
     def train(is_outside):
         learn = outside if is_outside else classifier()
-        with caught_warnings() as said, learn.distrib_ctx():
+        with contextlib.redirect_stdout(io.StringIO()) as said, learn.distrib_ctx():
             learn.validate()
             learn.fit(2)
-        return said, learn.model.state_dict()
+        return said.getvalue(), learn.model.state_dict()
 
-    (said,), state = dist_launch(train, 2, True, cpu=True)
-    assert "load_state_dict(dist_launch" in said and not torch.equal(outside.model[0].weight, state["0.weight"])
-    assert not dist_launch(train, 2, False, cpu=True)[0]
+    said, state = dist_launch(train, 2, True, cpu=True)
+    assert said.count("load_state_dict(dist_launch") == 1
+    assert not torch.equal(outside.model[0].weight, state["0.weight"])
+    assert "dist_launch" not in dist_launch(train, 2, False, cpu=True)[0]
     outside.model.load_state_dict(state)
 
 
