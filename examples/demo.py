@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -69,14 +68,17 @@ def validated(learn: Learner) -> dict[str, float]:
 def on_each_rank() -> None:
     sync_bn = use_gpus()
     learn, stopper = make_learner(), dm.DistEarlyStopping("worst_recall", patience=2)
-    cbs: list[Callback] = [dm.GatherMetrics(), dm.CacheValidation(), stopper, dm.DistSaveModel("worst_recall")]
+    cbs: list[Callback] = [dm.CacheValidation(), stopper, dm.DistSaveModel("worst_recall")]
     cbs += [dm.HistoryLogger(append=False), dm.PeakMem(), dm.LogRows(print_row)]
     with learn.distrib_ctx(sync_bn=sync_bn):
         learn.fit(30, 2e-2, cbs=cbs)
-        with warnings.catch_warnings(action="ignore"):  # which would tell us to add GatherMetrics
-            without = validated(learn)
-        with_gather = validated(learn.add_cb(dm.GatherMetrics()))
-    result = {"without": without, "with": with_gather, "stopped": stopper.stopped_epoch, "sum": weight_sum(learn)}
+        ours = validated(learn)
+    stock = make_learner()  # with the same weights, and no metric or callback of ours
+    stock.metrics = [accuracy, DiceMulti()]
+    stock.model.load_state_dict(learn.model.state_dict())
+    with stock.distrib_ctx(sync_bn=sync_bn):
+        plain = validated(stock)
+    result = {"plain fastai": plain, "distmetrics": ours, "stopped": stopper.stopped_epoch, "sum": weight_sum(learn)}
     (OUT / f"rank{rank_distrib()}.json").write_text(json.dumps(result))
     torch.distributed.destroy_process_group()
 
@@ -97,12 +99,13 @@ def main() -> None:
     default_device(torch.cuda.device_count() > 1)
     plain = make_learner().load("model", with_opt=False)
     table = pd.DataFrame({("one process", ""): validated(plain)})
-    for way in ("without", "with"):
+    for way in ("plain fastai", "distmetrics"):
         for rank, result in enumerate(ranks):
-            table[f"{way} GatherMetrics", f"rank {rank}"] = pd.Series(result[way])
-    print(f"\n{table.to_string(float_format='{:.6f}'.format)}\n")
+            table[way, f"rank {rank}"] = pd.Series(result[way])
+    print(f"\n{table.to_string(na_rep='', float_format='{:.6f}'.format)}\n")
     for rank, result in enumerate(ranks):
-        np.testing.assert_allclose(table["with GatherMetrics", f"rank {rank}"], table["one process", ""], rtol=1e-5)
+        np.testing.assert_allclose(table["distmetrics", f"rank {rank}"], table["one process", ""], rtol=1e-5)
+        assert result["plain fastai"]["dice_multi"] != result["distmetrics"]["dice_multi"]
         assert result["sum"] == weight_sum(plain) and result["stopped"] is not None
         print(
             f"Rank {rank} stopped after epoch {result['stopped']}, has the best weights, and agrees with one process."
